@@ -1,0 +1,18 @@
+find_package(Threads REQUIRED)
+find_package(Protobuf CONFIG QUIET)  # Debian and Ubuntu ship no config file
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf MODULE REQUIRED)
+endif()
+find_package(gRPC CONFIG REQUIRED)
+find_package(absl CONFIG REQUIRED)
+
+if(VECREDUCE_SERVER)
+  find_package(hwy CONFIG REQUIRED)
+  find_package(prometheus-cpp CONFIG REQUIRED)
+  find_package(spdlog CONFIG REQUIRED)
+  find_package(SQLite3 REQUIRED)
+  if(VECREDUCE_TESTS)
+    find_package(GTest CONFIG REQUIRED)
+    find_package(nlohmann_json CONFIG REQUIRED)
+  endif()
+endif()

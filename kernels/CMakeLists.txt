@@ -1,0 +1,11 @@
+file(GLOB cpu_sources CONFIGURE_DEPENDS *.cc cpu/*.cc)
+add_library(vecreduce_kernels STATIC ${cpu_sources})
+target_include_directories(vecreduce_kernels PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(vecreduce_kernels PUBLIC absl::function_ref Threads::Threads PRIVATE hwy::hwy)
+
+if(VECREDUCE_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
+  target_sources(vecreduce_kernels PRIVATE ${cuda_sources})
+  target_compile_definitions(vecreduce_kernels PUBLIC VECREDUCE_WITH_CUDA)
+  target_link_libraries(vecreduce_kernels PUBLIC CUDA::cudart_static)
+endif()

@@ -1,0 +1,18 @@
+set(generated)
+foreach(name reduction tensor)
+  set(stem ${CMAKE_CURRENT_BINARY_DIR}/vecreduce/v1/${name})
+  add_custom_command(
+    OUTPUT ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR}
+            --cpp_out=${CMAKE_CURRENT_BINARY_DIR} --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
+            --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+            vecreduce/v1/${name}.proto
+    DEPENDS vecreduce/v1/reduction.proto vecreduce/v1/tensor.proto)
+  list(APPEND generated ${stem}.pb.cc ${stem}.grpc.pb.cc)
+endforeach()
+
+add_library(vecreduce_proto STATIC ${generated})
+target_include_directories(vecreduce_proto SYSTEM PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}> $<INSTALL_INTERFACE:include>)
+target_link_libraries(vecreduce_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+target_compile_options(vecreduce_proto PRIVATE -w)

@@ -1,0 +1,1 @@
+#include "server/device/workspace.h"

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "kernels/context.h"
+
+namespace vecreduce::device {
+
+class Device;
+
+// Argument-dependent lookup finds the family's own Launch here; inside Workspace it would not.
+template <typename Args, typename Context>
+void LaunchFamily(const Args& args, Context& context) {
+  Launch(args, context);
+}
+
+// One stream with the pooled memory of the batch that is running on it. Operations take effect
+// in the order they are called. One thread uses it at a time. Any method may throw Error.
+//
+// On the CPU backend, device memory is host memory and every operation ends before it returns.
+class Workspace final : public kernels::Runner {
+ public:
+  // The same bytes on both sides.
+  struct Mirror {
+    std::byte* host;
+    std::byte* device;
+  };
+
+  struct ResultMemory {
+    std::byte* device;
+    // Readable after Finish, for as long as it is held. It may outlive the workspace.
+    std::shared_ptr<const std::byte> host;
+  };
+
+  // Scratch taken while this lives is used again afterwards, so that a loop needs no more than
+  // one turn does.
+  class ScratchScope {
+   public:
+    explicit ScratchScope(Workspace& workspace);
+    ~ScratchScope();
+    ScratchScope(const ScratchScope&) = delete;
+    ScratchScope& operator=(const ScratchScope&) = delete;
+
+   private:
+    Workspace& workspace_;
+    size_t block_;
+    size_t offset_;
+  };
+
+  explicit Workspace(Device& device);
+  ~Workspace();
+
+  bool on_gpu() const;
+
+  std::byte* ScratchBytes(size_t bytes) override;
+  const std::byte* UploadBytes(std::span<const std::byte> bytes) override;
+  void Fill(void* device, uint8_t value, size_t bytes) override;
+  void BeginLaunch() override;
+
+  // Like UploadBytes, for bytes that outlive the batch. The CPU backend reads them in place.
+  const std::byte* Borrow(std::span<const std::byte> bytes);
+
+  // Memory to write on the host now, which arrives before the next launch or copy.
+  Mirror Stage(size_t bytes);
+
+  // Device memory that Finish brings back. Small results share one copy.
+  ResultMemory Result(size_t bytes);
+
+  // Between device addresses.
+  void Copy(void* to, const void* from, size_t bytes);
+
+  // A host copy of device memory as it will be at this point, readable after the next Wait.
+  const std::byte* ReadBytes(const void* device, size_t bytes);
+
+  template <typename T>
+  std::span<const T> Read(const T* device, int64_t count) {
+    return {reinterpret_cast<const T*>(ReadBytes(device, count * sizeof(T))),
+            static_cast<size_t>(count)};
+  }
+
+  // Runs a kernel family: see kernels/context.h.
+  template <typename Args>
+  void Launch(const Args& args) {
+#ifdef VECREDUCE_WITH_CUDA
+    if (on_gpu()) {
+      LaunchFamily(args, cuda_context());
+      return CheckLaunch();
+    }
+#endif
+    LaunchFamily(args, cpu_context());
+    CheckLaunch();
+  }
+
+  // Returns when everything so far has happened.
+  void Wait();
+
+  // Downloads the results and waits.
+  void Finish();
+
+  // Gives back all memory, once nothing can still be using it. It does not throw.
+  void Reset();
+
+  // Since the last Reset.
+  int64_t launches() const;
+
+ private:
+  kernels::cpu::Context& cpu_context();
+  kernels::cuda::Context& cuda_context();
+  void CheckLaunch();
+
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace vecreduce::device

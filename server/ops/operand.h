@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "kernels/dtype.h"
+#include "server/shape.h"
+#include "server/store/pin.h"
+
+namespace vecreduce::ops {
+
+// An input of a call, sent with it or resident.
+struct Operand {
+  std::string field;  // for messages, such as "along.offsets"
+  DType dtype = DType::kFloat32;
+  Shape shape;  // as the call sees it, after `take`; never empty
+  bool column_major = false;
+
+  // Sent elements, in `dtype`. They lie in the request, which outlives the job, or in `converted`.
+  std::span<const std::byte> sent;
+  std::shared_ptr<const std::byte[]> converted;
+
+  // Or a resident tensor, and which of its rows.
+  store::Pin resident;
+  std::shared_ptr<const Operand> take;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  int64_t elements() const { return ElementsOf(shape); }
+  int64_t bytes() const { return elements() * SizeOf(dtype); }
+};
+
+}  // namespace vecreduce::ops
