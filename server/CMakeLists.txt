@@ -8,3 +8,8 @@ add_library(vecreduce_engine STATIC ${engine_sources})
 target_link_libraries(vecreduce_engine PUBLIC
   vecreduce_kernels absl::cleanup absl::flat_hash_map absl::inlined_vector absl::statusor
   absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3)
+
+file(GLOB server_sources CONFIGURE_DEPENDS *.cc rpc/*.cc)
+list(FILTER server_sources EXCLUDE REGEX "/(main|flags|program)\\.cc$")
+add_library(vecreduce_server STATIC ${server_sources})
+target_link_libraries(vecreduce_server PUBLIC vecreduce_engine vecreduce_proto)

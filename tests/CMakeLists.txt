@@ -1,1 +1,23 @@
-add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)  # halves the time to compile them
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
+add_library(vecreduce_test_support STATIC ${support_sources})
+target_link_libraries(vecreduce_test_support PUBLIC
+  vecreduce_server $<TARGET_NAME_IF_EXISTS:vecreduce_client> GTest::gmock
+  nlohmann_json::nlohmann_json)
+
+# Builds NAME_test from the folder NAME. Tests named Slow are left out of ctest's run.
+function(add_test_program name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name}_test ${sources})
+  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main)
+  # Optimizing GoogleTest's macros takes longer than running the tests.
+  target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_filter=-*Slow*
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+add_test_program(unit vecreduce_engine)
+add_test_program(conformance vecreduce_test_support)
+add_test_program(process vecreduce_test_support)

@@ -1,0 +1,49 @@
+// The whole service in one object: engine, store, gRPC and metrics.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/options.h"
+
+namespace vecreduce {
+namespace device {
+class Device;
+}
+namespace engine {
+class Engine;
+}
+
+class Server {
+ public:
+  struct Hooks {
+    // Called once, on any thread, when the device is lost. The server then refuses every call.
+    std::function<void(const absl::Status&)> on_device_lost;
+    // Lets a test put its own device around the real one.
+    std::function<std::unique_ptr<device::Device>(std::unique_ptr<device::Device>)> wrap_device;
+  };
+
+  // Returns once tensors are loaded and calls are being served. An error is one line that names
+  // the flag at fault.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
+                                                       Hooks hooks = {});
+  // Calls Shutdown.
+  virtual ~Server() = default;
+
+  // Reports not serving, refuses new calls and finishes the accepted ones. Those still running
+  // after `shutdown_grace` are cancelled. Later calls to it do nothing.
+  virtual void Shutdown() = 0;
+
+  // The addresses as bound, with their real ports; empty if not asked for.
+  virtual const std::string& address() const = 0;
+  virtual const std::string& metrics_address() const = 0;
+  virtual const std::string& health_address() const = 0;
+
+  virtual engine::Engine& engine() = 0;
+  // What /metrics would answer.
+  virtual std::string MetricsText() const = 0;
+};
+
+}  // namespace vecreduce
