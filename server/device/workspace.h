@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -50,7 +51,14 @@ class Workspace final : public kernels::Runner {
     size_t offset_;
   };
 
-  explicit Workspace(Device& device);
+  // The device's time between the last Reset and the end of Finish.
+  struct Timing {
+    std::chrono::nanoseconds kernels;  // from the first launch up to the download
+    std::chrono::nanoseconds download;
+  };
+
+  // An urgent workspace's kernels get ahead of those that others have waiting.
+  explicit Workspace(Device& device, bool urgent = false);
   ~Workspace();
 
   bool on_gpu() const;
@@ -66,7 +74,7 @@ class Workspace final : public kernels::Runner {
   // Memory to write on the host now, which arrives before the next launch or copy.
   Mirror Stage(size_t bytes);
 
-  // Device memory that Finish brings back. Small results share one copy.
+  // Device memory that Finish brings back, if `host` is still held. Small results share one copy.
   ResultMemory Result(size_t bytes);
 
   // Between device addresses.
@@ -106,9 +114,17 @@ class Workspace final : public kernels::Runner {
   // Since the last Reset.
   int64_t launches() const;
 
+  // After Finish.
+  Timing timing();
+
+  // Grows whenever the device is seen to finish something. Any thread may read it.
+  int64_t progress() const;
+
+  // For benchmarks that put their own work on the stream. Only on a GPU.
+  kernels::cuda::Context& cuda_context();
+
  private:
   kernels::cpu::Context& cpu_context();
-  kernels::cuda::Context& cuda_context();
   void CheckLaunch();
 
   struct State;

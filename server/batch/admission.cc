@@ -1,0 +1,68 @@
+#include "server/batch/admission.h"
+
+#include "absl/strings/str_format.h"
+#include "server/status_macros.h"
+
+namespace vecreduce::batch {
+namespace {
+
+constexpr int64_t kShareOverFree = 3;
+
+}  // namespace
+
+absl::Status Ticket::Grow(int64_t more) {
+  if (more <= 0) return absl::OkStatus();
+  if (admission_ != nullptr) VR_RETURN_IF_ERROR(admission_->Claim(caller_, bytes_, more));
+  bytes_ += more;
+  return absl::OkStatus();
+}
+
+void Ticket::ShrinkTo(int64_t bytes) {
+  if (bytes >= bytes_) return;
+  if (admission_ != nullptr) admission_->Release(caller_, bytes_ - bytes);
+  bytes_ = bytes;
+}
+
+absl::StatusOr<Ticket> Admission::Admit(uint64_t caller, int64_t bytes) {
+  Ticket ticket(this, caller);
+  VR_RETURN_IF_ERROR(ticket.Grow(bytes));
+  return ticket;
+}
+
+int64_t Admission::used_bytes() const {
+  const std::lock_guard lock(mutex_);
+  return used_;
+}
+
+absl::Status Admission::Claim(uint64_t caller, int64_t held, int64_t more) {
+  if (more > capacity_ - held) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the call needs %d bytes of working memory, and --max_queue_bytes is %d; split the call or "
+        "raise the flag",
+        static_cast<uint64_t>(held) + more, capacity_));
+  }
+  std::unique_lock lock(mutex_);
+  const int64_t free_after = capacity_ - used_ - more;
+  const auto found = used_by_caller_.find(caller);
+  const int64_t in_other_tickets = found == used_by_caller_.end() ? 0 : found->second - held;
+  if (free_after >= 0 && in_other_tickets / kShareOverFree <= free_after) {
+    used_ += more;
+    used_by_caller_[caller] += more;
+    return absl::OkStatus();
+  }
+  lock.unlock();
+  return absl::UnavailableError(absl::StrFormat(
+      "%s (--max_queue_bytes is %d); retry shortly",
+      free_after < 0 ? "the queue is full" : "this connection's share of the queue is full",
+      capacity_));
+}
+
+void Admission::Release(uint64_t caller, int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  used_ -= bytes;
+  const auto found = used_by_caller_.find(caller);
+  found->second -= bytes;
+  if (found->second == 0) used_by_caller_.erase(found);
+}
+
+}  // namespace vecreduce::batch
