@@ -44,4 +44,7 @@ struct Materialize {
 void Launch(const Materialize& args, cpu::Context& context);
 void Launch(const Materialize& args, cuda::Context& context);
 
+// One task on host memory, in the calling thread.
+void MaterializeOnHost(const MaterializeTask& task);
+
 }  // namespace vecreduce::kernels

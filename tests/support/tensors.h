@@ -1,13 +1,13 @@
 // Builds and reads Tensor messages, sharing no code with the server's decoder.
 #pragma once
 
-#include <grpcpp/support/status.h>
 #include <gtest/gtest.h>
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "kernels/dtype.h"
 #include "server/shape.h"
 #include "vecreduce/v1/tensor.pb.h"
@@ -65,9 +65,20 @@ testing::AssertionResult Near(const v1::Tensor& actual, const std::vector<double
 testing::AssertionResult Within(const v1::Tensor& actual, const std::vector<double>& expected,
                                 const std::vector<double>& tolerances);
 
-testing::AssertionResult IsOk(const grpc::Status& status);
+testing::AssertionResult IsOk(const absl::Status& status);
 // Whether `status` has `code` and its message has each of `words`.
-testing::AssertionResult Fails(const grpc::Status& status, grpc::StatusCode code,
+testing::AssertionResult Fails(const absl::Status& status, absl::StatusCode code,
                                const std::vector<std::string>& words = {});
+
+template <typename T>
+testing::AssertionResult IsOk(const absl::StatusOr<T>& reply) {
+  return IsOk(reply.status());
+}
+
+template <typename T>
+testing::AssertionResult Fails(const absl::StatusOr<T>& reply, absl::StatusCode code,
+                               const std::vector<std::string>& words = {}) {
+  return Fails(reply.status(), code, words);
+}
 
 }  // namespace vecreduce::test
