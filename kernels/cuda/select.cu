@@ -1,0 +1,216 @@
+// Top-k in one read of the input. A team of threads streams through each part of a vector and
+// drops whatever cannot beat its k-th best so far; a second launch merges the parts of long
+// vectors.
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "kernels/cuda/context.h"
+#include "kernels/cuda/select_radix.h"
+#include "kernels/cuda/selectors.cuh"
+#include "kernels/select.h"
+#include "kernels/select_parts.h"
+#include "kernels/work_list.h"
+
+namespace vecreduce::kernels {
+namespace select {
+namespace {
+
+constexpr int kLoadsInFlight = 8;
+constexpr int64_t kMaxBlocks = 1 << 20;
+
+// Offers `selector` the entries 0 up to `count`. `key_at` is the hot path; `entry_at` is asked
+// only for the few whose key is good enough. With `later_loses`, ties rise with the position.
+template <typename Key, typename Selector, typename KeyAt, typename EntryAt>
+__device__ void Stream(Selector& selector, int64_t count, bool later_loses, const KeyAt& key_at,
+                       const EntryAt& entry_at) {
+  constexpr int kStep = Selector::kThreads;
+  for (int64_t base = 0; base < count; base += kStep * kLoadsInFlight) {
+    const int64_t first = base + Selector::Member();
+    const int left = static_cast<int>(min(count - first, int64_t{kStep * kLoadsInFlight}));
+    Key keys[kLoadsInFlight];
+    // Past the end, read the last element again: a branch would make each load wait for the last.
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) keys[i] = key_at(first + min(i * kStep, left - 1));
+
+    const bool strict = later_loses && !selector.bound().is_none();
+    const Key worst = static_cast<Key>(selector.bound().key) - (strict ? 1 : 0);
+    unsigned pending = 0;
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      if (i * kStep < left && keys[i] <= worst) pending |= 1U << i;
+    }
+
+    // Each thread offers its best first, which tightens the bound on the rest.
+    while (Selector::Any(pending != 0)) {
+      int best = -1;
+      Key best_key = ~Key{0};
+#pragma unroll
+      for (int i = kLoadsInFlight - 1; i >= 0; --i) {
+        if ((pending >> i & 1) != 0 && keys[i] <= best_key) {
+          best = i;
+          best_key = keys[i];
+        }
+      }
+      selector.Offer(best >= 0 ? entry_at(first + best * kStep) : Entry::None());
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (i == best || keys[i] > static_cast<Key>(selector.bound().key)) pending &= ~(1U << i);
+      }
+    }
+  }
+}
+
+template <typename T, typename Selector>
+__device__ void WriteResults(const CutTask& task, const Part& part, Selector& selector) {
+  selector.Finish(task.k,
+                  [&](int64_t rank, const Entry& best) { task.Write<T>(part.vector, rank, best); });
+}
+
+template <typename T, typename Selector>
+__global__ void __launch_bounds__(kBlockThreads) SelectInParts(WorkList<CutTask> work) {
+  constexpr int kTeams = kBlockThreads / Selector::kThreads;
+  for (int64_t item = int64_t{blockIdx.x} * kTeams + threadIdx.x / Selector::kThreads;
+       item < work.items; item += int64_t{gridDim.x} * kTeams) {
+    const auto found = work[item];
+    const CutTask& task = found.task;
+    const Part part = task.PartOf(found.number);
+    if (!part.exists()) continue;
+
+    const T* scores = static_cast<const T*>(task.input) + part.begin;
+    const bool smallest = task.smallest;
+    Selector selector(static_cast<int>(task.kept));
+    Stream<RankKeyOf<T>>(
+        selector, part.end - part.begin, task.ids == nullptr,
+        [&](int64_t i) { return RankKey(__ldg(scores + i), smallest); },
+        [&](int64_t i) { return task.EntryOf(__ldg(scores + i), part.begin + i, part); });
+
+    if (part.whole()) {
+      WriteResults<T>(task, part, selector);
+    } else {
+      Entry* partials = task.PartialsOf(part);
+      selector.Finish(task.kept, [&](int64_t rank, const Entry& best) { partials[rank] = best; });
+    }
+  }
+}
+
+// A block for each window.
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads) MergeParts(WorkList<CutTask> work) {
+  const auto found = work[blockIdx.x];
+  const CutTask& task = found.task;
+  const Part vector = task.LongVector(found.number);
+  if (!vector.exists()) return;
+
+  const int64_t kept = task.kept;
+  const Entry* first = task.PartialsOf(vector, 0);
+  const Entry* later = task.PartialsOf(vector, 1);
+  const auto at = [&](int64_t i) { return i < kept ? first + i : later + (i - kept); };
+  BlockSelector selector(static_cast<int>(kept));
+  Stream<uint64_t>(
+      selector, task.PartsIn(vector) * kept, /*later_loses=*/false,
+      [&](int64_t i) { return at(i)->key; }, [&](int64_t i) { return *at(i); });
+  WriteResults<T>(task, vector, selector);
+}
+
+// For vectors too short to occupy a warp: a thread for each element counts those ahead of it.
+bool RanksByCounting(const CutTask& task) { return task.longest <= 32 && task.k <= 256; }
+
+VR_HOST_DEVICE int64_t ThreadsPerVector(const CutTask& task) {
+  return task.longest > 0 ? task.longest : 1;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads) RankByCounting(WorkList<CutTask> work) {
+  for (int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; item < work.items;
+       item += int64_t{gridDim.x} * kBlockThreads) {
+    const auto found = work[item];
+    const CutTask task = found.task;
+    const int64_t threads = ThreadsPerVector(task);
+    const Part vector = task.Vector(found.number / threads);
+    const int place = static_cast<int>(found.number - vector.vector * threads);
+    const int length = static_cast<int>(vector.end - vector.begin);
+    const auto entry_at = [&](int i) {
+      const int64_t at = vector.begin + i;
+      return task.EntryOf(__ldg(static_cast<const T*>(task.input) + at), at, vector);
+    };
+
+    const Entry mine = place < length ? entry_at(place) : Entry::None();
+    int rank = 0;
+    int present = 0;
+    for (int i = 0; i < length; ++i) {
+      const Entry other = entry_at(i);
+      rank += other < mine ? 1 : 0;
+      present += other.is_none() ? 0 : 1;
+    }
+    if (!mine.is_none() && rank < task.k) task.Write<T>(vector.vector, rank, mine);
+    for (int64_t unused = present + place; unused < task.k; unused += threads) {
+      task.Write<T>(vector.vector, unused, Entry::None());
+    }
+  }
+}
+
+unsigned BlocksFor(int64_t items, int items_per_block) {
+  return std::min(CeilDiv(items, items_per_block), kMaxBlocks);
+}
+
+template <typename T, typename Selector>
+void LaunchTeams(std::vector<CutTask>& tasks, cuda::Context& context) {
+  // About as many parts as there can be teams on the card at once.
+  const int64_t parts = int64_t{context.multiprocessors} * (2048 / Selector::kThreads);
+  for (CutTask& task : tasks) {
+    task.CutInto(PartLength(task.elements, task.longest, task.kept, parts));
+    if (task.windows > 0)
+      task.partials = context.runner.Scratch<Entry>(2 * task.windows * task.kept);
+  }
+  const WorkList<CutTask> work(context.runner, tasks,
+                               [](const CutTask& task) { return task.items(); });
+  context.Start(SelectInParts<T, Selector>,
+                BlocksFor(work.items, kBlockThreads / Selector::kThreads), kBlockThreads, 0, work);
+}
+
+struct Tiers {
+  std::vector<CutTask> by_counting;
+  std::vector<CutTask> by_warp;
+  std::vector<CutTask> by_block;
+  std::vector<CutTask> by_radix;
+
+  std::vector<CutTask>& For(const CutTask& task) {
+    if (RanksByCounting(task)) return by_counting;
+    if (task.kept <= WarpSelector<uint32_t>::kMaxK) return by_warp;
+    return task.kept <= BlockSelector::kMaxK ? by_block : by_radix;
+  }
+};
+
+template <typename T>
+void LaunchOnChip(Tiers& tiers, cuda::Context& context) {
+  const WorkList<CutTask> elements(context.runner, tiers.by_counting, [](const CutTask& task) {
+    return task.vectors * ThreadsPerVector(task);
+  });
+  context.Start(RankByCounting<T>, BlocksFor(elements.items, kBlockThreads), kBlockThreads, 0,
+                elements);
+  LaunchTeams<T, WarpSelector<RankKeyOf<T>>>(tiers.by_warp, context);
+  LaunchTeams<T, BlockSelector>(tiers.by_block, context);
+
+  std::vector<CutTask> cut = tiers.by_warp;
+  cut.insert(cut.end(), tiers.by_block.begin(), tiers.by_block.end());
+  const WorkList<CutTask> windows(context.runner, cut,
+                                  [](const CutTask& task) { return task.windows; });
+  context.Start(MergeParts<T>, static_cast<unsigned>(windows.items), kBlockThreads, 0, windows);
+}
+
+}  // namespace
+}  // namespace select
+
+void Launch(const Select& args, cuda::Context& context) {
+  select::Tiers tiers;
+  for (const SelectTask& task : args.tasks) {
+    const select::CutTask cut(task);
+    if (task.vectors > 0) tiers.For(cut).push_back(cut);
+  }
+  select::VisitScoreType(
+      args.dtype, [&](auto score) { select::LaunchOnChip<decltype(score)>(tiers, context); });
+  if (!tiers.by_radix.empty()) select::SelectByRadix(args.dtype, tiers.by_radix, context);
+}
+
+}  // namespace vecreduce::kernels
