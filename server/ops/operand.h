@@ -12,12 +12,19 @@
 
 namespace vecreduce::ops {
 
+// Whether row-major and column-major order differ for `shape`.
+inline bool OrderMatters(const Shape& shape) {
+  int long_axes = 0;
+  for (const int64_t size : shape) long_axes += size > 1 ? 1 : 0;
+  return long_axes > 1 && ElementsOf(shape) > 0;
+}
+
 // An input of a call, sent with it or resident.
 struct Operand {
   std::string field;  // for messages, such as "along.offsets"
   DType dtype = DType::kFloat32;
-  Shape shape;  // as the call sees it, after `take`; never empty
-  bool column_major = false;
+  Shape shape;                // as the call sees it, after `take`; never empty
+  bool column_major = false;  // only where OrderMatters
 
   // Sent elements, in `dtype`. They lie in the request, which outlives the job, or in `converted`.
   std::span<const std::byte> sent;
@@ -30,6 +37,14 @@ struct Operand {
   int rank() const { return static_cast<int>(shape.size()); }
   int64_t elements() const { return ElementsOf(shape); }
   int64_t bytes() const { return elements() * SizeOf(dtype); }
+
+  // The same memory, with the axes in reverse order.
+  Operand Transposed() const {
+    Operand transposed = *this;
+    transposed.shape.assign(shape.rbegin(), shape.rend());
+    transposed.column_major = !column_major && OrderMatters(shape);
+    return transposed;
+  }
 };
 
 }  // namespace vecreduce::ops

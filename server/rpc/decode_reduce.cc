@@ -1,0 +1,21 @@
+#include <memory>
+#include <utility>
+
+#include "server/ops/reduce.h"
+#include "server/rpc/decode.h"
+#include "server/rpc/request_reader.h"
+#include "server/status_macros.h"
+
+namespace vecreduce::rpc {
+
+Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
+  VR_RETURN_IF_ERROR(CheckKnown(request));
+  RequestReader reader(context);
+  auto job = std::make_unique<ops::ReduceJob>();
+  VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));
+  VR_ASSIGN_OR_RETURN(job->folding, DecodeFolding(request.op(), request.skip_nan(), request.ddof(),
+                                                  job->vectors.input, job->vectors.weights));
+  return reader.Finish(std::move(job), request.output());
+}
+
+}  // namespace vecreduce::rpc

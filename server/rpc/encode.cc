@@ -1,0 +1,26 @@
+#include <google/protobuf/descriptor.h>
+#include <google/protobuf/message.h>
+
+#include "server/rpc/decode.h"
+#include "server/rpc/tensor_codec.h"
+
+namespace vecreduce::rpc {
+
+void Encode(const ops::Job& job, google::protobuf::Message& response) {
+  const google::protobuf::Descriptor& type = *response.GetDescriptor();
+  for (const ops::Result& result : job.results) {
+    const auto* field = type.FindFieldByName(std::string(result.field));
+    // Every field of a response that a job answers is a Tensor.
+    auto& tensor =
+        static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(&response, field));
+    if (result.stored_as.empty()) {
+      EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
+    } else {
+      tensor.set_name(result.stored_as);
+      tensor.set_dtype(static_cast<v1::DataType>(result.dtype));
+      tensor.mutable_shape()->Assign(result.shape.begin(), result.shape.end());
+    }
+  }
+}
+
+}  // namespace vecreduce::rpc
