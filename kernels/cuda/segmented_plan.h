@@ -1,0 +1,150 @@
+// How the CUDA backend cuts a SegmentedTask into blocks. It is plain C++, tested without a GPU.
+//
+// The order of a reduction: a vector is cut into runs of RunLength consecutive elements, counted
+// from its own start. One thread folds a run from left to right. Runs are then merged pairwise,
+// 0 with 1, 2 with 3, then the pairs likewise. Every aligned power-of-two span of runs is a subtree
+// of that tree, so all the rest of this file is scheduling, and may be retuned without moving a
+// bit.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "kernels/portable.h"
+#include "kernels/segmented.h"
+
+namespace vecreduce::kernels::cuda {
+
+// Editing this changes the last bits of answers. It is odd so that the runs of neighbouring
+// threads start in different banks of shared memory.
+VR_HOST_DEVICE constexpr int RunLength(int accumulator_bytes) {
+  return accumulator_bytes == 4 ? 17 : 9;
+}
+
+inline constexpr int kBlockThreadsLog2 = 8;
+inline constexpr int kBlockThreads = 1 << kBlockThreadsLog2;
+// Four tiles fit a multiprocessor of an H100, and one fits a T4's.
+inline constexpr int kTileBytes = 3 * kBlockThreads * RunLength(4) * 4;
+inline constexpr int kMaxChunksPerTile = 6;
+inline constexpr int kMaxPassesPerTile = 16;
+inline constexpr int kMaxRunsPerThreadLog2 = 5;
+inline constexpr int kStateBytes = 32;  // room for any fold's state
+// Tiles between reading a long vector for its norm and reading it again to scale it: enough for
+// the norm to be ready, and few enough that the second read finds it in the L2 cache.
+inline constexpr int kScaleLagTiles = 160;
+
+// A vector longer than `chunk` is long. Its chunks are folded apart and their states, the
+// partials, are merged by whichever block finishes last. A piece is a short vector or a chunk.
+struct PlannedTask : SegmentedTask {
+  int32_t chunk = 0;
+  int32_t chunks = 1;      // in each vector, without `offsets`
+  int32_t lanes_log2 = 0;  // threads that share a piece, unless each piece's length decides
+  // When inner is 1: pieces in a tile; with `offsets`, elements plus segments that start in it.
+  int32_t per_tile = 0;
+  int32_t shared_bytes = 0;
+
+  int64_t tiles = 0;
+  // If not 0, every tile gets a second block, which scales long vectors, this many tiles later.
+  int64_t scale_lag = 0;
+  int64_t slots = 0;  // for partials
+
+  int64_t first_block = 0;
+  void* partials = nullptr;
+  uint32_t* arrivals = nullptr;  // one zeroed counter for each slot
+
+  int64_t blocks() const { return scale_lag == 0 ? tiles : 2 * tiles; }
+};
+
+// A block's work. A block that scales waits only for blocks before it, which have started.
+struct Turn {
+  int64_t tile;
+  bool scales;
+};
+
+VR_HOST_DEVICE Turn TurnOf(const PlannedTask& task, int64_t block) {
+  if (task.scale_lag == 0 || block < task.scale_lag) return {block, false};
+  const int64_t rest = block - task.scale_lag;
+  const int64_t paired = task.tiles - task.scale_lag;
+  if (rest >= 2 * paired) return {rest - paired, true};
+  return rest % 2 == 0 ? Turn{task.scale_lag + rest / 2, false} : Turn{rest / 2, true};
+}
+
+// The slot of a long vector's first partial. With `offsets` it needs no prefix sum: a vector that
+// covers k whole chunks has at most 2k partials, and the next starts at least k chunks later.
+VR_HOST_DEVICE int64_t FirstSlot(const PlannedTask& task, int64_t segment, int64_t begin) {
+  return task.offsets != nullptr ? 2 * (begin / task.chunk) : segment * task.chunks;
+}
+
+namespace plan_internal {
+
+inline int CeilLog2(int64_t n) {
+  return static_cast<int>(std::bit_width(static_cast<uint64_t>(std::max<int64_t>(n, 1) - 1)));
+}
+
+inline void SetChunk(PlannedTask& task, int chunk) {
+  task.chunk = chunk;
+  if (task.offsets != nullptr) {
+    task.slots = task.rows > chunk ? 2 * CeilDiv(task.rows, chunk) * task.inner : 0;
+  } else if (task.length > chunk) {
+    task.chunks = static_cast<int32_t>(CeilDiv(task.length, chunk));
+    task.slots = task.segments * task.chunks * task.inner;
+  }
+}
+
+inline void PlanRows(PlannedTask& task, int run) {
+  SetChunk(task, kBlockThreads * run);
+  const int size = SizeOf(task.dtype);
+  const int capacity = std::min(kTileBytes / size, kMaxChunksPerTile * task.chunk);
+  if (task.offsets != nullptr) {
+    task.per_tile = capacity - task.chunk;
+    task.tiles = CeilDiv(task.rows + task.segments, task.per_tile);
+  } else {
+    const int piece = static_cast<int>(std::clamp<int64_t>(task.length, 1, task.chunk));
+    task.lanes_log2 = CeilLog2(CeilDiv(piece, run));
+    const int per_pass = kBlockThreads >> task.lanes_log2;
+    task.per_tile = per_pass * std::min(capacity / piece / per_pass, kMaxPassesPerTile);
+    task.tiles = CeilDiv(task.segments * task.chunks, task.per_tile);
+  }
+  // A tile is loaded from the 16-byte boundary before it.
+  task.shared_bytes = static_cast<int32_t>(std::min<int64_t>(capacity, task.rows) * size + 32);
+}
+
+inline void PlanColumns(PlannedTask& task, int run) {
+  const int64_t typical = task.offsets != nullptr ? task.rows / task.segments : task.length;
+  const int across_log2 = std::min(CeilLog2(task.inner), 5);
+  task.lanes_log2 = std::min(CeilLog2(CeilDiv(typical, run)), kBlockThreadsLog2 - across_log2);
+  // As much work for a thread as leaves thousands of blocks, and at least 16 runs in a chunk.
+  const int64_t runs = task.rows * task.inner / run;
+  const int per_thread_log2 = std::clamp(CeilLog2(runs / kBlockThreads / 8192),
+                                         std::max(4 - task.lanes_log2, 0), kMaxRunsPerThreadLog2);
+  SetChunk(task, run << (task.lanes_log2 + per_thread_log2));
+  const int64_t later_chunks = task.slots > 0 ? CeilDiv(task.rows, task.chunk) : 0;
+  const int64_t pieces =
+      task.offsets != nullptr ? task.segments + later_chunks : task.segments * task.chunks;
+  task.tiles = CeilDiv(pieces * task.inner, kBlockThreads >> task.lanes_log2);
+  task.shared_bytes = kBlockThreads * kStateBytes;
+}
+
+}  // namespace plan_internal
+
+// Fills all but the task's place in its batch. The task has at least one vector.
+inline PlannedTask Plan(const SegmentedTask& given, DType accumulator) {
+  PlannedTask task{given};
+  task.length = std::min(task.length, task.rows);
+  const int run = RunLength(SizeOf(accumulator));
+  if (task.inner == 1) {
+    plan_internal::PlanRows(task, run);
+  } else {
+    plan_internal::PlanColumns(task, run);
+  }
+  if (task.normalized != nullptr && task.slots > 0) {
+    task.scale_lag = task.tiles;
+    if (task.inner == 1 && task.offsets == nullptr) {
+      task.scale_lag = std::min(task.tiles, CeilDiv(task.chunks, task.per_tile) + kScaleLagTiles);
+    }
+  }
+  return task;
+}
+
+}  // namespace vecreduce::kernels::cuda

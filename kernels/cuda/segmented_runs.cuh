@@ -1,0 +1,187 @@
+// One thread's run, as the folds read it. Both kinds give the same terms in the same order:
+//
+//   ForTerms(body)        body(i, term), for the terms that count
+//   ForTermsOrZeros(body) body(term), perhaps followed by zeros, which saves a test for each
+//   ForWeighted(body)     body(element, weight)
+//   Write(out, map)       writes map(term) over the run's place in `out`
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/segmented_plan.h"
+
+namespace vecreduce::kernels::cuda {
+
+template <typename Acc>
+inline constexpr int kRun = RunLength(sizeof(Acc));
+
+template <typename Acc>
+inline constexpr bool kIsFloat = std::is_floating_point_v<Acc>;
+
+// Unsigned integers wrap, as the contract asks.
+template <typename Acc>
+using Wrapping = std::conditional_t<kIsFloat<Acc>, Acc, uint64_t>;
+
+template <typename Acc>
+__device__ bool IsNan(Acc value) {
+  return value != value;
+}
+
+// Calls `visit` with a value of the element type, among those that `Acc` accumulates.
+template <typename Acc, typename Visitor>
+__device__ auto VisitSource(DType dtype, Visitor visit) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    if (dtype == DType::kFloat32) return visit(float{});
+    return dtype == DType::kFloat16 ? visit(Float16{}) : visit(BFloat16{});
+  } else {
+    if constexpr (kIsFloat<Acc>) {
+      if (dtype == DType::kFloat64) return visit(double{});
+    }
+    if (dtype == DType::kInt64) return visit(int64_t{});
+    if (dtype == DType::kInt32) return visit(int32_t{});
+    return dtype == DType::kUint8 ? visit(uint8_t{}) : visit(int8_t{});
+  }
+}
+
+// The same for what Normalize writes, which is never an integer.
+template <typename Acc, typename Visitor>
+__device__ void VisitTarget(DType dtype, Visitor visit) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    VisitSource<Acc>(dtype, visit);
+  } else {
+    visit(Acc{});
+  }
+}
+
+// Where a run lies: its element i is `first + i * stride` elements from `base`. In a tile of rows
+// `Index` is int and the stride is known to be 1.
+template <typename Index>
+struct RunPlace {
+  const void* base;
+  Index first;
+  Index stride;
+  int count;
+  int64_t position;  // of its first element in its vector
+  int64_t row;       // and in the task
+  int64_t column;
+};
+
+__device__ inline bool IsPlain(const PlannedTask& task) {
+  return task.weights == nullptr && task.order == nullptr && !task.skip_nan;
+}
+
+// The run of a plain task, in registers: all its loads are in flight at once.
+template <typename Acc, typename Index>
+class PlainRun {
+ public:
+  __device__ PlainRun(const PlannedTask& task, const RunPlace<Index>& place)
+      : place_(place), dtype_(task.dtype) {
+    VisitSource<Acc>(dtype_, [&]<typename T>(T) {
+      const T* element = static_cast<const T*>(place.base) + place.first;
+#pragma unroll
+      for (int i = 0; i < kRun<Acc>; ++i, element += place.stride) {
+        x_[i] = Cast<Acc>(i < place.count ? *element : T{});
+      }
+    });
+  }
+
+  __device__ int64_t position() const { return place_.position; }
+  __device__ bool empty() const { return place_.count == 0; }
+
+  __device__ void ForTerms(auto body) const {
+#pragma unroll
+    for (int i = 0; i < kRun<Acc>; ++i) {
+      if (i < place_.count) body(i, x_[i]);
+    }
+  }
+
+  __device__ void ForTermsOrZeros(auto body) const {
+#pragma unroll
+    for (int i = 0; i < kRun<Acc>; ++i) body(x_[i]);
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+  }
+
+  __device__ void Write(void* out, auto map) const {
+    VisitTarget<Acc>(dtype_, [&]<typename T>(T) {
+      T* element = static_cast<T*>(out) + place_.first;
+#pragma unroll
+      for (int i = 0; i < kRun<Acc>; ++i, element += place_.stride) {
+        if (i < place_.count) *element = Cast<T>(map(x_[i]));
+      }
+    });
+  }
+
+ private:
+  const RunPlace<Index>& place_;
+  DType dtype_;
+  Acc x_[kRun<Acc>];
+};
+
+// The run of any task. It reads an element each time it is needed, which takes few registers, so
+// that these options do not slow the plain tasks that share the kernel.
+template <typename Acc, typename Index>
+class GeneralRun {
+ public:
+  __device__ GeneralRun(const PlannedTask& task, const RunPlace<Index>& place)
+      : task_(task), place_(place) {}
+
+  __device__ int64_t position() const { return place_.position; }
+  __device__ bool empty() const { return place_.count == 0; }
+
+  __device__ void ForTerms(auto body) const {
+    ForEach([&](int i, Acc, Acc, Acc term) { body(i, term); });
+  }
+
+  __device__ void ForTermsOrZeros(auto body) const {
+    ForEach([&](int, Acc, Acc, Acc term) { body(term); });
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForEach([&](int, Acc x, Acc weight, Acc) { body(x, weight); });
+  }
+
+  __device__ void Write(void* out, auto map) const {
+    ForTerms([&](int i, Acc term) {
+      const Acc mapped = map(term);
+      VisitTarget<Acc>(task_.dtype, [&]<typename T>(T) {
+        static_cast<T*>(out)[place_.first + i * place_.stride] = Cast<T>(mapped);
+      });
+    });
+  }
+
+ private:
+  __device__ void ForEach(auto body) const {
+#pragma unroll 1
+    for (int i = 0; i < place_.count; ++i) {
+      int64_t row = place_.row + i;
+      Index at = place_.first + i * place_.stride;
+      if (!std::is_same_v<Index, int> && task_.order != nullptr) {
+        row = task_.order[row];
+        at = static_cast<Index>(row * place_.stride + place_.column);
+      }
+      const Acc x = VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
+        return Cast<Acc>(static_cast<const T*>(place_.base)[at]);
+      });
+      const Acc weight = Weight(i, row);
+      const auto term = static_cast<Acc>(Wrapping<Acc>(x) * Wrapping<Acc>(weight));
+      if (!task_.skip_nan || !IsNan(term)) body(i, x, weight, term);
+    }
+  }
+
+  __device__ Acc Weight(int i, int64_t row) const {
+    const auto* weights = static_cast<const Acc*>(task_.weights);
+    if (weights == nullptr) return 1;
+    using Weights = SegmentedTask::Weights;
+    if (task_.weights_layout == Weights::kPerPosition) return weights[place_.position + i];
+    if (task_.weights_layout == Weights::kPerRow) return weights[row];
+    return weights[row * place_.stride + place_.column];
+  }
+
+  const PlannedTask& task_;
+  const RunPlace<Index>& place_;
+};
+
+}  // namespace vecreduce::kernels::cuda
