@@ -1,0 +1,244 @@
+#include "server/metrics/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <array>
+#include <deque>
+#include <exception>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "server/device/device.h"
+
+namespace vecreduce::metrics {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Gauge;
+using prometheus::Histogram;
+using prometheus::Labels;
+
+// Label values, each in the order of its enum.
+constexpr std::array kOperations = {"Normalize", "ReduceByKey", "ArgMax",       "Similarity",
+                                    "Reduce",    "Cluster",     "ScoreFeatures"};
+constexpr std::array kStages = {"decode", "queue", "upload", "kernel", "download", "encode"};
+constexpr std::array kRejections = {"queue_full",      "too_large",         "draining",
+                                    "unauthenticated", "permission_denied", "out_of_memory",
+                                    "device_lost"};
+// As Go spells them, so that dashboards made for go-grpc-middleware work.
+constexpr std::array kCodes = {
+    "OK",       "Canceled",       "Unknown",          "InvalidArgument",   "DeadlineExceeded",
+    "NotFound", "AlreadyExists",  "PermissionDenied", "ResourceExhausted", "FailedPrecondition",
+    "Aborted",  "OutOfRange",     "Unimplemented",    "Internal",          "Unavailable",
+    "DataLoss", "Unauthenticated"};
+
+Histogram::BucketBoundaries SecondsBuckets() {
+  return {1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
+          0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   60};
+}
+
+Histogram::BucketBoundaries BatchBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}; }
+
+double Seconds(std::chrono::nanoseconds elapsed) {
+  return std::chrono::duration<double>(elapsed).count();
+}
+
+class MethodSeries final : public Method {
+ public:
+  MethodSeries(Family<Counter>& started, Family<Counter>& handled, Family<Histogram>& seconds,
+               Labels labels)
+      : started_(started.Add(labels)), seconds_(seconds.Add(labels, SecondsBuckets())) {
+    for (size_t code = 0; code < kCodes.size(); ++code) {
+      labels["grpc_code"] = kCodes[code];
+      handled_[code] = &handled.Add(labels);
+    }
+  }
+
+  void Started() override { started_.Increment(); }
+
+  void Handled(absl::StatusCode code, std::chrono::nanoseconds elapsed) override {
+    handled_.at(static_cast<size_t>(code))->Increment();
+    seconds_.Observe(Seconds(elapsed));
+  }
+
+ private:
+  Counter& started_;
+  Histogram& seconds_;
+  std::array<Counter*, kCodes.size()> handled_{};
+};
+
+struct OperationSeries {
+  std::array<Histogram*, kStages.size()> stages;
+  Histogram* batch_requests;
+  Counter* launches;
+  Gauge* queued;
+};
+
+}  // namespace
+
+class Metrics::State final : public prometheus::Collectable {
+ public:
+  State(device::Device& device, const std::string& version) {
+    AddOperations();
+    AddPools(device);
+    auto& rejected = Counters("vecreduce_rejected_total", "Calls turned away, by reason.");
+    for (size_t i = 0; i < kRejections.size(); ++i) {
+      rejections[i] = &rejected.Add({{"reason", kRejections[i]}});
+    }
+    Gauges("vecreduce_build_info", "Always 1.")
+        .Add({{"version", version},
+              {"backend", AbslUnparseFlag(device.backend())},
+              {"device", device.name()}})
+        .Set(1);
+  }
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const std::lock_guard lock(scrape_mutex);
+    for (const auto& refresh : refreshers) refresh();
+    return registry.Collect();
+  }
+
+  Family<Counter>& Counters(const std::string& name, const std::string& help) {
+    return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
+  }
+  Family<Gauge>& Gauges(const std::string& name, const std::string& help) {
+    return prometheus::BuildGauge().Name(name).Help(help).Register(registry);
+  }
+  Family<Histogram>& Histograms(const std::string& name, const std::string& help) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(registry);
+  }
+
+  void Watch(Gauge& gauge, std::function<int64_t()> read) {
+    const std::lock_guard lock(scrape_mutex);
+    refreshers.emplace_back(
+        [&gauge, read = std::move(read)] { gauge.Set(static_cast<double>(read())); });
+  }
+
+  OperationSeries& Of(batch::Operation operation) {
+    return operations[static_cast<size_t>(operation)];
+  }
+
+  prometheus::Registry registry;
+  std::array<OperationSeries, kOperations.size()> operations{};
+  std::array<Counter*, kRejections.size()> rejections{};
+  std::deque<MethodSeries> methods;
+
+  mutable std::mutex scrape_mutex;
+  std::vector<std::function<void()>> refreshers;  // guarded by scrape_mutex
+  std::unique_ptr<prometheus::Exposer> exposer;
+
+ private:
+  void AddOperations() {
+    auto& stages = Histograms("vecreduce_stage_seconds",
+                              "Time in each stage: for each call in decode, queue and encode, and "
+                              "for each batch in upload, kernel and download.");
+    auto& batches = Histograms("vecreduce_batch_requests", "Requests in each batch.");
+    auto& launches = Counters("vecreduce_kernel_launches_total", "Kernel launches.");
+    auto& queued = Gauges("vecreduce_queue_requests", "Requests waiting for a batch.");
+    for (size_t i = 0; i < kOperations.size(); ++i) {
+      const Labels labels = {{"operation", kOperations[i]}};
+      OperationSeries& series = operations[i];
+      series.batch_requests = &batches.Add(labels, BatchBuckets());
+      series.launches = &launches.Add(labels);
+      series.queued = &queued.Add(labels);
+      for (size_t stage = 0; stage < kStages.size(); ++stage) {
+        series.stages[stage] = &stages.Add(
+            {{"operation", kOperations[i]}, {"stage", kStages[stage]}}, SecondsBuckets());
+      }
+    }
+  }
+
+  void AddPools(device::Device& device) {
+    auto& bytes = Gauges("vecreduce_pool_bytes", "Pooled memory, in use or kept for reuse.");
+    auto& allocations = Counters("vecreduce_pool_allocations_total",
+                                 "Blocks that a pool took from the driver or the system.");
+    const auto add = [&](const char* name, const device::Pool& pool) {
+      refreshers.emplace_back([&pool, &used = bytes.Add({{"pool", name}, {"state", "used"}}),
+                               &idle = bytes.Add({{"pool", name}, {"state", "idle"}}),
+                               &allocated = allocations.Add({{"pool", name}})] {
+        const device::Pool::Stats stats = pool.stats();
+        used.Set(static_cast<double>(stats.used_bytes));
+        idle.Set(static_cast<double>(stats.idle_bytes));
+        allocated.Increment(static_cast<double>(stats.allocations) - allocated.Value());
+      });
+    };
+    add("device", device.device_pool());
+    add("pinned", device.pinned_pool());
+  }
+};
+
+Metrics::Metrics(device::Device& device, const std::string& version)
+    : state_(std::make_shared<State>(device, version)) {}
+
+Metrics::~Metrics() { StopServing(); }
+
+Method& Metrics::AddMethod(const std::string& type, const std::string& service,
+                           const std::string& method) {
+  return state_->methods.emplace_back(
+      state_->Counters("grpc_server_started_total", "Calls started."),
+      state_->Counters("grpc_server_handled_total", "Calls completed, whatever their status."),
+      state_->Histograms("grpc_server_handling_seconds", "Time from a call's start to its end."),
+      Labels{{"grpc_type", type}, {"grpc_service", service}, {"grpc_method", method}});
+}
+
+void Metrics::WatchResidentBytes(std::function<int64_t()> read) {
+  state_->Watch(state_->Gauges("vecreduce_resident_bytes", "Memory of resident tensors.").Add({}),
+                std::move(read));
+}
+
+void Metrics::WatchQueueBytes(std::function<int64_t()> read) {
+  state_->Watch(state_->Gauges("vecreduce_queue_bytes", "Memory of admitted calls.").Add({}),
+                std::move(read));
+}
+
+void Metrics::SetLimit(const std::string& flag, int64_t bytes) {
+  state_->Gauges("vecreduce_limit_bytes", "Limits, by the flag that sets each.")
+      .Add({{"flag", flag}})
+      .Set(static_cast<double>(bytes));
+}
+
+absl::StatusOr<int> Metrics::Serve(const std::string& address) {
+  try {
+    state_->exposer = std::make_unique<prometheus::Exposer>(address);
+  } catch (const std::exception&) {
+    // The library's message is the same whatever the cause.
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot listen on --metrics_listen=", address,
+                     ": the port is taken, or that is not a HOST:PORT of this machine"));
+  }
+  state_->exposer->RegisterCollectable(state_);
+  return state_->exposer->GetListeningPorts().front();
+}
+
+void Metrics::StopServing() { state_->exposer.reset(); }
+
+std::string Metrics::Text() const {
+  return prometheus::TextSerializer().Serialize(state_->Collect());
+}
+
+void Metrics::Observe(batch::Operation operation, Stage stage, std::chrono::nanoseconds elapsed) {
+  state_->Of(operation).stages[static_cast<size_t>(stage)]->Observe(Seconds(elapsed));
+}
+
+void Metrics::CountBatch(batch::Operation operation, int64_t requests, int64_t launches) {
+  state_->Of(operation).batch_requests->Observe(static_cast<double>(requests));
+  state_->Of(operation).launches->Increment(static_cast<double>(launches));
+}
+
+void Metrics::AddQueued(batch::Operation operation, int64_t requests) {
+  state_->Of(operation).queued->Increment(static_cast<double>(requests));
+}
+
+void Metrics::CountRejected(Rejection reason) {
+  state_->rejections[static_cast<size_t>(reason)]->Increment();
+}
+
+}  // namespace vecreduce::metrics
