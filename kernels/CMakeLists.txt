@@ -9,3 +9,8 @@ if(VECREDUCE_CUDA)
   target_compile_definitions(vecreduce_kernels PUBLIC VECREDUCE_WITH_CUDA)
   target_link_libraries(vecreduce_kernels PUBLIC CUDA::cudart_static)
 endif()
+
+# These files leave their elementwise loops to the compiler. No kernel reads errno or the
+# floating-point flags, and neither option changes a value.
+set_source_files_properties(cpu/convert.cc cpu/segmented.cc cpu/segmented_block.cc cpu/segmented_folds.cc
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")

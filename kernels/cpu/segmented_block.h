@@ -1,0 +1,90 @@
+// Reads a block of a segmented task, in any dtype and layout, and feeds it to the inner loops.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/segmented_loops.h"
+#include "kernels/segmented.h"
+
+namespace vecreduce::kernels::cpu {
+
+// Scheduling only: a block's width never changes a result.
+inline constexpr int kBlockVectors = kPieceTerms / kLanes;
+
+// Up to one piece of each of up to kBlockVectors vectors. With inner == 1 they lie end to end, and
+// are a piece long in all. Otherwise they are neighbouring columns of one segment.
+struct Block {
+  int64_t first_row;
+  int64_t first_column;
+  int rows;
+  int vectors;
+  const int32_t* bounds;  // with inner == 1: [vectors + 1], in rows from `first_row`
+};
+
+// What to fold of each element x, with weight w and its vector's parameter p. An element that
+// `skip_nan` leaves out gives the identity.
+enum class Quantity : uint8_t {
+  kTerm,              // w x
+  kWeight,            // w
+  kNonzero,           // 1 if w x is not 0
+  kNotNan,            // 1 if w x is not NaN
+  kScaledTerm,        // w x p
+  kDeviation,         // w (x - p)
+  kSquaredDeviation,  // w (x - p)^2
+  kPositionOfMatch,   // the row within the block if w x is p or NaN, and otherwise the identity
+};
+
+// Plain terms are read in place. Everything else passes through buffers that fit the cache, so that
+// the inner loops need not know of dtypes, weights or NaNs to skip. Meant to live on the stack.
+template <typename T>
+class BlockReader {
+ public:
+  BlockReader(const SegmentedTask& task, DType accumulator);
+
+  // One result for each vector.
+  void Fold(const Block& block, Op op, Quantity quantity, const T* parameters, Wide<T>* results);
+
+  // Each vector's least or greatest term, and its first position in the block, or -1.
+  void FindExtremes(const Block& block, Op op, Wide<T>* values, Wide<T>* positions);
+
+  // Writes term * scale / divisor into the task's `normalized`. Null `scales` are ones.
+  void Divide(const Block& block, const T* scales, const T* divisors)
+    requires std::is_floating_point_v<T>;
+
+ private:
+  // Some of a block's rows, which fit a buffer.
+  struct Patch {
+    const Block& block;
+    int begin;
+    int rows;
+    int width;
+
+    int size() const { return rows * width; }
+  };
+
+  Rows<T> ReadRows(const Block& block, Op op, Quantity quantity, const T* parameters);
+  Columns<T> ReadColumns(const Patch& patch, Op op, Quantity quantity, const T* parameters);
+  void FoldColumns(const Block& block, Op op, Quantity quantity, const T* parameters,
+                   Wide<T>* results);
+  void MergeLanes(Op op, int used, int width);
+  T TermAt(int64_t row, int64_t column);
+
+  bool IsPlain(Quantity quantity) const;
+  int64_t SourceRow(int64_t row) const { return task_.order ? task_.order[row] : row; }
+  // Leaves `quantity` in `terms_`, row-major.
+  void Stage(const Patch& patch, Op op, Quantity quantity, const T* parameters);
+  void Gather(const Patch& patch, const void* matrix, DType dtype, T* out) const;
+  void GatherWeights(const Patch& patch);
+  void Spread(const Patch& patch, const T* parameters);
+
+  const SegmentedTask& task_;
+  const DType accumulator_;
+  const SegmentedLoops<T>& loops_;
+
+  alignas(64) T terms_[kPieceTerms + kLanes];
+  alignas(64) T weights_[kPieceTerms + kLanes];
+  alignas(64) T parameters_[kPieceTerms + kLanes];
+  alignas(64) T lanes_[kLanes * kBlockVectors];
+};
+
+}  // namespace vecreduce::kernels::cpu
