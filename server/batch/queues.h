@@ -1,0 +1,109 @@
+// Decides which tasks run together, and when. It has no thread, lock or clock of its own.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/batch/task.h"
+
+namespace vecreduce::batch {
+
+struct Policy {
+  // A batch takes its first task whatever its size, and more while it stays within all three.
+  int64_t max_requests = 1024;
+  int64_t max_bytes = int64_t{256} << 20;
+  int64_t max_work_bytes = int64_t{8} << 30;
+
+  // How long the first task of a batch that is not full waits for company.
+  std::chrono::nanoseconds max_delay{0};
+
+  // A task that reaches either is heavy.
+  int64_t heavy_bytes = int64_t{64} << 20;
+  int64_t heavy_work_bytes = int64_t{1} << 30;
+
+  // Batches in flight. Heavy ones leave two of them free, and heavy ones and scans together one,
+  // but each kind always gets at least one.
+  int slots = 4;
+};
+
+// A waiting task. Whoever pushes it owns it.
+struct Entry {
+  Task* task = nullptr;
+  Clock::time_point arrival;
+};
+
+// Heavy and light tasks of one key wait and run apart, so that light ones can pass.
+struct LaneId {
+  Key key;
+  bool heavy = false;
+
+  bool operator==(const LaneId&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const LaneId& id) {
+    return Hash::combine(std::move(hash), id.key.operation, id.key.variant, id.key.scanned,
+                         id.heavy);
+  }
+};
+
+// Lanes take turns, and within a lane callers do; one caller's tasks in a lane keep their order.
+class Queues {
+ public:
+  explicit Queues(const Policy& policy) : policy_(policy) {}
+
+  void Push(Entry& entry);
+
+  // When Pop will next have something, unless more is pushed or released. It may be in the past,
+  // and is Clock::time_point::max() if there is nothing to wait for.
+  Clock::time_point NextDue() const;
+
+  // Appends the next batch to `batch`, which is empty, and returns its lane for Release. Dead tasks
+  // that it comes across go to `dead`, even if there is no batch.
+  std::optional<LaneId> Pop(Clock::time_point now, std::vector<Entry*>& batch,
+                            std::vector<Entry*>& dead);
+  // The device has finished that batch.
+  void Release(const LaneId& id);
+
+  // Each appends what it removes.
+  void RemoveDead(Clock::time_point now, std::vector<Entry*>& dead);
+  void RemoveAll(std::vector<Entry*>& removed);
+
+  void StopDelaying() { policy_.max_delay = {}; }
+
+  int64_t waiting() const { return waiting_; }
+
+ private:
+  struct Lane {
+    LaneId id;
+    std::deque<uint64_t> turns;  // the callers that have something waiting
+    absl::flat_hash_map<uint64_t, std::deque<Entry*>> by_caller;
+    int64_t requests = 0;
+    int64_t bytes = 0;
+    Clock::time_point oldest;  // kept up only while there is a delay
+  };
+  using Lanes = std::list<Lane>;
+
+  bool Blocked(const LaneId& id) const;
+  Clock::time_point Due(const Lane& lane) const;
+  void Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
+            std::vector<Entry*>& dead);
+  void Uncount(Lane& lane, const Entry& entry);
+  // After removals. Erases the lane if it is empty, and says whether it is still there.
+  bool Tidy(Lanes::iterator lane);
+  template <typename Predicate>
+  void RemoveIf(Predicate predicate, std::vector<Entry*>& removed);
+
+  Policy policy_;
+  Lanes lanes_;  // the one served longest ago first
+  absl::flat_hash_map<LaneId, Lanes::iterator> lane_by_id_;
+  std::vector<LaneId> running_;
+  int64_t waiting_ = 0;
+};
+
+}  // namespace vecreduce::batch

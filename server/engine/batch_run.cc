@@ -1,0 +1,154 @@
+#include "server/engine/batch_run.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+
+namespace vecreduce::engine {
+namespace {
+
+std::vector<store::Pin> PinsOf(std::span<batch::Entry* const> calls) {
+  std::vector<store::Pin> pins;
+  for (batch::Entry* call : calls) {
+    for (const store::Pin& pin : Call::Of(call).job().pins) {
+      if (pins.empty() || pins.back() != pin) pins.push_back(pin);
+    }
+  }
+  return pins;
+}
+
+int64_t CappedElements(const Shape& shape) {
+  int64_t elements = 1;
+  for (const int64_t size : shape) elements = CappedProduct(elements, size);
+  return elements;
+}
+
+// Lists hold floats in at least 4 bytes and integers in 8.
+int64_t ReplyBytes(const ops::Result& result, bool raw) {
+  if (!result.stored_as.empty()) return 0;
+  const int64_t size = SizeOf(result.dtype);
+  return CappedElements(result.shape) *
+         (raw ? size : std::max<int64_t>(size, IsFloat(result.dtype) ? 4 : 8));
+}
+
+// Whether the job was admitted with room for this field.
+bool Foreseen(const ops::Job& job, absl::string_view name) {
+  return std::ranges::any_of(job.ReplyFields(), [&](const ops::Field& field) {
+    return field.name == name && field.elements > 0;
+  });
+}
+
+}  // namespace
+
+BatchRun::BatchRun(std::span<batch::Entry* const> calls, device::Workspace& workspace,
+                   store::Store& store)
+    : workspace_(workspace), store_(store), lease_(PinsOf(calls)) {
+  jobs_.reserve(calls.size());
+  members_.reserve(calls.size());
+  for (batch::Entry* entry : calls) {
+    const Call& call = Call::Of(entry);
+    jobs_.push_back(&call.job());
+    members_.push_back({.ticket = call.ticket, .admitted_bytes = call.ticket->bytes()});
+  }
+}
+
+BatchRun::~BatchRun() {
+  workspace_.Reset();
+  for (size_t i = 0; i < jobs_.size(); ++i) {
+    if (executed_ && jobs_[i]->ok()) continue;
+    jobs_[i]->results.clear();
+    members_[i].ticket->ShrinkTo(members_[i].admitted_bytes);
+  }
+}
+
+void BatchRun::Execute() {
+  jobs_.front()->RunBatch(*this);
+  for (size_t i = 0; i < jobs_.size(); ++i) {
+    if (!jobs_[i]->ok()) {
+      jobs_[i]->results.clear();  // so that they are not downloaded
+      continue;
+    }
+    for (store::PendingTensor& tensor : members_[i].stored) tensor.Seal(workspace_);
+  }
+  workspace_.Finish();
+  lease_.Release();
+  for (size_t i = 0; i < jobs_.size(); ++i) Commit(*jobs_[i], members_[i]);
+  executed_ = true;
+}
+
+void BatchRun::Commit(ops::Job& job, Member& member) {
+  if (member.stored.empty()) return;
+  // A caller who has given up may have gone on to write the same names.
+  if (job.Dead(batch::Clock::now())) job.Fail(CauseOfDeath(job));
+  if (job.ok()) job.Fail(store_.Commit(member.stored, job.output.ttl));
+}
+
+BatchRun::Member& BatchRun::MemberOf(const ops::Job& job) {
+  return members_[std::ranges::find(jobs_, &job) - jobs_.begin()];
+}
+
+std::byte* BatchRun::Emit(ops::Job& job, absl::string_view field, DType dtype, Shape shape) {
+  if (!job.ok()) return nullptr;
+  ops::Result result{.field = field, .dtype = dtype, .shape = std::move(shape)};
+  for (const auto& [stored_field, name] : job.output.store) {
+    if (stored_field != field) continue;
+    result.stored_as = name;
+    return EmitStored(job, std::move(result));
+  }
+  return EmitReplied(job, std::move(result));
+}
+
+std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
+  absl::StatusOr<store::PendingTensor> tensor =
+      store_.Reserve(result.stored_as, result.dtype, result.shape);
+  if (!tensor.ok()) {
+    job.Fail(tensor.status());
+    return nullptr;
+  }
+  job.results.push_back(std::move(result));
+  return MemberOf(job).stored.emplace_back(*std::move(tensor)).data();
+}
+
+std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
+  const int64_t bytes = CappedElements(result.shape) * SizeOf(result.dtype);
+  const int64_t encoded_bytes = ReplyBytes(result, job.output.raw);
+  int64_t reply_bytes = encoded_bytes;
+  for (const ops::Result& earlier : job.results) reply_bytes += ReplyBytes(earlier, job.output.raw);
+  if (reply_bytes > job.output.max_reply_bytes) {
+    job.Fail(absl::ResourceExhaustedError(absl::StrFormat(
+        "the reply would take at least %d bytes, with %s of shape %s, and the limit is %d "
+        "(--max_message_bytes, or the call's max_reply_bytes); ask for less at a time, or keep the "
+        "result on the server with output.store",
+        reply_bytes, result.field, ToString(result.shape), job.output.max_reply_bytes)));
+    return nullptr;
+  }
+  // The elements, the message that they are copied into, and its bytes on the wire.
+  if (!Foreseen(job, result.field) && !Charge(job, bytes + (2 * encoded_bytes))) return nullptr;
+
+  device::Workspace::ResultMemory memory = workspace_.Result(bytes);
+  result.host = std::move(memory.host);
+  job.results.push_back(std::move(result));
+  return memory.device;
+}
+
+bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
+  job.Fail(MemberOf(job).ticket->Grow(bytes));
+  return job.ok();
+}
+
+bool BatchRun::Continue() {
+  workspace_.Wait();
+  const batch::Clock::time_point now = batch::Clock::now();
+  for (ops::Job* job : jobs_) {
+    if (job->Dead(now)) job->Fail(CauseOfDeath(*job));
+  }
+  return std::ranges::any_of(jobs_, &ops::Job::ok);
+}
+
+void BatchRun::DoneReading() {
+  workspace_.Wait();
+  lease_.Release();
+}
+
+}  // namespace vecreduce::engine

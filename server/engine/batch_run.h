@@ -1,0 +1,52 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "server/device/workspace.h"
+#include "server/engine/call.h"
+#include "server/ops/batch.h"
+#include "server/store/store.h"
+
+namespace vecreduce::engine {
+
+// One try at running some jobs together. It holds all that the device may be touching, and waits
+// for the device before it lets go.
+class BatchRun final : public ops::Batch {
+ public:
+  // Waits until the jobs' resident tensors may be read.
+  BatchRun(std::span<batch::Entry* const> calls, device::Workspace& workspace, store::Store& store);
+  // Unless Execute returned, puts the jobs' results and tickets back as they were.
+  ~BatchRun();
+
+  // Runs the plan, and downloads or stores what it emitted. May throw.
+  void Execute();
+
+  device::Workspace& workspace() override { return workspace_; }
+  std::byte* Emit(ops::Job& job, absl::string_view field, DType dtype, Shape shape) override;
+  bool Charge(ops::Job& job, int64_t bytes) override;
+  bool Continue() override;
+  void DoneReading() override;
+
+ private:
+  struct Member {
+    batch::Ticket* ticket;
+    int64_t admitted_bytes;
+    std::vector<store::PendingTensor> stored;
+  };
+
+  std::span<ops::Job* const> jobs() const override { return jobs_; }
+  Member& MemberOf(const ops::Job& job);
+  std::byte* EmitStored(ops::Job& job, ops::Result result);
+  std::byte* EmitReplied(ops::Job& job, ops::Result result);
+  void Commit(ops::Job& job, Member& member);
+
+  device::Workspace& workspace_;
+  store::Store& store_;
+  std::vector<ops::Job*> jobs_;
+  std::vector<Member> members_;  // one for each job
+  store::ReadLease lease_;
+  bool executed_ = false;
+};
+
+}  // namespace vecreduce::engine

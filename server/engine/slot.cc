@@ -1,0 +1,103 @@
+#include "server/engine/slot.h"
+
+#include <spdlog/spdlog.h>
+
+#include <exception>
+#include <new>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "server/device/error.h"
+#include "server/engine/batch_run.h"
+
+namespace vecreduce::engine {
+namespace {
+
+absl::Status OutOfMemory(const char* detail) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("out of memory: ", detail,
+                   "; split the call, or leave more room by lowering --max_resident_bytes or "
+                   "--max_queue_bytes"));
+}
+
+absl::Status Unexpected(const std::exception& error) {
+  spdlog::error("a batch failed: {}", error.what());
+  return absl::InternalError(error.what());
+}
+
+}  // namespace
+
+Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics)
+    : device_(device),
+      store_(store),
+      metrics_(metrics),
+      urgent_(device, /*urgent=*/true),
+      background_(device) {}
+
+void Slot::Run(std::span<batch::Entry* const> calls, bool heavy) {
+  const absl::Status status = Try(calls, heavy ? background_ : urgent_);
+  if (status.ok()) return;
+  if (calls.size() == 1 || device_.lost()) return Fail(calls, status);
+  for (size_t i = 0; i < calls.size(); ++i) {
+    ops::Job& job = Call::Of(calls[i]).job();
+    if (job.Dead(batch::Clock::now())) job.Fail(CauseOfDeath(job));
+    if (job.ok()) Run(calls.subspan(i, 1), heavy);
+  }
+}
+
+absl::Status Slot::Try(std::span<batch::Entry* const> calls, device::Workspace& workspace) {
+  if (device_.lost()) return DeviceLost();
+  try {
+    Execute(calls, workspace);
+    return absl::OkStatus();
+  } catch (const device::Error& error) {
+    if (error.kind() == device::Error::Kind::kLost) device_.MarkLost(error.what());
+    if (device_.lost()) return DeviceLost();
+    return error.kind() == device::Error::Kind::kOutOfMemory ? OutOfMemory(error.what())
+                                                             : Unexpected(error);
+  } catch (const std::bad_alloc&) {
+    return OutOfMemory("the host has no room");
+  } catch (const std::exception& error) {
+    return Unexpected(error);
+  }
+}
+
+void Slot::Execute(std::span<batch::Entry* const> calls, device::Workspace& workspace) {
+  const batch::Operation operation = calls.front()->task->demand.key.operation;
+  BatchRun run(calls, workspace, store_);
+
+  const batch::Clock::time_point start = batch::Clock::now();
+  ++executions_;
+  executing_ = true;
+  const absl::Cleanup count = [&] {
+    executing_ = false;
+    metrics_.CountBatch(operation, std::ssize(calls), workspace.launches());
+  };
+  run.Execute();
+
+  // Planning and packing overlap the copies, so all that is left over counts as the upload.
+  const std::chrono::nanoseconds total = batch::Clock::now() - start;
+  const auto [kernels, download] = workspace.timing();
+  metrics_.Observe(operation, metrics::Stage::kUpload,
+                   std::max(total - kernels - download, std::chrono::nanoseconds()));
+  metrics_.Observe(operation, metrics::Stage::kKernel, kernels);
+  metrics_.Observe(operation, metrics::Stage::kDownload, download);
+}
+
+void Slot::Fail(std::span<batch::Entry* const> calls, const absl::Status& why) {
+  for (batch::Entry* call : calls) {
+    ops::Job& job = Call::Of(call).job();
+    if (!job.ok()) continue;
+    job.Fail(why);
+    job.results.clear();
+    if (absl::IsUnavailable(why)) metrics_.CountRejected(metrics::Rejection::kDeviceLost);
+    if (absl::IsResourceExhausted(why)) metrics_.CountRejected(metrics::Rejection::kOutOfMemory);
+  }
+}
+
+std::optional<int64_t> Slot::pulse() const {
+  if (!executing_) return std::nullopt;
+  return executions_ + urgent_.progress() + background_.progress();
+}
+
+}  // namespace vecreduce::engine

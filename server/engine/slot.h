@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "server/device/device.h"
+#include "server/device/workspace.h"
+#include "server/engine/call.h"
+#include "server/metrics/metrics.h"
+#include "server/store/store.h"
+
+namespace vecreduce::engine {
+
+// Room for one batch in flight. One thread runs it at a time.
+class Slot {
+ public:
+  Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics);
+
+  // Gives each job its results or the reason why it has none. It does not throw. If the batch
+  // fails and the device is still good, each job gets another try on its own.
+  void Run(std::span<batch::Entry* const> calls, bool heavy);
+
+  // A number that keeps changing while a plan gets anywhere, or nothing if none is running. Any
+  // thread may call it.
+  std::optional<int64_t> pulse() const;
+
+ private:
+  // The error that is to be every job's, if any.
+  absl::Status Try(std::span<batch::Entry* const> calls, device::Workspace& workspace);
+  void Execute(std::span<batch::Entry* const> calls, device::Workspace& workspace);
+  void Fail(std::span<batch::Entry* const> calls, const absl::Status& why);
+
+  device::Device& device_;
+  store::Store& store_;
+  metrics::Metrics& metrics_;
+  device::Workspace urgent_;
+  device::Workspace background_;
+  std::atomic<bool> executing_ = false;
+  std::atomic<int64_t> executions_ = 0;
+};
+
+}  // namespace vecreduce::engine
