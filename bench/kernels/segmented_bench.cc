@@ -1,0 +1,243 @@
+// Times the CUDA segmented kernel, CUB and a plain copy, and prints a line of JSON for each case.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/functional/function_ref.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "bench/kernels/device_helpers.h"
+#include "kernels/cuda/context.h"
+#include "server/device/device.h"
+#include "server/device/workspace.h"
+
+ABSL_FLAG(std::vector<std::string>, only, {}, "Run the cases whose names contain one of these");
+ABSL_FLAG(int, repeats, 15, "Timed runs of each case; the median counts");
+
+namespace vecreduce::bench {
+namespace {
+
+using kernels::Fold;
+using kernels::SegmentedTask;
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+constexpr int64_t kPareto = 0;  // as a length
+
+// `segments` by `inner` vectors of `length`.
+struct Case {
+  std::string name;
+  Fold fold;
+  DType dtype;
+  int64_t length;
+  int64_t segments;
+  int64_t inner = 1;
+};
+
+std::vector<Case> Cases() {
+  std::vector<Case> cases;
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+    for (const auto& [op, fold] :
+         {std::pair{"normalize", Fold::kNormL2}, {"argmax", Fold::kArgMax}, {"sum", Fold::kSum}}) {
+      const std::string name = absl::StrCat(op, "/", NameOf(dtype), "/");
+      for (const int64_t length : {4, 25, 128, 400, 769, 4096, 65'536, 1 << 24}) {
+        cases.push_back(
+            {absl::StrCat(name, length), fold, dtype, length, kGiB / SizeOf(dtype) / length});
+      }
+      cases.push_back({name + "pareto", fold, dtype, kPareto, 0});
+    }
+  }
+  // Row-major matrices. A column-major one is the same bytes with the axes exchanged.
+  const auto add_matrix = [&](const char* op, Fold fold, int64_t rows, int64_t columns) {
+    const std::string name = absl::StrCat("matrix/", op, "/", rows, "x", columns, "/");
+    cases.push_back({name + "axis0", fold, DType::kFloat32, rows, 1, columns});
+    cases.push_back({name + "axis1", fold, DType::kFloat32, columns, rows});
+    cases.push_back({name + "all", fold, DType::kFloat32, rows * columns, 1});
+  };
+  add_matrix("sum", Fold::kSum, 16'384, 16'384);
+  add_matrix("max", Fold::kMax, 16'384, 16'384);
+  add_matrix("var", Fold::kVariance, 16'384, 16'384);
+  add_matrix("sum", Fold::kSum, 1 << 25, 8);
+  for (const int rows : {1, 2, 7, 42, 666, 2048}) {
+    for (const int columns : {1, 2, 7, 42, 666, 2048}) add_matrix("sum", Fold::kSum, rows, columns);
+  }
+  return cases;
+}
+
+// Lengths from 8 to 2^24 with alpha 1, or all of one length.
+std::vector<int64_t> Offsets(int64_t rows, int64_t length) {
+  std::mt19937_64 random(1);
+  std::uniform_real_distribution<double> uniform(0x1p-21, 1);
+  std::vector<int64_t> offsets{0};
+  while (offsets.back() < rows) {
+    const int64_t next = length == kPareto ? static_cast<int64_t>(8 / uniform(random)) : length;
+    offsets.push_back(std::min(rows, offsets.back() + next));
+  }
+  return offsets;
+}
+
+class Bench {
+ public:
+  explicit Bench(device::Device& device)
+      : workspace_(device),
+        stream_(workspace_.cuda_context().stream),
+        input_(device.device_pool().Take(kGiB)),
+        output_(device.device_pool().Take(kGiB)) {
+    FillElements(input_.data(), DType::kFloat32, kGiB / 4, stream_);
+    const auto copy = [&] {
+      cudaMemcpyAsync(output_.data(), input_.data(), kGiB, cudaMemcpyDeviceToDevice, stream_);
+    };
+    Report("copy", device.name(), MedianSeconds(copy, false), 2 * kGiB);
+  }
+
+  void Run(const Case& c) {
+    const int size = SizeOf(c.dtype);
+    SegmentedTask task{.fold = c.fold,
+                       .input = input_.data(),
+                       .dtype = c.dtype,
+                       .rows = c.length == kPareto ? kGiB / size : c.segments * c.length,
+                       .inner = c.inner,
+                       .segments = c.segments,
+                       .length = c.length};
+    const bool with_cub = absl::StartsWith(c.name, "sum/FLOAT32");
+    std::vector<int64_t> offsets;
+    if (c.length == kPareto || with_cub) offsets = Offsets(task.rows, c.length);
+    const int64_t* device_offsets = offsets.empty() ? nullptr : workspace_.Upload(offsets);
+    if (c.length == kPareto) {
+      task.offsets = device_offsets;
+      task.segments = std::ssize(offsets) - 1;
+    }
+    const int64_t vectors = task.segments * task.inner;
+    const int64_t elements = task.rows * task.inner;
+    task.values = workspace_.Scratch<float>(vectors);
+    if (c.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(vectors);
+    if (c.fold == Fold::kNormL2) task.normalized = output_.data();
+    FillElements(input_.data(), c.dtype, elements, stream_);
+
+    // Each input read once and each output written once.
+    const int64_t bytes = elements * size * (task.normalized != nullptr ? 2 : 1) +
+                          vectors * (task.indices != nullptr ? 12 : 4) +
+                          (task.offsets != nullptr ? vectors * 8 : 0);
+    const auto measure = [&](const char* who, absl::FunctionRef<void()> launch) {
+      workspace_.Fill(task.values, 0xff, vectors * sizeof(float));
+      launch();
+      for (const int64_t vector : {int64_t{0}, vectors / 3, vectors - 1}) {
+        if (!IsRight(task, offsets, vector)) {
+          throw std::runtime_error(absl::StrCat(c.name, ": ", who, " is wrong at ", vector));
+        }
+      }
+      Report(c.name, who, MedianSeconds(launch, bytes < kGiB / 2), bytes);
+    };
+    measure("vecreduce", [&] {
+      const device::Workspace::ScratchScope scope(workspace_);
+      workspace_.Launch(kernels::Segmented{DType::kFloat32, {&task, 1}});
+    });
+    if (with_cub) {
+      task.offsets = device_offsets;
+      measure("cub", [&] { CubSegmentedSum(task, output_.data(), kGiB, stream_); });
+    }
+    workspace_.Reset();
+  }
+
+ private:
+  // Small inputs would stay in the L2 cache, so it is overwritten before each run.
+  double MedianSeconds(absl::FunctionRef<void()> launch, bool clear_cache) {
+    std::vector<std::array<cudaEvent_t, 2>> events(absl::GetFlag(FLAGS_repeats));
+    launch();
+    for (auto& [start, stop] : events) {
+      cudaEventCreate(&start);
+      cudaEventCreate(&stop);
+      if (clear_cache) cudaMemsetAsync(output_.data(), 0, kGiB / 4, stream_);
+      cudaEventRecord(start, stream_);
+      launch();
+      cudaEventRecord(stop, stream_);
+    }
+    workspace_.Wait();
+    std::vector<float> milliseconds;
+    for (const auto& [start, stop] : events) {
+      cudaEventElapsedTime(&milliseconds.emplace_back(), start, stop);
+      cudaEventDestroy(start);
+      cudaEventDestroy(stop);
+    }
+    std::ranges::sort(milliseconds);
+    return milliseconds[milliseconds.size() / 2] / 1e3;
+  }
+
+  template <typename T>
+  T Fetch(const void* array, int64_t index) {
+    const auto value = workspace_.Read(static_cast<const T*>(array) + index, 1);
+    workspace_.Wait();
+    return value[0];
+  }
+
+  // Compares one vector's results with a float64 loop.
+  bool IsRight(const SegmentedTask& task, const std::vector<int64_t>& offsets, int64_t vector) {
+    const int64_t segment = vector / task.inner;
+    const int64_t begin = offsets.empty() ? segment * task.length : offsets[segment];
+    const int64_t end = offsets.empty() ? begin + task.length : offsets[segment + 1];
+    const bool half = task.dtype == DType::kFloat16;
+    const auto at = [&](int64_t row) -> double {
+      const float x = Element(row * task.inner + vector % task.inner);
+      return half ? Cast<float>(Float16(x)) : x;
+    };
+    double sum = 0;
+    double squares = 0;
+    double most = at(begin);
+    int64_t best = 0;
+    for (int64_t row = begin; row < end; ++row) {
+      const double x = at(row);
+      sum += x;
+      squares += x * x;
+      if (x > most) best = row - begin;
+      most = std::max(most, x);
+    }
+    const auto n = static_cast<double>(end - begin);
+    const double got = Fetch<float>(task.values, vector);
+    const auto near = [](double a, double b, double scale) { return std::abs(a - b) <= scale; };
+    if (task.fold == Fold::kSum) return near(got, sum, 1e-5 * std::sqrt(squares));
+    if (task.fold == Fold::kVariance) return near(got, (squares - sum * sum / n) / n, 1e-6);
+    if (task.fold == Fold::kMax) return got == most;
+    if (task.fold == Fold::kArgMax) return Fetch<int64_t>(task.indices, vector) == best;
+    const double norm = std::sqrt(squares);
+    const double last = half ? Cast<float>(Fetch<Float16>(task.normalized, end - 1))
+                             : Fetch<float>(task.normalized, end - 1);
+    return near(got, norm, 2e-6 * norm) && near(last * norm, at(end - 1), half ? 2e-3 : 2e-6);
+  }
+
+  static void Report(const std::string& name, const std::string& who, double seconds,
+                     int64_t bytes) {
+    const nlohmann::ordered_json line{
+        {"case", name}, {"who", who}, {"seconds", seconds}, {"bytes", bytes}};
+    std::cout << line << '\n';
+  }
+
+  device::Workspace workspace_;
+  cudaStream_t stream_;
+  device::Block input_;
+  device::Block output_;
+};
+
+}  // namespace
+}  // namespace vecreduce::bench
+
+int main(int argc, char** argv) try {
+  absl::ParseCommandLine(argc, argv);
+  const auto device = vecreduce::device::Device::Open({vecreduce::device::Backend::kCuda});
+  if (!device.ok()) throw std::runtime_error(device.status().ToString());
+  vecreduce::bench::Bench bench(**device);
+  const std::vector<std::string> only = absl::GetFlag(FLAGS_only);
+  for (const auto& c : vecreduce::bench::Cases()) {
+    const auto names = [&](const std::string& part) { return absl::StrContains(c.name, part); };
+    if (only.empty() || std::ranges::any_of(only, names)) bench.Run(c);
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
