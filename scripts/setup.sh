@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# Installing and building, for ./run and the scripts beside this one.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+bin=$root/build/bin
+venv=$root/build/venv
+tools=$root/build/tools
+PATH=$venv/bin:$tools/bin:$PATH:/usr/local/cuda/bin
+
+die() {
+  echo "run: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=() sudo=()
+  have apt-get || die "this system has no apt. Install its equivalents of: $*." \
+    "Then build with: cmake -B build -G Ninja && cmake --build build"
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    have sudo || die "ask an administrator to run: apt-get install ${missing[*]}"
+    sudo=(sudo)
+  fi
+  echo "run: installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null ||
+    die "apt could not install: ${missing[*]}. Debian 12 and Ubuntu 24.04 are supported."
+}
+
+# Installs the named conda-forge packages into build/tools. Fails if there is no micromamba.
+need_tools() {
+  local package missing=() verb=create
+  for package in "$@"; do
+    compgen -G "$tools/conda-meta/${package%%=*}-[0-9]*.json" >/dev/null || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ! have micromamba; then
+    echo "run: micromamba is needed to install ${missing[*]} from conda-forge" >&2
+    return 1
+  fi
+  [[ -d $tools/conda-meta ]] && verb=install
+  micromamba "$verb" -q -y -p "$tools" --override-channels -c conda-forge "${missing[@]}" >&2
+}
+
+# Makes build/venv, with the packages of a requirements file.
+need_python() {
+  need_packages python3-venv
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  "$venv/bin/pip" install -q --disable-pip-version-check -r "$1"
+}
+
+need_libraries() {
+  need_packages g++ cmake ninja-build pkg-config libgrpc++-dev libprotobuf-dev \
+    protobuf-compiler-grpc libabsl-dev prometheus-cpp-dev libhwy-dev libspdlog-dev libsqlite3-dev \
+    libssl-dev nlohmann-json3-dev libgtest-dev libgmock-dev
+}
+
+# Kernels are compiled for this machine's cards, if it has any.
+configure() {
+  local cards extra
+  need_libraries
+  if cards=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
+    cards=$(tr -d . <<<"$cards" | sort -u | sed 's/^90$/90a/; s/$/-real/' | paste -sd ';')
+    export CUDAARCHS=${CUDAARCHS:-$cards}
+    have nvcc || echo "run: there is a GPU but no nvcc, so only the CPU backend is built" >&2
+  fi
+  read -ra extra <<<"${CMAKE_ARGS:-}"
+  cmake -S "$root" -B "$root/build" -G Ninja --log-level=WARNING "${extra[@]}" >&2
+}
+
+# Builds the named targets, or everything.
+build() {
+  [[ -f $root/build/build.ninja ]] || configure
+  ninja -C "$root/build" -j "$(nproc)" "$@" >&2
+}
