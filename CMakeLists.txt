@@ -9,6 +9,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(client)
+add_subdirectory(examples/demo)
 if(VECREDUCE_SERVER)
   add_subdirectory(kernels)
   add_subdirectory(server)
