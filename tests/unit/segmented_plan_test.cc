@@ -1,0 +1,92 @@
+// The CUDA kernel trusts these properties of its plan, and CI cannot run the kernel.
+#include "kernels/cuda/segmented_plan.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+#include <vector>
+
+namespace vecreduce::kernels::cuda {
+namespace {
+
+constexpr std::pair<DType, DType> kDTypesAndAccumulators[] = {{DType::kFloat32, DType::kFloat32},
+                                                              {DType::kFloat16, DType::kFloat32},
+                                                              {DType::kFloat64, DType::kFloat64},
+                                                              {DType::kUint8, DType::kInt64}};
+
+SegmentedTask Uniform(DType dtype, int64_t segments, int64_t length, int64_t inner = 1) {
+  return {.dtype = dtype,
+          .rows = segments * length,
+          .inner = inner,
+          .segments = segments,
+          .length = length};
+}
+
+TEST(SegmentedPlanTest, TilesOfRowsFitSharedMemoryAndCoverEveryPiece) {
+  for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
+    for (int64_t length = 0; length < 30'000; length += 1 + length / 200) {
+      const PlannedTask task = Plan(Uniform(dtype, 5000, length), accumulator);
+      const int64_t piece = std::min<int64_t>(length, task.chunk);
+      SCOPED_TRACE(testing::Message() << NameOf(dtype) << " of length " << length);
+      ASSERT_LE(std::min(task.per_tile * piece, task.rows) * SizeOf(dtype) + 30, task.shared_bytes);
+      ASSERT_LE(task.shared_bytes, kTileBytes + 32);
+      ASSERT_GE(RunLength(SizeOf(accumulator)) << task.lanes_log2, piece);
+      ASSERT_GE(task.tiles * task.per_tile, task.segments * task.chunks);
+      ASSERT_TRUE(task.chunks == 1 || task.per_tile <= kMaxChunksPerTile);
+    }
+  }
+}
+
+TEST(SegmentedPlanTest, AChunkOfColumnsIsAWholeSubtree) {
+  for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
+    for (const int64_t inner : {2, 7, 768, 1 << 20}) {
+      for (const int64_t length : {0, 1, 300, 16'384, 1 << 22}) {
+        const PlannedTask task = Plan(Uniform(dtype, 3, length, inner), accumulator);
+        const int run = RunLength(SizeOf(accumulator));
+        EXPECT_EQ(task.chunk % run, 0);
+        EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(task.chunk / run)));
+        EXPECT_LE(task.chunk / run >> task.lanes_log2, 1 << kMaxRunsPerThreadLog2);
+      }
+    }
+  }
+}
+
+TEST(SegmentedPlanTest, ABlockThatScalesComesAfterAllThatItWaitsFor) {
+  float somewhere = 0;
+  for (const int64_t length : {4353, 65'536, 5'000'000}) {
+    SegmentedTask given = Uniform(DType::kFloat32, 40'000'000 / length, length);
+    given.normalized = &somewhere;
+    const PlannedTask task = Plan(given, DType::kFloat32);
+    int64_t summed = 0;
+    int64_t scaled = 0;
+    for (int64_t block = 0; block < task.blocks(); ++block) {
+      const Turn turn = TurnOf(task, block);
+      ASSERT_EQ(turn.tile, turn.scales ? scaled++ : summed++);
+      if (!turn.scales) continue;
+      const int64_t vectors = std::min(CeilDiv(scaled * task.per_tile, task.chunks), task.segments);
+      ASSERT_GE(summed * task.per_tile, vectors * task.chunks) << "block " << block;
+    }
+    EXPECT_EQ(summed, task.tiles);
+    EXPECT_EQ(scaled, task.tiles);
+  }
+}
+
+TEST(SegmentedPlanTest, RaggedVectorsNeverShareASlot) {
+  std::mt19937 random(3);
+  std::vector<int64_t> offsets{0};
+  for (int i = 0; i < 2000; ++i) offsets.push_back(offsets.back() + 4000 + random() % 10'000);
+  const PlannedTask task =
+      Plan({.rows = offsets.back(), .segments = 2000, .offsets = offsets.data()}, DType::kFloat32);
+  int64_t next_free = 0;
+  for (int segment = 0; segment < 2000; ++segment) {
+    const int64_t length = offsets[segment + 1] - offsets[segment];
+    if (length <= task.chunk) continue;
+    const int64_t first = FirstSlot(task, segment, offsets[segment]);
+    ASSERT_GE(first, next_free);
+    next_free = first + CeilDiv(length, task.chunk);
+  }
+  EXPECT_LE(next_free, task.slots);
+}
+
+}  // namespace
+}  // namespace vecreduce::kernels::cuda
