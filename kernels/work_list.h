@@ -50,7 +50,7 @@ struct WorkList {
       host_starts.push_back(items);
       items += items_of(task);
     }
-    if (items == 0) return;
+    if (host_tasks.empty()) return;
     tasks = runner.Upload(host_tasks);
     starts = runner.Upload(host_starts);
   }

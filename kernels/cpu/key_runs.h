@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/cpu/context.h"
+#include "kernels/group.h"
+
+namespace vecreduce::kernels::cpu {
+
+// Finds the runs of equal neighbours in `keys`.
+struct RunsTask {
+  Keys keys;
+  Groups groups;  // gets the keys and offsets
+  int64_t* count;
+};
+
+// Two launches.
+void FindRuns(std::span<const RunsTask> tasks, Context& context);
+
+}  // namespace vecreduce::kernels::cpu
