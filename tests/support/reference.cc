@@ -45,7 +45,8 @@ Expected Variance(std::span<const Term> terms, int ddof, double accuracy) {
   if (terms.empty() || weight <= 0 || weight - ddof <= 0) return {kNan, 0};
   const long double mean = Sum(terms, [](Term t) { return t.product(); }) / weight;
   const auto square = [&](Term t) { return t.weight * (t.value - mean) * (t.value - mean); };
-  const long double variance = Sum(terms, square) / (weight - ddof);
+  const long double drift = Sum(terms, [&](Term t) { return t.weight * (t.value - mean); });
+  const long double variance = (Sum(terms, square) - drift * drift / weight) / (weight - ddof);
   // Subtracting ddof magnifies the error of the summed weights. Rounding the mean leaves a trace
   // even where the variance is 0.
   const long double tolerance = 5 * accuracy * variance * std::max(1.0L, weight / (weight - ddof)) +
