@@ -5,12 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "kernels/convert.h"
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/first_fault.h"
-#include "kernels/tiled_tasks.h"
 #include "kernels/transposition.h"
+#include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
 namespace {
@@ -159,15 +160,13 @@ class Mover {
 }  // namespace
 
 void Launch(const Materialize& args, cpu::Context& context) {
-  TiledTasks<Mover> movers;
-  for (const MaterializeTask& task : args.tasks) {
-    const Mover mover(task);
-    movers.Add(mover, mover.tiles());
-  }
-  if (movers.tiles == 0) return;
-  context.Start(movers.tiles, [&](int64_t tile, int /*worker*/) {
-    const auto& [mover, first_tile] = OwnerOfTile(movers.table.data(), movers.count(), tile);
-    mover.Run(tile - first_tile);
+  const std::vector<Mover> movers(args.tasks.begin(), args.tasks.end());
+  const WorkList<Mover> tiles(context.runner, movers,
+                              [](const Mover& mover) { return mover.tiles(); });
+  if (tiles.items == 0) return;
+  context.Start(tiles.items, [&](int64_t item, int /*worker*/) {
+    const auto [mover, tile] = tiles[item];
+    mover.Run(tile);
   });
 }
 

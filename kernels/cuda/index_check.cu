@@ -2,7 +2,7 @@
 
 #include "kernels/cuda/context.h"
 #include "kernels/index_check.h"
-#include "kernels/tiled_tasks.h"
+#include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
 namespace {
@@ -11,10 +11,10 @@ constexpr int kThreads = 256;
 constexpr int kValuesPerThread = 8;
 constexpr int kTileValues = kThreads * kValuesPerThread;
 
-__global__ void __launch_bounds__(kThreads)
-    CheckIndices(const TiledTask<IndexCheckTask>* table, int count) {
-  const auto [task, first_tile] = OwnerOfTile(table, count, blockIdx.x);
-  const int64_t begin = (blockIdx.x - first_tile) * kTileValues + threadIdx.x;
+__global__ void __launch_bounds__(kThreads) CheckIndices(WorkList<IndexCheckTask> tiles) {
+  const auto item = tiles[blockIdx.x];
+  const IndexCheckTask task = item.task;
+  const int64_t begin = item.number * kTileValues + threadIdx.x;
   // Backwards and with no early exit, so that all the loads are in flight together.
   int64_t fault = -1;
 #pragma unroll
@@ -28,11 +28,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void Launch(const IndexCheck& args, cuda::Context& context) {
-  TiledTasks<IndexCheckTask> tasks;
-  for (const IndexCheckTask& task : args.tasks) tasks.Add(task, CeilDiv(task.count, kTileValues));
-  if (tasks.tiles == 0) return;
-  context.Start(CheckIndices, tasks.tiles, kThreads, 0, context.runner.Upload(tasks.table),
-                tasks.count());
+  const WorkList<IndexCheckTask> tiles(context.runner, args.tasks, [](const IndexCheckTask& task) {
+    return CeilDiv(task.count, kTileValues);
+  });
+  context.Start(CheckIndices, tiles.items, kThreads, 0, tiles);
 }
 
 }  // namespace vecreduce::kernels

@@ -1,12 +1,13 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #include "kernels/convert.h"
 #include "kernels/cuda/context.h"
 #include "kernels/materialize.h"
-#include "kernels/tiled_tasks.h"
 #include "kernels/transposition.h"
+#include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
 namespace {
@@ -117,10 +118,10 @@ __device__ void FindSources(const Gather& task, int64_t begin, int count,
 }
 
 // Indices, then items, then stores: each thread keeps eight scattered reads in flight.
-__global__ void __launch_bounds__(kThreads) GatherTiles(const TiledTask<Gather>* table, int tasks) {
-  const TiledTask<Gather> entry = OwnerOfTile(table, tasks, blockIdx.x);
-  const Gather& task = entry.task;
-  const int64_t begin = (blockIdx.x - entry.first_tile) * kTileItems;
+__global__ void __launch_bounds__(kThreads) GatherTiles(WorkList<Gather> tiles) {
+  const auto entry = tiles[blockIdx.x];
+  const Gather task = entry.task;
+  const int64_t begin = entry.number * kTileItems;
   const int count = static_cast<int>(min(task.items - begin, int64_t{kTileItems}));
   int64_t sources[kItemsPerThread];
   FindSources(task, begin, count, sources);
@@ -143,16 +144,15 @@ __global__ void __launch_bounds__(kThreads) GatherTiles(const TiledTask<Gather>*
 }
 
 // Reads a tile down its columns and writes it along its rows.
-__global__ void __launch_bounds__(kThreads)
-    TransposeTiles(const TiledTask<Transpose>* table, int tasks) {
+__global__ void __launch_bounds__(kThreads) TransposeTiles(WorkList<Transpose> tiles) {
   // A gap after every 32 items spreads both walks over the banks.
   __shared__ uint64_t storage[kTileItems + kTileItems / 32];
   const auto slot = [](int item) { return item + item / 32; };
 
-  const TiledTask<Transpose>& entry = OwnerOfTile(table, tasks, blockIdx.x);
+  const auto entry = tiles[blockIdx.x];
   const Ends ends = entry.task.ends;
   const Transposition& geometry = entry.task.geometry;
-  const Transposition::Tile tile = geometry.TileAt(blockIdx.x - entry.first_tile);
+  const Transposition::Tile tile = geometry.TileAt(entry.number);
   const int rows_log2 = geometry.tile_rows_log2();
   const int columns_log2 = geometry.tile_columns_log2();
 
@@ -221,26 +221,22 @@ Gather GatherOf(const MaterializeTask& task) {
 }  // namespace
 
 void Launch(const Materialize& args, cuda::Context& context) {
-  TiledTasks<Gather> gathers;
-  TiledTasks<Transpose> transposes;
+  std::vector<Gather> gathers;
+  std::vector<Transpose> transposes;
   for (const MaterializeTask& task : args.tasks) {
     if (task.elements == 0) continue;
     if (task.rank > 1) {
-      const Transposition geometry(task);
-      transposes.Add({EndsOf(task), geometry}, geometry.tiles());
+      transposes.push_back({EndsOf(task), Transposition(task)});
     } else {
-      const Gather gather = GatherOf(task);
-      gathers.Add(gather, CeilDiv(gather.items, kTileItems));
+      gathers.push_back(GatherOf(task));
     }
   }
-  if (gathers.tiles > 0) {
-    context.Start(GatherTiles, gathers.tiles, kThreads, 0, context.runner.Upload(gathers.table),
-                  gathers.count());
-  }
-  if (transposes.tiles > 0) {
-    context.Start(TransposeTiles, transposes.tiles, kThreads, 0,
-                  context.runner.Upload(transposes.table), transposes.count());
-  }
+  const WorkList<Gather> gather_tiles(
+      context.runner, gathers, [](const Gather& task) { return CeilDiv(task.items, kTileItems); });
+  const WorkList<Transpose> transpose_tiles(
+      context.runner, transposes, [](const Transpose& task) { return task.geometry.tiles(); });
+  context.Start(GatherTiles, gather_tiles.items, kThreads, 0, gather_tiles);
+  context.Start(TransposeTiles, transpose_tiles.items, kThreads, 0, transpose_tiles);
 }
 
 }  // namespace vecreduce::kernels

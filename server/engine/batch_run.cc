@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "server/ops/reply_bytes.h"
 
 namespace vecreduce::engine {
 namespace {
@@ -24,12 +25,9 @@ int64_t CappedElements(const Shape& shape) {
   return elements;
 }
 
-// Lists hold floats in at least 4 bytes and integers in 8.
 int64_t ReplyBytes(const ops::Result& result, bool raw) {
   if (!result.stored_as.empty()) return 0;
-  const int64_t size = SizeOf(result.dtype);
-  return CappedElements(result.shape) *
-         (raw ? size : std::max<int64_t>(size, IsFloat(result.dtype) ? 4 : 8));
+  return CappedElements(result.shape) * ops::ReplyBytesPerElement(result.dtype, raw);
 }
 
 // Whether the job was admitted with room for this field.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "server/ops/reply_bytes.h"
 #include "server/status_macros.h"
 #include "server/store/store.h"
 
@@ -90,8 +91,7 @@ absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::Output
       stored += field.elements * size;
     } else {
       downloaded += field.elements * size;
-      replied +=
-          field.elements * (options.raw ? size : std::max(size, IsFloat(field.dtype) ? 4 : 8));
+      replied += field.elements * ops::ReplyBytesPerElement(field.dtype, options.raw);
     }
   }
   if (replied > context.max_reply_bytes) {
