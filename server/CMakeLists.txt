@@ -9,7 +9,27 @@ target_link_libraries(vecreduce_engine PUBLIC
   vecreduce_kernels absl::cleanup absl::flat_hash_map absl::inlined_vector absl::statusor
   absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3)
 
-file(GLOB server_sources CONFIGURE_DEPENDS *.cc rpc/*.cc)
-list(FILTER server_sources EXCLUDE REGEX "/(main|flags|program)\\.cc$")
+# Requests to jobs and results to replies: protobuf, but no sockets.
+file(GLOB codec_sources CONFIGURE_DEPENDS rpc/*.cc)
+add_library(vecreduce_codec STATIC ${codec_sources})
+target_link_libraries(vecreduce_codec PUBLIC vecreduce_engine vecreduce_proto)
+
+find_package(OpenSSL REQUIRED)
+file(GLOB server_sources CONFIGURE_DEPENDS preflight.cc server.cc rpc/transport/*.cc)
 add_library(vecreduce_server STATIC ${server_sources})
-target_link_libraries(vecreduce_server PUBLIC vecreduce_engine vecreduce_proto)
+target_link_libraries(vecreduce_server PUBLIC
+  vecreduce_codec absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL)
+set_source_files_properties(server.cc PROPERTIES
+  COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
+
+file(GLOB program_sources CONFIGURE_DEPENDS program/*.cc)
+add_library(vecreduce_program STATIC ${program_sources})
+target_link_libraries(vecreduce_program PUBLIC vecreduce_server absl::flags absl::flags_parse)
+if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)  # from there on, gRPC logs through Abseil
+  target_compile_definitions(vecreduce_program PRIVATE VECREDUCE_ABSL_LOG)
+  target_link_libraries(vecreduce_program PRIVATE
+    absl::log_globals absl::log_initialize absl::log_sink_registry)
+endif()
+
+add_executable(vecreduce-server main.cc)
+target_link_libraries(vecreduce-server PRIVATE vecreduce_program)

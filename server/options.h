@@ -29,8 +29,9 @@ struct ServerOptions {
   std::string token_file;
 
   int rpc_threads = 0;  // 0: from the machine's cores
+  int cpu_threads = 0;  // likewise
   std::chrono::nanoseconds stall_timeout = std::chrono::seconds(60);
-  std::chrono::nanoseconds launch_timeout = std::chrono::seconds(60);
+  std::chrono::nanoseconds launch_timeout = std::chrono::seconds(30);
   std::chrono::nanoseconds shutdown_delay{0};
   std::chrono::nanoseconds shutdown_grace = std::chrono::seconds(25);
 

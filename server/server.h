@@ -11,18 +11,23 @@
 namespace vecreduce {
 namespace device {
 class Device;
-}
+class Driver;
+}  // namespace device
 namespace engine {
 class Engine;
 }
 
+// Such as "0.1.0".
+const char* Version();
+
 class Server {
  public:
   struct Hooks {
-    // Called once, on any thread, when the device is lost. The server then refuses every call.
-    std::function<void(const absl::Status&)> on_device_lost;
-    // Lets a test put its own device around the real one.
-    std::function<std::unique_ptr<device::Device>(std::unique_ptr<device::Device>)> wrap_device;
+    // Called once, on any thread, when the device is lost. The server then refuses every call. It
+    // may never be able to shut down, so the owner should end the process with _exit.
+    std::function<void(const std::string& why)> on_device_lost;
+    // Lets a test put its own driver in front of the real one.
+    std::function<std::unique_ptr<device::Driver>(std::unique_ptr<device::Driver>)> wrap_driver;
   };
 
   // Returns once tensors are loaded and calls are being served. An error is one line that names
@@ -42,6 +47,7 @@ class Server {
   virtual const std::string& health_address() const = 0;
 
   virtual engine::Engine& engine() = 0;
+  virtual device::Device& device() = 0;
   // What /metrics would answer.
   virtual std::string MetricsText() const = 0;
 };

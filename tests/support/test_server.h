@@ -42,6 +42,9 @@ using Reply = absl::StatusOr<ResponseOf<Request>>;
 // Prometheus text. A histogram's series are NAME_sum, NAME_count and NAME_bucket.
 double MetricIn(const std::string& text, const std::string& name, const std::string& labels = "");
 
+// A plaintext connection of its own, with no limit on the size of messages.
+std::shared_ptr<grpc::Channel> Connect(const std::string& address);
+
 class TestServer {
  public:
   // Free ports, poisoned pools, and the backend that VECREDUCE_TEST_BACKEND names (default cpu).

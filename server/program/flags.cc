@@ -1,0 +1,254 @@
+#include "server/program/flags.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdlib>
+#include <iostream>
+#include <span>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "absl/time/time.h"
+#include "server/server.h"
+
+namespace vecreduce {
+namespace {
+
+const ServerOptions& Defaults() {
+  static const auto* const options = new ServerOptions;
+  return *options;
+}
+
+constexpr std::array<absl::string_view, 2> kFormatNames = {"text", "json"};
+constexpr std::array<absl::string_view, 4> kLevelNames = {"debug", "info", "warning", "error"};
+
+template <typename Enum>
+bool ParseName(std::span<const absl::string_view> names, absl::string_view text, Enum* value,
+               std::string* error) {
+  const auto found = std::ranges::find(names, text);
+  if (found == names.end()) {
+    *error = absl::StrCat("choose one of ", absl::StrJoin(names, ", "));
+    return false;
+  }
+  *value = static_cast<Enum>(found - names.begin());
+  return true;
+}
+
+}  // namespace
+
+// 1048576, 1MiB, 1Mi, 1.5GB or 2G: with an i a unit is a power of 1,024, and otherwise of 1,000.
+struct ByteCount {
+  int64_t bytes;
+};
+
+bool AbslParseFlag(absl::string_view text, ByteCount* count, std::string* error) {
+  const std::string lower = absl::AsciiStrToLower(text);
+  absl::string_view number = absl::StripSuffix(lower, "b");
+  const bool binary = absl::ConsumeSuffix(&number, "i");
+  // npos + 1 is 0: no unit.
+  const size_t power = number.empty() ? 0 : absl::string_view("kmgt").find(number.back()) + 1;
+  if (power > 0) number.remove_suffix(1);
+  double value = -1;
+  const bool parsed = absl::SimpleAtod(number, &value) && (power > 0 || !binary);
+  value *= std::pow(binary ? 1024 : 1000, power);
+  if (!parsed || !(value == 0 || (value >= 1 && value < 1e18))) {
+    *error = "write a number of bytes, with a unit if you like: 1048576, 256MiB, 2GB";
+    return false;
+  }
+  count->bytes = std::llround(value);
+  return true;
+}
+
+std::string AbslUnparseFlag(ByteCount count) {
+  constexpr int64_t kMiB = 1 << 20;
+  return count.bytes != 0 && count.bytes % kMiB == 0 ? absl::StrCat(count.bytes / kMiB, "MiB")
+                                                     : absl::StrCat(count.bytes);
+}
+
+bool AbslParseFlag(absl::string_view text, LogFormat* format, std::string* error) {
+  return ParseName(kFormatNames, text, format, error);
+}
+std::string AbslUnparseFlag(LogFormat format) {
+  return std::string(kFormatNames.at(static_cast<size_t>(format)));
+}
+
+bool AbslParseFlag(absl::string_view text, LogLevel* level, std::string* error) {
+  return ParseName(kLevelNames, text, level, error);
+}
+std::string AbslUnparseFlag(LogLevel level) {
+  return std::string(kLevelNames.at(static_cast<size_t>(level)));
+}
+
+// absl::Duration as a flag would refuse "5" without saying that it lacks a unit.
+struct Interval {
+  std::chrono::nanoseconds length;
+};
+
+bool AbslParseFlag(absl::string_view text, Interval* interval, std::string* error) {
+  absl::Duration duration;
+  if (!absl::ParseDuration(std::string(text), &duration) ||
+      absl::AbsDuration(duration) > absl::Hours(1'000'000)) {
+    *error = "write a duration with its unit: 500us, 2ms, 30s, 5m";
+    return false;
+  }
+  interval->length = absl::ToChronoNanoseconds(duration);
+  return true;
+}
+
+std::string AbslUnparseFlag(Interval interval) {
+  return absl::FormatDuration(absl::FromChrono(interval.length));
+}
+
+}  // namespace vecreduce
+
+using vecreduce::ByteCount;
+using vecreduce::Defaults;
+using vecreduce::Interval;
+
+ABSL_FLAG(std::string, listen, Defaults().listen, "HOST:PORT for gRPC. Port 0 picks a free one.");
+ABSL_FLAG(std::string, metrics_listen, Defaults().metrics_listen,
+          "HOST:PORT for Prometheus, at /metrics. Empty turns it off.");
+ABSL_FLAG(std::string, health_listen, "", "HOST:PORT for gRPC health alone, in plaintext.");
+
+ABSL_FLAG(std::string, backend, Defaults().backend,
+          "cuda, cpu, or auto for a GPU if there is one. cuda fails without.");
+ABSL_FLAG(int, max_batch_requests, Defaults().max_batch_requests,
+          "Calls in one batch. 1 turns batching off.");
+ABSL_FLAG(Interval, max_batch_delay, {Defaults().max_batch_delay},
+          "How long a call may wait for company, such as 2ms.");
+ABSL_FLAG(int, rpc_threads, 0, "Threads that serve gRPC. 0: half the cores, up to 16.");
+ABSL_FLAG(int, cpu_threads, 0, "Threads for the CPU backend's kernels. 0: all cores.");
+
+ABSL_FLAG(ByteCount, max_message_bytes, {Defaults().limits.max_message_bytes},
+          "The largest request, and the largest reply.");
+ABSL_FLAG(ByteCount, max_queue_bytes, {0},
+          "Memory for all calls under way. 0: from the machine's memory.");
+ABSL_FLAG(ByteCount, max_resident_bytes, {0},
+          "Memory for resident tensors. 0: 80% of the GPU's, or half the host's.");
+ABSL_FLAG(int64_t, max_k, Defaults().limits.max_k, "The largest k and top_k.");
+ABSL_FLAG(int64_t, max_cluster_rows, Defaults().limits.max_cluster_rows,
+          "The most rows that Cluster takes.");
+
+ABSL_FLAG(std::string, data_dir, "", "A folder in which to keep persistent tensors.");
+ABSL_FLAG(std::string, preload_dir, "", "A folder of .npy files to serve as read-only tensors.");
+
+ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. Reloaded on change.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM. Reloaded on change.");
+ABSL_FLAG(std::string, tls_client_ca, "", "Require client certificates from these authorities.");
+ABSL_FLAG(std::string, token_file, "", "Require a token: lines of `TOKEN read` or `TOKEN write`.");
+
+ABSL_FLAG(Interval, stall_timeout, {Defaults().stall_timeout},
+          "End a call when one of its messages takes this long to send or to read.");
+ABSL_FLAG(Interval, launch_timeout, {Defaults().launch_timeout},
+          "Give the device up for lost, and exit, after waiting this long for it.");
+ABSL_FLAG(Interval, shutdown_delay, {Defaults().shutdown_delay},
+          "After SIGTERM, report not serving but take calls for this long.");
+ABSL_FLAG(Interval, shutdown_grace, {Defaults().shutdown_grace},
+          "Then give the accepted calls this long to finish.");
+
+ABSL_FLAG(vecreduce::LogFormat, log_format, vecreduce::LogFormat::kText, "text or json.");
+ABSL_FLAG(vecreduce::LogLevel, log_level, vecreduce::LogLevel::kInfo,
+          "debug, info, warning or error.");
+ABSL_FLAG(std::string, probe, "",
+          "Do not serve: ask the plaintext HOST:PORT for its health, and exit 0 if it is serving.");
+
+namespace vecreduce {
+namespace {
+
+constexpr absl::string_view kIntroduction = R"(Usage: vecreduce-server [flags]
+
+Serves vector reductions and exact similarity search over gRPC, batched across callers, on a GPU
+or the CPU. It stops cleanly on SIGTERM or Ctrl-C.
+
+  vecreduce-server
+  vecreduce-server --backend=cuda --data_dir=/var/lib/vecreduce --max_resident_bytes=40GiB
+  vecreduce-server --listen=0.0.0.0:50051 --tls_cert=tls.crt --tls_key=tls.key --token_file=tokens
+)";
+
+// Abseil's own help sorts by source file and name, and exits with 1.
+void PrintHelp() {
+  constexpr std::array<std::pair<const char*, const char*>, 7> kSections = {{
+      {"Addresses", "listen metrics_listen health_listen"},
+      {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
+      {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
+      {"Tensors", "data_dir preload_dir"},
+      {"Access", "tls_cert tls_key tls_client_ca token_file"},
+      {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
+      {"Other", "log_format log_level probe"},
+  }};
+  std::cout << kIntroduction;
+  for (const auto& [title, names] : kSections) {
+    std::cout << '\n' << title << '\n';
+    for (const absl::string_view name : absl::StrSplit(names, ' ')) {
+      const absl::CommandLineFlag& flag = *absl::FindCommandLineFlag(name);
+      std::cout << "  --" << name << '=' << flag.DefaultValue() << "\n      " << flag.Help()
+                << '\n';
+    }
+  }
+  std::cout << "  --flagfile=\n      Read more flags from this file, one on each line.\n"
+               "  --help, --version\n";
+}
+
+void AnswerHelpOrVersion(std::span<char*> arguments) {
+  for (const absl::string_view argument : arguments) {
+    if (argument == "--help" || argument == "-help" || argument == "-h") {
+      PrintHelp();
+      std::exit(EXIT_SUCCESS);
+    }
+    if (argument == "--version" || argument == "-version") {
+      std::cout << "vecreduce-server " << Version() << '\n';
+      std::exit(EXIT_SUCCESS);
+    }
+  }
+}
+
+ServerOptions OptionsFromFlags() {
+  using absl::GetFlag;
+  return {.listen = GetFlag(FLAGS_listen),
+          .metrics_listen = GetFlag(FLAGS_metrics_listen),
+          .health_listen = GetFlag(FLAGS_health_listen),
+          .backend = GetFlag(FLAGS_backend),
+          .max_batch_requests = GetFlag(FLAGS_max_batch_requests),
+          .max_batch_delay = GetFlag(FLAGS_max_batch_delay).length,
+          .limits = {.max_message_bytes = GetFlag(FLAGS_max_message_bytes).bytes,
+                     .max_queue_bytes = GetFlag(FLAGS_max_queue_bytes).bytes,
+                     .max_resident_bytes = GetFlag(FLAGS_max_resident_bytes).bytes,
+                     .max_k = GetFlag(FLAGS_max_k),
+                     .max_cluster_rows = GetFlag(FLAGS_max_cluster_rows)},
+          .data_dir = GetFlag(FLAGS_data_dir),
+          .preload_dir = GetFlag(FLAGS_preload_dir),
+          .tls_cert = GetFlag(FLAGS_tls_cert),
+          .tls_key = GetFlag(FLAGS_tls_key),
+          .tls_client_ca = GetFlag(FLAGS_tls_client_ca),
+          .token_file = GetFlag(FLAGS_token_file),
+          .rpc_threads = GetFlag(FLAGS_rpc_threads),
+          .cpu_threads = GetFlag(FLAGS_cpu_threads),
+          .stall_timeout = GetFlag(FLAGS_stall_timeout).length,
+          .launch_timeout = GetFlag(FLAGS_launch_timeout).length,
+          .shutdown_delay = GetFlag(FLAGS_shutdown_delay).length,
+          .shutdown_grace = GetFlag(FLAGS_shutdown_grace).length};
+}
+
+}  // namespace
+
+CommandLine ParseCommandLine(int argc, char** argv) {
+  AnswerHelpOrVersion(std::span(argv, argc).subspan(1));
+  const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
+  if (others.size() > 1) {
+    std::cerr << "ERROR: '" << others[1] << "' is not a flag; see --help\n";
+    std::exit(EXIT_FAILURE);
+  }
+  return {OptionsFromFlags(), absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level),
+          absl::GetFlag(FLAGS_probe)};
+}
+
+}  // namespace vecreduce

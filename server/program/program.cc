@@ -1,0 +1,111 @@
+#include "server/program/program.h"
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <ctime>
+#include <iostream>
+#include <latch>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "server/device/device.h"
+#include "server/program/flags.h"
+#include "server/program/logging.h"
+#include "server/program/probe.h"
+#include "server/rpc/transport/grpc_settings.h"
+#include "spdlog/spdlog.h"
+
+namespace vecreduce {
+namespace {
+
+using namespace std::chrono_literals;
+
+// What the main thread shares with two others that are never joined.
+struct Process {
+  std::atomic<bool> serving = false;
+  std::atomic<bool> device_lost = false;
+  std::latch stop{1};
+};
+
+// Also ends a process that cannot stop, so that the grace period is a promise.
+void WatchSignals(sigset_t signals, Process& process, std::chrono::nanoseconds patience) {
+  int signal = 0;
+  sigwait(&signals, &signal);
+  if (!process.serving) std::_Exit(EXIT_SUCCESS);  // still loading, with nothing to finish
+  process.stop.count_down();
+  const timespec timeout = absl::ToTimespec(absl::FromChrono(patience));
+  const bool again = sigtimedwait(&signals, nullptr, &timeout) > 0;
+  spdlog::error(again ? "a second signal: exiting now" : "calls would not stop: exiting now");
+  std::_Exit(kExitFailure);
+}
+
+// Destructors could wait for the device for ever, so none runs.
+void ExitForLostDevice(const std::string& why) {
+  spdlog::critical("exiting for a restart, because the device is lost: {}", why);
+  std::this_thread::sleep_for(1s);  // for the errors and the health status to reach callers
+  std::_Exit(kExitDeviceLost);
+}
+
+void LogReady(Server& server) {
+  std::string line = absl::StrCat("ready: listen=", server.address());
+  if (!server.metrics_address().empty()) {
+    absl::StrAppend(&line, " metrics_listen=", server.metrics_address());
+  }
+  if (!server.health_address().empty()) {
+    absl::StrAppend(&line, " health_listen=", server.health_address());
+  }
+  spdlog::info("{} version={} backend={} device=\"{}\"", line, Version(),
+               AbslUnparseFlag(server.device().backend()), server.device().name());
+}
+
+int Serve(const ServerOptions& options, Server::Hooks hooks) {
+  static Process process;
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // a file past its size limit is an error for one Put
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::thread(WatchSignals, signals, std::ref(process),
+              options.shutdown_delay + options.shutdown_grace + 4s)
+      .detach();
+
+  hooks.on_device_lost = [](const std::string& why) {
+    process.device_lost = true;
+    std::thread(ExitForLostDevice, why).detach();
+  };
+  absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(options, std::move(hooks));
+  if (!server.ok()) {
+    spdlog::error("cannot start: {}", std::string(server.status().message()));
+    return kExitFailure;
+  }
+  process.serving = true;
+  LogReady(**server);
+
+  process.stop.wait();
+  spdlog::info("stopping: finishing the accepted calls");
+  (*server)->Shutdown();
+  if (process.device_lost) std::_Exit(kExitDeviceLost);
+  server->reset();
+  spdlog::info("stopped");
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+
+int RunProgram(int argc, char** argv, Server::Hooks hooks) {
+  rpc::TuneProcess();
+  const CommandLine command = ParseCommandLine(argc, argv);
+  SetUpLogging(command.log_format, command.log_level);
+  if (command.probe.empty()) return Serve(command.options, std::move(hooks));
+
+  const absl::Status health = Probe(command.probe);
+  std::cout << (health.ok() ? "SERVING" : health.message()) << '\n';
+  return health.ok() ? EXIT_SUCCESS : kExitFailure;
+}
+
+}  // namespace vecreduce

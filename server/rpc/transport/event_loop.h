@@ -1,0 +1,64 @@
+// A completion queue and the one thread that polls it.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "grpcpp/alarm.h"
+#include "grpcpp/completion_queue.h"
+
+namespace vecreduce::rpc {
+
+// Every tag on the queue points to one of these. It may destroy itself as its last act.
+using Event = std::function<void(bool ok)>;
+
+// A call belongs to one loop, and all its events run there, so its state needs no lock.
+class EventLoop {
+ public:
+  // `tick`, if set, runs on the loop about once every `period`.
+  explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue,
+                     std::function<void()> tick = {},
+                     std::chrono::nanoseconds period = std::chrono::hours(1));
+  // The queue's server must have shut down, and no event may be outstanding.
+  ~EventLoop();
+
+  grpc::ServerCompletionQueue* queue() { return queue_.get(); }
+
+  // Runs the events on the loop, in order and never inside this call, for one wake-up at most.
+  // Any thread may call it.
+  void Post(std::span<void* const> events);
+  void Post(Event& event) {
+    void* const tag = &event;
+    Post({&tag, 1});
+  }
+  void PostOnce(std::function<void()> work);
+
+ private:
+  void Run();
+  void Arm();
+  void OnWake();
+  void RunReady();
+
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  const std::function<void()> tick_;
+  const std::chrono::nanoseconds period_;
+
+  Event wake_ = [this](bool) { OnWake(); };
+  std::vector<void*> ready_;  // the loop's own
+  std::vector<void*> running_;
+
+  std::mutex mutex_;  // guards the four below
+  grpc::Alarm alarm_;
+  bool armed_ = false;
+  bool stopping_ = false;
+  std::vector<void*> inbox_;
+
+  std::thread thread_;
+};
+
+}  // namespace vecreduce::rpc

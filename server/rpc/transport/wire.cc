@@ -1,0 +1,227 @@
+#include "server/rpc/transport/wire.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/zero_copy_stream.h"
+#include "grpcpp/support/proto_buffer_reader.h"
+
+namespace vecreduce::rpc {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::io::CodedInputStream;
+
+enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kGroup = 3, kFixed32 = 5 };
+
+constexpr int64_t kObjectBytes = 256;  // a message, a map entry or an unknown field
+constexpr int64_t kElementBytes = 16;  // of a list, with its copy from growing or converting
+// Protobuf reserves a string this long at once, and grows a longer one by doubling.
+constexpr int64_t kReservedStringBytes = 50'000'000;
+
+// Moves past a field that is not length-delimited. A group's contents pass as further fields.
+bool SkipScalar(CodedInputStream& in, uint32_t tag) {
+  uint64_t ignored = 0;
+  switch (tag & 7) {
+    case kVarint:
+      return in.ReadVarint64(&ignored);
+    case kFixed64:
+      return in.Skip(8);
+    case kFixed32:
+      return in.Skip(4);
+    default:
+      return true;
+  }
+}
+
+int64_t CountVarints(CodedInputStream& in) {
+  int64_t count = 0;
+  const void* data = nullptr;
+  for (int size = 0; in.GetDirectBufferPointer(&data, &size); in.Skip(size)) {
+    const auto* bytes = static_cast<const uint8_t*>(data);
+    count += std::count_if(bytes, bytes + size, [](uint8_t byte) { return byte < 0x80; });
+  }
+  return count;
+}
+
+int64_t MessageBound(CodedInputStream& in, const Descriptor& type);
+
+// `in` is limited to the field's `length` bytes.
+int64_t DelimitedBound(CodedInputStream& in, const FieldDescriptor* field, int64_t length) {
+  if (field != nullptr && field->message_type() != nullptr) {
+    const int64_t bound =
+        in.IncrementRecursionDepth() ? MessageBound(in, *field->message_type()) : 0;
+    in.DecrementRecursionDepth();
+    return bound;
+  }
+  if (field == nullptr || !field->is_repeated()) {
+    return kObjectBytes + (length > kReservedStringBytes ? 2 * length : length);
+  }
+  switch (field->type()) {
+    case FieldDescriptor::TYPE_FLOAT:
+      return 3 * length;  // may be converted to a type twice as wide
+    case FieldDescriptor::TYPE_DOUBLE:
+      return 2 * length;
+    default:
+      return kElementBytes * CountVarints(in);
+  }
+}
+
+// Stops at the first malformed field, as the parser will.
+int64_t MessageBound(CodedInputStream& in, const Descriptor& type) {
+  int64_t bound = kObjectBytes;
+  while (const uint32_t tag = in.ReadTag()) {
+    const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
+    if ((tag & 7) != kDelimited) {
+      // One element of an unpacked list, or an unknown field in a list of those.
+      bound += (tag & 7) == kGroup ? kObjectBytes : 2 * kElementBytes;
+      if (!SkipScalar(in, tag)) break;
+      continue;
+    }
+    int length = 0;
+    if (!in.ReadVarintSizeAsInt(&length)) break;
+    const auto outer = in.PushLimit(std::min(length, in.BytesUntilLimit()));
+    bound += DelimitedBound(in, field, in.BytesUntilLimit());
+    in.Skip(in.BytesUntilLimit());
+    in.PopLimit(outer);
+  }
+  return bound;
+}
+
+// Collects a serialized message as slices, of which the long strings stay where they are.
+class AliasingWriter final : public google::protobuf::io::ZeroCopyOutputStream {
+ public:
+  AliasingWriter(std::shared_ptr<const Message> message, size_t size)
+      : message_(std::move(message)), size_(size) {}
+
+  bool Next(void** data, int* size) override {
+    // Only a few bytes of framing stand before each long string; lists need the large blocks.
+    const size_t length = framing_ ? 256 : std::clamp<size_t>(size_ - written_, 256, 1 << 20);
+    framing_ = false;
+    const grpc::Slice& slice = slices_.emplace_back(length);
+    *data = const_cast<uint8_t*>(slice.begin());
+    *size = static_cast<int>(length);
+    written_ += length;
+    return true;
+  }
+
+  void BackUp(int count) override {
+    if (count == 0) return;
+    slices_.back() = slices_.back().sub(0, slices_.back().size() - count);
+    written_ -= count;
+  }
+
+  int64_t ByteCount() const override { return static_cast<int64_t>(written_); }
+  bool AllowsAliasing() const override { return true; }
+
+  bool WriteAliasedRaw(const void* data, int size) override {
+    using Owner = std::shared_ptr<const Message>;
+    slices_.emplace_back(
+        const_cast<void*>(data), size, [](void* owner) { delete static_cast<Owner*>(owner); },
+        new Owner(message_));
+    written_ += size;
+    framing_ = true;
+    return true;
+  }
+
+  grpc::ByteBuffer Buffer() const { return {slices_.data(), slices_.size()}; }
+
+ private:
+  const std::shared_ptr<const Message> message_;
+  const size_t size_;
+  size_t written_ = 0;
+  bool framing_ = true;
+  std::vector<grpc::Slice> slices_;
+};
+
+// `size` is what ByteSizeLong has just returned.
+void SerializeSized(const Message& message, size_t size, grpc::ByteBuffer& bytes) {
+  const grpc::Slice slice(size);
+  message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  grpc::ByteBuffer(&slice, 1).Swap(&bytes);
+}
+
+}  // namespace
+
+int64_t ParsedBytesBound(grpc::ByteBuffer& bytes, const Descriptor& type) {
+  grpc::ProtoBufferReader reader(&bytes);
+  CodedInputStream in(&reader);
+  in.PushLimit(static_cast<int>(bytes.Length()));
+  return MessageBound(in, type);
+}
+
+uint64_t PeekVarint(grpc::ByteBuffer& bytes, int field_number) {
+  grpc::ProtoBufferReader reader(&bytes);
+  CodedInputStream in(&reader);
+  while (const uint32_t tag = in.ReadTag()) {
+    if (tag == (static_cast<uint32_t>(field_number) << 3 | kVarint)) {
+      uint64_t value = 0;
+      return in.ReadVarint64(&value) ? value : 0;
+    }
+    int length = 0;
+    const bool skipped = (tag & 7) == kDelimited
+                             ? in.ReadVarintSizeAsInt(&length) && in.Skip(length)
+                             : SkipScalar(in, tag);
+    if (!skipped) break;
+  }
+  return 0;
+}
+
+absl::Status Parse(grpc::ByteBuffer& bytes, Message& message) {
+  grpc::ProtoBufferReader reader(&bytes);
+  if (reader.status().ok() && message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the request's %d bytes are not a %s in protobuf's binary form, with "
+                      "strings in UTF-8",
+                      bytes.Length(), message.GetDescriptor()->full_name()));
+}
+
+void Serialize(const Message& message, grpc::ByteBuffer& bytes) {
+  SerializeSized(message, message.ByteSizeLong(), bytes);
+}
+
+absl::Status Serialize(const std::shared_ptr<const Message>& message, int64_t limit,
+                       absl::string_view limit_name, grpc::ByteBuffer& bytes) {
+  constexpr size_t kCopyBelowBytes = 32 << 10;
+  const size_t size = message->ByteSizeLong();
+  if (std::cmp_greater(size, limit)) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the reply takes %d bytes, and %s is %d; ask for less at a time, or use output.store", size,
+        limit_name, limit));
+  }
+  if (size < kCopyBelowBytes) {
+    SerializeSized(*message, size, bytes);
+    return absl::OkStatus();
+  }
+  AliasingWriter writer(message, size);
+  {
+    google::protobuf::io::CodedOutputStream out(&writer);
+    out.EnableAliasing(true);
+    message->SerializeWithCachedSizes(&out);
+  }
+  writer.Buffer().Swap(&bytes);
+  return absl::OkStatus();
+}
+
+std::string Presentable(absl::string_view message) {
+  constexpr size_t kMaxLength = 2000;
+  std::string text;
+  for (const unsigned char byte : message) {
+    if (text.size() >= kMaxLength) return text + "...";
+    if (absl::ascii_isprint(byte)) {
+      text.push_back(static_cast<char>(byte));
+    } else {
+      absl::StrAppendFormat(&text, "\\x%02x", byte);
+    }
+  }
+  return text;
+}
+
+}  // namespace vecreduce::rpc
