@@ -7,7 +7,8 @@ endif()
 add_library(vecreduce_engine STATIC ${engine_sources})
 target_link_libraries(vecreduce_engine PUBLIC
   vecreduce_kernels absl::cleanup absl::flat_hash_map absl::inlined_vector absl::statusor
-  absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3)
+  absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3
+  ZLIB::ZLIB)
 
 # Requests to jobs and results to replies: protobuf, but no sockets.
 file(GLOB codec_sources CONFIGURE_DEPENDS rpc/*.cc)

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -23,7 +24,7 @@ class Workspace;
 
 namespace vecreduce::store {
 
-class Draft;
+struct Draft;
 struct Internals;
 
 // Each is set by the flag of its name.
@@ -31,6 +32,9 @@ struct Options {
   int64_t max_resident_bytes = 0;  // positive: the caller works out the flag's default
   std::string data_dir;            // empty: nothing persists
   std::string preload_dir;
+
+  // Without a flag: host memory for the overwritten rows that Gets under way still need.
+  int64_t max_saved_row_bytes = int64_t{256} << 20;
 };
 
 struct TensorInfo {
@@ -116,6 +120,10 @@ class Store {
   // way, and old versions that calls still read.
   int64_t resident_bytes() const;
   int64_t max_resident_bytes() const;
+
+  // Runs `work` on one of the store's own workspaces and waits for the device. A device::Error
+  // becomes the status.
+  absl::Status OnDevice(absl::FunctionRef<absl::Status(device::Workspace&)> work);
 
   // For the rest of this folder.
   Internals& internals() { return *internals_; }

@@ -1,0 +1,131 @@
+#include "server/store/allocator.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "server/device/error.h"
+
+namespace vecreduce::store {
+namespace {
+
+// A region gets addresses for the largest possible tensor, and so never moves, until regions hold
+// this many in all. Later ones get a multiple of their size, and move if they outgrow it.
+constexpr int64_t kGenerousAddresses = int64_t{8} << 40;
+constexpr int64_t kModestFactor = 4;
+
+int64_t GenerousAddresses() {
+  rlimit limit{};
+  getrlimit(RLIMIT_AS, &limit);
+  return limit.rlim_cur == RLIM_INFINITY ? kGenerousAddresses : 0;
+}
+
+}  // namespace
+
+Extent::Extent(Allocator& allocator, device::Block block)
+    : allocator_(allocator), block_(std::move(block)) {}
+
+Extent::Extent(Allocator& allocator, std::unique_ptr<device::Region> region)
+    : allocator_(allocator), region_(std::move(region)) {}
+
+Extent::~Extent() {
+  if (region_) allocator_.Retire(std::move(region_));
+}
+
+std::byte* Extent::data() const { return region_ ? region_->data() : block_.data(); }
+
+int64_t Extent::capacity() const {
+  return static_cast<int64_t>(region_ ? region_->capacity() : block_.size());
+}
+
+void Extent::Grow(int64_t bytes) {
+  if (!region_) return;
+  allocator_.FreeRetired();  // the budget has been counting that memory as free
+  try {
+    region_->Grow(bytes);
+  } catch (const device::Error& error) {
+    if (error.kind() != device::Error::Kind::kOutOfMemory) throw;
+    allocator_.device_.device_pool().Trim();
+    region_->Grow(bytes);
+  }
+}
+
+void Extent::Shrink(int64_t bytes) {
+  if (region_) region_->Shrink(bytes);
+}
+
+void Extent::DiscardFront(int64_t bytes) {
+  if (region_) region_->DiscardFront(bytes);
+}
+
+Allocator::Allocator(device::Device& device, int64_t largest_bytes)
+    : device_(device),
+      whole_range_(std::min(largest_bytes, device.memory_bytes())),
+      spare_addresses_(GenerousAddresses()),
+      janitor_([this] { FreeRetiredUntilStopped(); }) {}
+
+Allocator::~Allocator() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  janitor_.join();
+}
+
+std::shared_ptr<Extent> Allocator::Allocate(int64_t bytes) {
+  if (bytes <= kMaxPooledBytes) {
+    return std::make_shared<Extent>(*this, device_.device_pool().Take(std::max<int64_t>(bytes, 1)));
+  }
+  std::unique_ptr<device::Region> region;
+  if (bytes <= whole_range_ && whole_range_ <= spare_addresses_) region = Reserve(whole_range_);
+  if (!region) region = Reserve(bytes * kModestFactor);
+  if (!region) region = Reserve(bytes);
+  if (!region) {
+    throw device::Error(device::Error::Kind::kOutOfMemory,
+                        "no range of " + std::to_string(bytes) + " addresses is free");
+  }
+  return std::make_shared<Extent>(*this, std::move(region));
+}
+
+std::unique_ptr<device::Region> Allocator::Reserve(int64_t capacity) {
+#ifdef VECREDUCE_WITH_CUDA
+  auto region =
+      device_.on_gpu() ? device::ReserveCudaRegion(capacity) : device::ReserveHostRegion(capacity);
+#else
+  auto region = device::ReserveHostRegion(capacity);
+#endif
+  if (region) spare_addresses_ -= static_cast<int64_t>(region->capacity());
+  return region;
+}
+
+void Allocator::Retire(std::unique_ptr<device::Region> region) {
+  const std::lock_guard lock(mutex_);
+  retired_.push_back(std::move(region));
+  changed_.notify_one();
+}
+
+void Allocator::FreeRetired() {
+  const std::lock_guard freeing(freeing_);
+  std::vector<std::unique_ptr<device::Region>> regions;
+  {
+    const std::lock_guard lock(mutex_);
+    regions.swap(retired_);
+  }
+  for (const auto& region : regions) spare_addresses_ += static_cast<int64_t>(region->capacity());
+}
+
+void Allocator::FreeRetiredUntilStopped() {
+  while (true) {
+    {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [this] { return stopping_ || !retired_.empty(); });
+      if (retired_.empty()) return;
+    }
+    FreeRetired();
+  }
+}
+
+}  // namespace vecreduce::store

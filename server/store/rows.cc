@@ -1,0 +1,128 @@
+#include "server/store/rows.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/copy_rows.h"
+#include "kernels/row_stats.h"
+
+namespace vecreduce::store {
+namespace {
+
+// For a tensor's bookkeeping, so that even empty ones are limited in number.
+constexpr int64_t kLeastCost = 512;
+
+// How much of an append is held twice at a time.
+constexpr int64_t kMoveBytes = int64_t{256} << 20;
+
+int64_t StatsBytes(DType dtype, const Shape& shape) {
+  return IsFloat(dtype) && shape.size() == 2 ? sizeof(kernels::RowStats) : 0;
+}
+
+}  // namespace
+
+int64_t RowBytes(DType dtype, const Shape& shape) {
+  return ElementsOf(Shape(shape.begin() + 1, shape.end())) * SizeOf(dtype);
+}
+
+int64_t Rows::Cost(DType dtype, const Shape& shape) {
+  return std::max(kLeastCost, shape[0] * (RowBytes(dtype, shape) + StatsBytes(dtype, shape)));
+}
+
+Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
+    : dtype_(dtype), shape_(std::move(shape)) {
+  arrays_.push_back({RowBytes(dtype_, shape_)});
+  if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0) arrays_.push_back({stats});
+  for (Array& array : arrays_) {
+    array.extent = allocator.Allocate(count() * array.row_bytes);
+    array.extent->Grow(count() * array.row_bytes);
+  }
+}
+
+// Pooled arrays double as they move, so that many small appends cost a constant each.
+void Rows::MakeRoom(Allocator& allocator, device::Workspace& workspace, Array& array,
+                    int64_t more) const {
+  const int64_t used = count() * array.row_bytes;
+  const int64_t needed = used + more * array.row_bytes;
+  if (needed <= array.extent->capacity()) return;
+  auto larger = allocator.Allocate(std::max(needed, std::min(2 * used, kMaxPooledBytes)));
+  larger->Grow(used);
+  if (used > 0) {
+    workspace.Copy(larger->data(), array.extent->data(), used);
+    workspace.Wait();
+  }
+  array.extent = std::move(larger);
+}
+
+void Rows::Grow(Allocator& allocator, device::Workspace& workspace, int64_t more) {
+  for (Array& array : arrays_) {
+    MakeRoom(allocator, workspace, array, more);
+    array.extent->Grow((count() + more) * array.row_bytes);
+  }
+  shape_[0] += more;
+}
+
+void Rows::Absorb(Allocator& allocator, device::Workspace& workspace, const Rows& source) {
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    Array& array = arrays_[i];
+    MakeRoom(allocator, workspace, array, source.count());
+    Extent& from = *source.arrays_[i].extent;
+    const int64_t used = count() * array.row_bytes;
+    const int64_t added = source.count() * array.row_bytes;
+    for (int64_t done = 0; done < added; done += kMoveBytes) {
+      const int64_t bytes = std::min(kMoveBytes, added - done);
+      from.DiscardFront(done);
+      array.extent->Grow(used + done + bytes);
+      workspace.Copy(array.extent->data() + used + done, from.data() + done, bytes);
+      workspace.Wait();
+    }
+  }
+  shape_[0] += source.count();
+}
+
+void Rows::Trim() const {
+  for (const Array& array : arrays_) array.extent->Shrink(count() * array.row_bytes);
+}
+
+void Rows::Measure(device::Workspace& workspace, int64_t first) const {
+  if (stats() == nullptr || first == count()) return;
+  workspace.Launch(
+      kernels::ComputeRowStats{.matrix = data(),
+                               .dtype = dtype_,
+                               .width = shape_[1],
+                               .count = count() - first,
+                               .first_row = first,
+                               .stats = reinterpret_cast<kernels::RowStats*>(stats())});
+}
+
+void Rows::Scatter(device::Workspace& workspace, const Rows& source, const int64_t* at) const {
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    workspace.Launch(kernels::CopyRowsArgs{.from = source.arrays_[i].extent->data(),
+                                           .to = arrays_[i].extent->data(),
+                                           .to_rows = at,
+                                           .rows = source.count(),
+                                           .row_bytes = arrays_[i].row_bytes});
+  }
+}
+
+const std::byte* Rows::Download(device::Workspace& workspace, int64_t offset, int64_t bytes) const {
+  const std::byte* host = workspace.ReadBytes(data() + offset, bytes);
+  workspace.Wait();
+  return host;
+}
+
+const std::byte* Rows::Gather(device::Workspace& workspace, std::span<const int64_t> rows) const {
+  const int64_t bytes = std::ssize(rows) * row_bytes();
+  std::byte* gathered = workspace.ScratchBytes(bytes);
+  workspace.Launch(kernels::CopyRowsArgs{
+      .from = data(),
+      .from_rows = reinterpret_cast<const int64_t*>(workspace.UploadBytes(std::as_bytes(rows))),
+      .to = gathered,
+      .rows = std::ssize(rows),
+      .row_bytes = row_bytes()});
+  const std::byte* host = workspace.ReadBytes(gathered, bytes);
+  workspace.Wait();
+  return host;
+}
+
+}  // namespace vecreduce::store

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "kernels/dtype.h"
+#include "server/device/workspace.h"
+#include "server/shape.h"
+#include "server/store/allocator.h"
+
+namespace vecreduce::store {
+
+// The bytes of one row: one entry of the first axis.
+int64_t RowBytes(DType dtype, const Shape& shape);
+
+// A tensor's elements on the device and, for a float matrix, its row statistics. Copies share
+// their memory, and growing one leaves the others as they were. Methods that take an allocator or
+// a workspace may throw device::Error.
+class Rows {
+ public:
+  // What such a tensor counts against --max_resident_bytes.
+  static int64_t Cost(DType dtype, const Shape& shape);
+
+  // Uninitialized.
+  Rows(Allocator& allocator, DType dtype, Shape shape);
+
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  int64_t count() const { return shape_[0]; }
+  int64_t row_bytes() const { return arrays_[0].row_bytes; }
+  std::byte* data() const { return arrays_[0].extent->data(); }
+  // Null unless this is a float matrix.
+  std::byte* stats() const { return arrays_.size() > 1 ? arrays_[1].extent->data() : nullptr; }
+
+  // Adds uninitialized rows.
+  void Grow(Allocator& allocator, device::Workspace& workspace, int64_t more);
+
+  // Adds the rows of `source` and ruins it: its memory is freed as it is copied, so that a large
+  // append does not need room twice.
+  void Absorb(Allocator& allocator, device::Workspace& workspace, const Rows& source);
+
+  // Gives back the memory that a longer copy took.
+  void Trim() const;
+
+  // Enqueues the statistics of the rows from `first` on.
+  void Measure(device::Workspace& workspace, int64_t first) const;
+
+  // Enqueues overwriting rows with those of `source`. `at` is on the device. Takes no memory.
+  void Scatter(device::Workspace& workspace, const Rows& source, const int64_t* at) const;
+
+  // Host copies, which last until the workspace is reset. Both wait for the device.
+  const std::byte* Download(device::Workspace& workspace, int64_t offset, int64_t bytes) const;
+  const std::byte* Gather(device::Workspace& workspace, std::span<const int64_t> rows) const;
+
+ private:
+  struct Array {
+    int64_t row_bytes;
+    std::shared_ptr<Extent> extent;
+  };
+
+  void MakeRoom(Allocator& allocator, device::Workspace& workspace, Array& array,
+                int64_t more) const;
+
+  DType dtype_;
+  Shape shape_;
+  absl::InlinedVector<Array, 2> arrays_;  // elements, then statistics
+};
+
+}  // namespace vecreduce::store

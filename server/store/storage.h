@@ -1,0 +1,79 @@
+// What the versions of one tensor share.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "server/store/budget.h"
+#include "server/store/pin.h"
+#include "server/store/rows.h"
+
+namespace vecreduce::store {
+
+// Someone who reads slowly and must not see later writes.
+class Watcher {
+ public:
+  // Called under the storage's exclusive lock.
+  virtual void BeforeOverwrite(std::span<const int64_t> rows) = 0;
+
+ protected:
+  ~Watcher() = default;
+};
+
+// Lives from a tensor's creation until it has been replaced or deleted and the last reader is done.
+// It has one writer at a time: whoever holds the Claim on its name.
+class Storage {
+ public:
+  explicit Storage(Charge charge) : charge_(std::move(charge)) {}
+
+  // The writer's.
+  Charge& charge() { return charge_; }
+
+  // For std::shared_lock and std::lock_guard. The writer goes ahead of readers who come after it,
+  // and they go ahead of the next writer, so neither side starves.
+  void lock_shared();    // NOLINT(readability-identifier-naming)
+  void unlock_shared();  // NOLINT(readability-identifier-naming)
+  void lock();           // NOLINT(readability-identifier-naming)
+  void unlock();         // NOLINT(readability-identifier-naming)
+
+  // Waits until the only version left is the current one, and returns false if cancelled first. A
+  // call that pinned a shorter one must not see rows that were overwritten after the append.
+  bool AwaitOldVersions(const std::atomic<bool>& cancelled);
+
+  // Both need the shared lock.
+  void Watch(Watcher& watcher);
+  void Unwatch(Watcher& watcher);
+  // Needs the exclusive lock.
+  const std::vector<Watcher*>& watchers() const { return watchers_; }
+
+ private:
+  friend struct Snapshot;
+
+  Charge charge_;
+
+  std::mutex mutex_;  // guards the rest
+  std::condition_variable changed_;
+  int64_t readers_ = 0;
+  int64_t waiting_readers_ = 0;
+  bool writing_ = false;
+  uint64_t writes_ = 0;
+  int64_t versions_ = 0;
+  std::vector<Watcher*> watchers_;
+};
+
+// What every Pin points to.
+struct Snapshot final : Version {
+  Snapshot(std::shared_ptr<Storage> shared, Rows memory);
+  ~Snapshot();
+  Snapshot(const Snapshot&) = delete;
+  Snapshot& operator=(const Snapshot&) = delete;
+
+  const Rows rows;
+};
+
+}  // namespace vecreduce::store
