@@ -90,9 +90,8 @@ class UnaryCall {
 
   bool OnReply() {
     const absl::Status status = FromGrpc(reply_status_);
-    const auto delay = attempts_.NextDelay(status, *context_, exchange_.repeatable);
-    if (delay && !cancelled_) {
-      Wait(*delay);
+    if (const auto delay = attempts_.NextDelay(status, *context_, exchange_.repeatable)) {
+      Wait(cancelled_ ? absl::ZeroDuration() : *delay);
       return false;
     }
     status_ = status.ok() ? FromGrpc(Codec::Deserialize(&reply_, exchange_.response)) : status;
