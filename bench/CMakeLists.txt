@@ -1,2 +1,3 @@
 add_subdirectory(kernels)
 add_subdirectory(cpu)
+add_subdirectory(serving)
