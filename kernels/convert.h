@@ -39,6 +39,10 @@ VR_HOST_DEVICE bool Convert(From value, To& out) {
     constexpr auto kBeyond = static_cast<From>(uint64_t{1} << std::numeric_limits<To>::digits);
     out = value >= kLowest && value < kBeyond ? static_cast<To>(value) : To{0};
     return static_cast<From>(out) == value;
+  } else if constexpr (std::is_same_v<To, double> ||
+                       (std::is_same_v<To, float> && std::is_integral_v<From>)) {
+    out = static_cast<To>(value);
+    return true;
   } else {
     if constexpr (kIsHalf<To> && !std::is_same_v<From, float>) {
       out = To(RoundToOdd(static_cast<double>(value)));

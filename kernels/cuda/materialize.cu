@@ -144,9 +144,9 @@ __global__ void __launch_bounds__(kThreads) GatherTiles(WorkList<Gather> tiles) 
 }
 
 // Reads a tile down its columns and writes it along its rows.
-__global__ void __launch_bounds__(kThreads) TransposeTiles(WorkList<Transpose> tiles) {
+__global__ void __launch_bounds__(kThreads, 4) TransposeTiles(WorkList<Transpose> tiles) {
   // A gap after every 32 items spreads both walks over the banks.
-  __shared__ uint64_t storage[kTileItems + kTileItems / 32];
+  __shared__ uint64_t shared[kTileItems + kTileItems / 32];
   const auto slot = [](int item) { return item + item / 32; };
 
   const auto entry = tiles[blockIdx.x];
@@ -156,42 +156,38 @@ __global__ void __launch_bounds__(kThreads) TransposeTiles(WorkList<Transpose> t
   const int rows_log2 = geometry.tile_rows_log2();
   const int columns_log2 = geometry.tile_columns_log2();
 
-  int64_t sources[kItemsPerThread];       // negative outside the matrix
-  int64_t destinations[kItemsPerThread];  // likewise
+  // First in the source, then in the destination. Negative outside the matrix.
+  int64_t places[kItemsPerThread];
 #pragma unroll
   for (int i = 0; i < kItemsPerThread; ++i) {
     const int item = i * kThreads + threadIdx.x;
-    int row = item & ((1 << rows_log2) - 1);
-    int column = item >> rows_log2;
-    sources[i] = row < tile.rows && column < tile.columns
-                     ? geometry.SourceOf(tile.column + column) + tile.row + row
-                     : -1;
-    row = item >> columns_log2;
-    column = item & ((1 << columns_log2) - 1);
-    destinations[i] = row < tile.rows && column < tile.columns
-                          ? geometry.DestinationOf(tile.row + row) + tile.column + column
-                          : -1;
+    const int row = item & ((1 << rows_log2) - 1);
+    const int column = item >> rows_log2;
+    const bool inside = row < tile.rows && column < tile.columns;
+    places[i] = inside ? geometry.SourceOf(tile.column + column) + tile.row + row : -1;
   }
-
+  uint64_t items[kItemsPerThread];
   VisitMover(ends, [&](auto mover) {
-    using Item = typename decltype(mover)::Item;
-    Item items[kItemsPerThread];
+#pragma unroll
+    for (int i = 0; i < kItemsPerThread; ++i) items[i] = places[i] >= 0 ? mover.Load(places[i]) : 0;
+  });
+#pragma unroll
+  for (int i = 0; i < kItemsPerThread; ++i) shared[slot(i * kThreads + threadIdx.x)] = items[i];
+  __syncthreads();
+
+#pragma unroll
+  for (int i = 0; i < kItemsPerThread; ++i) {
+    const int item = i * kThreads + threadIdx.x;
+    const int row = item >> columns_log2;
+    const int column = item & ((1 << columns_log2) - 1);
+    const bool inside = row < tile.rows && column < tile.columns;
+    places[i] = inside ? geometry.DestinationOf(tile.row + row) + tile.column + column : -1;
+    items[i] = shared[slot((column << rows_log2) + row)];
+  }
+  VisitMover(ends, [&](auto mover) {
 #pragma unroll
     for (int i = 0; i < kItemsPerThread; ++i) {
-      items[i] = sources[i] >= 0 ? mover.Load(sources[i]) : Item{};
-    }
-    auto* shared = reinterpret_cast<Item*>(storage);
-#pragma unroll
-    for (int i = 0; i < kItemsPerThread; ++i) shared[slot(i * kThreads + threadIdx.x)] = items[i];
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kItemsPerThread; ++i) {
-      const int item = i * kThreads + threadIdx.x;
-      const int row = item >> columns_log2;
-      const int column = item & ((1 << columns_log2) - 1);
-      if (destinations[i] >= 0) {
-        mover.Store(destinations[i], shared[slot((column << rows_log2) + row)]);
-      }
+      if (places[i] >= 0) mover.Store(places[i], items[i]);
     }
   });
 }
