@@ -1,0 +1,113 @@
+// An engine with jobs whose plans the test writes. It needs no gRPC.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+#include "server/ops/batch.h"
+#include "server/store/store.h"
+#include "tests/support/test_device.h"
+
+namespace vecreduce::test {
+
+// Replies with its input, in the field "values", after one launch for the whole batch.
+class EchoJob final : public ops::Job {
+ public:
+  batch::Demand Describe() const override { return demand; }
+  ops::Fields ReplyFields() const override {
+    return {{"values", DType::kInt64, size_foreseen ? std::ssize(input) : 0}};
+  }
+
+  void RunBatch(ops::Batch& batch) const override {
+    device::Workspace& workspace = batch.workspace();
+    for (EchoJob* job : batch.Live<EchoJob>()) {
+      std::byte* values = batch.Emit(*job, "values", DType::kInt64, {std::ssize(job->input)});
+      if (!job->ok()) continue;
+      workspace.Copy(values, workspace.Upload(job->input), job->input.size() * sizeof(int64_t));
+      if (job->also) job->also(batch);
+    }
+    workspace.Launch(EmptyKernel{});
+  }
+
+  // Waits for the engine to hand the job back.
+  absl::StatusCode Code() {
+    if (answered.wait_for(std::chrono::seconds(60)) != std::future_status::ready) std::abort();
+    return status.code();
+  }
+
+  bool Echoed() {
+    return Code() == absl::StatusCode::kOk && results.size() == 1 &&
+           std::equal(input.begin(), input.end(),
+                      reinterpret_cast<const int64_t*>(results[0].host.get()));
+  }
+
+  std::vector<int64_t> input;
+  bool size_foreseen = true;
+  std::function<void(ops::Batch&)> also;  // more for the plan to do
+
+  batch::Ticket ticket;
+  std::promise<void> answer;  // throws if it is given twice
+  std::future<void> answered = answer.get_future();
+};
+
+class EngineRig final : public engine::Receiver {
+ public:
+  explicit EngineRig(engine::EngineOptions options = {},
+                     const device::DeviceOptions& device_options = TestDeviceOptions())
+      : device(OpenTestDevice(device_options)),
+        store(*store::Store::Open({.max_resident_bytes = 64 << 20}, *device)),
+        metrics(*device, "test") {
+    options.on_device_lost = [this](const std::string& why) { lost_.set_value(why); };
+    engine.emplace(*device, *store, metrics, options);
+  }
+
+  // One thread at a time.
+  EchoJob& NewJob(int64_t elements = 3) {
+    EchoJob& job = jobs_.emplace_back();
+    for (int64_t i = 0; i < elements; ++i) job.input.push_back((std::ssize(jobs_) << 32) + i);
+    job.demand.key.operation = batch::Operation::kReduce;
+    job.bytes = elements * 16;
+    job.output.max_reply_bytes = 1 << 20;
+    job.ticket = *admission.Admit(jobs_.size(), job.bytes);
+    return job;
+  }
+
+  EchoJob& Submit(EchoJob& job) {
+    engine->Submit(job, job.ticket, *this, &job);
+    return job;
+  }
+
+  void Finished(std::span<void* const> tags) override {
+    ++deliveries;
+    for (void* tag : tags) static_cast<EchoJob*>(tag)->answer.set_value();
+  }
+
+  // What the owner was told, or nothing after ten seconds.
+  std::string AwaitLoss() {
+    std::future<std::string> why = lost_.get_future();
+    return why.wait_for(std::chrono::seconds(10)) == std::future_status::ready ? why.get() : "";
+  }
+
+  const std::unique_ptr<device::Device> device;
+  const std::unique_ptr<store::Store> store;
+  metrics::Metrics metrics;
+  batch::Admission admission{16 << 20};
+  std::atomic<int> deliveries = 0;
+
+ private:
+  std::deque<EchoJob> jobs_;
+  std::promise<std::string> lost_;
+
+ public:
+  std::optional<engine::Engine> engine;  // last, so that it stops first
+};
+
+}  // namespace vecreduce::test

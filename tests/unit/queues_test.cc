@@ -1,0 +1,208 @@
+#include "server/batch/queues.h"
+
+#include <gmock/gmock.h>
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+namespace vecreduce::batch {
+namespace {
+
+using std::chrono::milliseconds;
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+constexpr Clock::time_point kStart{std::chrono::hours(1)};
+constexpr int64_t kHeavy = Policy().heavy_work_bytes;
+
+struct Spec {
+  uint64_t caller = 0;
+  uint32_t variant = 0;
+  const void* scanned = nullptr;
+  int64_t bytes = 1;
+  int64_t work_bytes = 1;
+  bool alone = false;
+  Clock::time_point arrival = kStart;
+};
+
+// Knows tasks by the order in which they were pushed.
+class Line {
+ public:
+  explicit Line(const Policy& policy = {}) : queues(policy) {}
+
+  Task& Push(const Spec& spec = {}) {
+    Numbered& entry = entries_.emplace_back();
+    entry.number = static_cast<int>(entries_.size()) - 1;
+    entry.task = &entry.own_task;
+    entry.arrival = spec.arrival;
+    entry.task->caller = spec.caller;
+    entry.task->bytes = spec.bytes;
+    entry.task->demand = {.key = {Operation::kSimilarity, spec.variant, spec.scanned},
+                          .work_bytes = spec.work_bytes,
+                          .alone = spec.alone};
+    queues.Push(entry);
+    return entry.own_task;
+  }
+
+  std::vector<int> Start(Clock::time_point now = kStart) {
+    std::vector<Entry*> batch;
+    if (const auto lane = queues.Pop(now, batch, dead)) running_.push_back(*lane);
+    return Numbers(batch);
+  }
+
+  void FinishOldest() {
+    queues.Release(running_.front());
+    running_.pop_front();
+  }
+
+  std::vector<int> Run(Clock::time_point now = kStart) {
+    std::vector<int> batch = Start(now);
+    if (!batch.empty()) FinishOldest();
+    return batch;
+  }
+
+  static std::vector<int> Numbers(const std::vector<Entry*>& entries) {
+    std::vector<int> numbers;
+    for (const Entry* entry : entries) {
+      numbers.push_back(static_cast<const Numbered*>(entry)->number);
+    }
+    return numbers;
+  }
+
+  Queues queues;
+  std::vector<Entry*> dead;
+
+ private:
+  struct Numbered : Entry {
+    Task own_task;
+    int number;
+  };
+  std::deque<Numbered> entries_;
+  std::deque<LaneId> running_;
+};
+
+TEST(QueuesTest, EqualKeysShareABatchAtOnce) {
+  Line line;
+  for (const uint32_t variant : {0, 1, 0, 1, 0}) line.Push({.variant = variant});
+  EXPECT_THAT(line.Run(), ElementsAre(0, 2, 4));
+  EXPECT_THAT(line.Run(), ElementsAre(1, 3));
+  EXPECT_EQ(line.queues.waiting(), 0);
+  EXPECT_EQ(line.queues.NextDue(), Clock::time_point::max());
+}
+
+TEST(QueuesTest, CallersTakeTurns) {
+  Line line({.max_requests = 3});
+  for (const uint64_t caller : {1, 1, 1, 1, 1, 2, 3, 2}) line.Push({.caller = caller});
+  EXPECT_THAT(line.Run(), ElementsAre(0, 5, 6));
+  EXPECT_THAT(line.Run(), ElementsAre(1, 7, 2));
+  EXPECT_THAT(line.Run(), ElementsAre(3, 4));
+}
+
+TEST(QueuesTest, KeysTakeTurns) {
+  Line line({.max_requests = 1});
+  for (const uint32_t variant : {0, 0, 0, 1}) line.Push({.variant = variant});
+  EXPECT_THAT(line.Run(), ElementsAre(0));
+  EXPECT_THAT(line.Run(), ElementsAre(3));
+  EXPECT_THAT(line.Run(), ElementsAre(1));
+}
+
+TEST(QueuesTest, BytesAndWorkBoundABatchButNotItsFirstTask) {
+  Line line({.max_bytes = 100, .max_work_bytes = 100});
+  for (const int64_t bytes : {60, 40, 500, 1}) line.Push({.bytes = bytes});
+  line.Push({.work_bytes = 100});
+  EXPECT_THAT(line.Run(), ElementsAre(0, 1));
+  EXPECT_THAT(line.Run(), ElementsAre(2));
+  EXPECT_THAT(line.Run(), ElementsAre(3));
+  EXPECT_THAT(line.Run(), ElementsAre(4));
+}
+
+TEST(QueuesTest, SomeTasksRunAlone) {
+  Line line;
+  for (const bool alone : {false, true, false, false}) line.Push({.alone = alone});
+  EXPECT_THAT(line.Run(), ElementsAre(0));
+  EXPECT_THAT(line.Run(), ElementsAre(1));
+  EXPECT_THAT(line.Run(), ElementsAre(2, 3));
+}
+
+TEST(QueuesTest, OneScanOfACorpusIsInFlight) {
+  const int corpus = 0;
+  const int other = 0;
+  Line line;
+  line.Push({.scanned = &corpus});
+  EXPECT_THAT(line.Start(), ElementsAre(0));
+  line.Push({.scanned = &corpus});
+  line.Push({.scanned = &other});
+  EXPECT_THAT(line.Start(), ElementsAre(2));
+  line.Push({.scanned = &corpus});
+  EXPECT_THAT(line.Start(), IsEmpty());
+  EXPECT_EQ(line.queues.NextDue(), Clock::time_point::max());
+  line.FinishOldest();
+  EXPECT_THAT(line.Start(), ElementsAre(1, 3));
+}
+
+TEST(QueuesTest, LightSearchesPassAHeavyOneOfTheSameCorpus) {
+  const int corpus = 0;
+  Line line;
+  line.Push({.scanned = &corpus, .work_bytes = kHeavy});
+  line.Push({.scanned = &corpus});
+  EXPECT_THAT(line.Start(), ElementsAre(0));
+  EXPECT_THAT(line.Start(), ElementsAre(1));
+}
+
+TEST(QueuesTest, HeavyTasksAndScansLeaveASlotForSmallCalls) {
+  const int corpora[2] = {};
+  Line line({.slots = 4});
+  for (int i = 0; i < 3; ++i) line.Push({.work_bytes = kHeavy, .alone = true});
+  EXPECT_THAT(line.Start(), ElementsAre(0));
+  EXPECT_THAT(line.Start(), ElementsAre(1));
+  EXPECT_THAT(line.Start(), IsEmpty());
+  for (const int& corpus : corpora) line.Push({.scanned = &corpus});
+  EXPECT_THAT(line.Start(), ElementsAre(3));
+  EXPECT_THAT(line.Start(), IsEmpty());
+  line.Push();
+  EXPECT_THAT(line.Start(), ElementsAre(5));
+}
+
+TEST(QueuesTest, OneSlotStillRunsEveryKind) {
+  const int corpus = 0;
+  Line line({.slots = 1});
+  line.Push({.scanned = &corpus, .work_bytes = kHeavy});
+  EXPECT_THAT(line.Run(), ElementsAre(0));
+}
+
+TEST(QueuesTest, ADelayEndsWhenItIsOverOrTheBatchIsFull) {
+  Line line({.max_requests = 2, .max_delay = milliseconds(5)});
+  line.Push();
+  EXPECT_EQ(line.queues.NextDue(), kStart + milliseconds(5));
+  EXPECT_THAT(line.Run(kStart + milliseconds(1)), IsEmpty());
+  line.Push({.arrival = kStart + milliseconds(2)});
+  line.Push({.arrival = kStart + milliseconds(3)});
+  EXPECT_THAT(line.Run(kStart + milliseconds(3)), ElementsAre(0, 1));
+  EXPECT_THAT(line.Run(kStart + milliseconds(7)), IsEmpty());
+  EXPECT_THAT(line.Run(kStart + milliseconds(8)), ElementsAre(2));
+}
+
+TEST(QueuesTest, DeadTasksNeverJoinABatch) {
+  Line line;
+  line.Push({.variant = 1}).cancelled = true;
+  line.Push().deadline = kStart;
+  line.Push();
+  EXPECT_THAT(line.Run(), ElementsAre(2));
+  EXPECT_THAT(Line::Numbers(line.dead), ElementsAre(0, 1));
+}
+
+TEST(QueuesTest, DeadTasksLeaveWhileTheRestWait) {
+  Line line;
+  line.Push({.caller = 1}).cancelled = true;
+  line.Push({.caller = 2});
+  line.Push({.caller = 2}).deadline = kStart + milliseconds(1);
+  line.Push({.caller = 2});
+  line.queues.RemoveDead(kStart + milliseconds(1), line.dead);
+  EXPECT_THAT(Line::Numbers(line.dead), ElementsAre(0, 2));
+  EXPECT_EQ(line.queues.waiting(), 2);
+  EXPECT_THAT(line.Run(), ElementsAre(1, 3));
+}
+
+}  // namespace
+}  // namespace vecreduce::batch
