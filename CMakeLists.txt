@@ -5,6 +5,7 @@ option(VECREDUCE_SERVER "Build the server; without it, only the client library a
 option(VECREDUCE_TESTS "Build the tests and benchmarks" ON)
 
 include(cmake/Compilers.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(proto)

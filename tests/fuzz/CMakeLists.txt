@@ -1,0 +1,14 @@
+foreach(library vecreduce_kernels vecreduce_engine vecreduce_server)
+  target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
+endforeach()
+
+add_executable(request_fuzzer request_fuzzer.cc mutate_message.cc)
+target_link_libraries(request_fuzzer PRIVATE vecreduce_test_support)
+add_executable(npy_fuzzer npy_fuzzer.cc)
+target_link_libraries(npy_fuzzer PRIVATE vecreduce_engine)
+
+# The mutators make their own first inputs, so there is no corpus to keep.
+foreach(fuzzer request_fuzzer npy_fuzzer)
+  target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+  add_test(NAME ${fuzzer} COMMAND ${fuzzer} -seed=1 -max_total_time=15 -max_len=8192 -timeout=20)
+endforeach()

@@ -1,0 +1,221 @@
+// Mixed calls from many callers for a long time, with every reply checked and memory watched.
+//
+//   VECREDUCE_TEST_BACKEND=cuda build/bin/soak_test --duration=2m
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <numeric>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
+#include "tests/support/random_calls.h"
+#include "tests/support/tensors.h"
+#include "tests/support/test_server.h"
+
+ABSL_FLAG(absl::Duration, duration, absl::Minutes(10), "How long to run.");
+ABSL_FLAG(int, callers, 16, "Threads that call, each one call at a time.");
+ABSL_FLAG(absl::Duration, pause, absl::ZeroDuration(), "What each caller waits between turns.");
+
+namespace vecreduce::test {
+namespace {
+
+std::atomic<int64_t> replies_checked = 0;
+
+template <typename Request>
+ResponseOf<Request> Call(const Request& request) {
+  Reply<Request> reply = TestServer::Shared().Call(request);
+  EXPECT_TRUE(IsOk(reply)) << request.GetTypeName();
+  ++replies_checked;
+  return reply.value_or(ResponseOf<Request>());
+}
+
+// A call that must always get the bits that it got from the idle server.
+using Repeat = std::function<void()>;
+
+template <typename Request>
+Repeat RepeatOf(Request request) {
+  return [expected = Call(request).SerializeAsString(), request] {
+    EXPECT_TRUE(Call(request).SerializeAsString() == expected) << request.GetTypeName();
+  };
+}
+
+std::vector<Repeat> Repeats() {
+  RandomCalls calls(/*seed=*/1, {.max_length = 20'000, .place = Resident});
+  const v1::Tensor corpus = Resident(Random(DType::kFloat16, {20'000, 64}, 1));
+  std::vector<Repeat> repeats;
+  for (int i = 0; i < 60; ++i) {
+    repeats.push_back(RepeatOf(calls.Next<v1::NormalizeRequest>()));
+    repeats.push_back(RepeatOf(calls.Next<v1::ReduceByKeyRequest>()));
+    repeats.push_back(RepeatOf(calls.Next<v1::ArgMaxRequest>()));
+    repeats.push_back(RepeatOf(calls.Next<v1::SimilarityRequest>()));
+    repeats.push_back(RepeatOf(calls.Next<v1::ReduceRequest>()));
+    if (i % 4 == 0) repeats.push_back(RepeatOf(calls.Next<v1::ClusterRequest>()));
+    if (i % 4 == 0) repeats.push_back(RepeatOf(calls.Next<v1::ScoreFeaturesRequest>()));
+    v1::SimilarityRequest search;
+    *search.mutable_queries() = Random(DType::kFloat32, {1 + (i % 3), 64}, i);
+    *search.mutable_corpus() = corpus;
+    search.set_top_k(1 + i);
+    repeats.push_back(RepeatOf(search));
+  }
+  return repeats;
+}
+
+// One caller's own tensor, and what it should hold. Its values are small integers, so that every
+// answer about it is exact.
+class OwnTensor {
+ public:
+  explicit OwnTensor(int caller) : name_(absl::StrFormat("soak%d", caller)), random_(caller) {}
+
+  void ChangeAndCheck() {
+    Change();
+    CheckStoredSums();
+    CheckSearch();
+  }
+
+ private:
+  static constexpr int64_t kWidth = 16;
+
+  int64_t rows() const { return std::ssize(values_) / kWidth; }
+
+  std::vector<double> NewRows(int64_t count) {
+    const std::vector<int64_t> values = RandomInts(count * kWidth, -9, 10, random_());
+    return {values.begin(), values.end()};
+  }
+
+  void Change() {
+    v1::PutRequest put;
+    put.set_name(name_);
+    const bool overwrite = rows() > 0 && random_() % 3 == 0;
+    const std::vector<double> block = NewRows(overwrite ? 1 : 1 + (random_() % 200));
+    *put.mutable_rows() = Raw(DType::kFloat32, {std::ssize(block) / kWidth, kWidth}, block);
+    if (overwrite) {
+      const auto row = static_cast<int64_t>(random_() % rows());
+      *put.mutable_at_rows() = Ints({row});
+      std::ranges::copy(block, values_.begin() + (row * kWidth));
+    } else if (rows() < 1500) {
+      put.set_append(true);
+      values_.insert(values_.end(), block.begin(), block.end());
+    } else {
+      v1::DeleteRequest drop;
+      drop.set_name(name_);
+      if (random_() % 2 == 0) Call(drop);
+      values_ = block;
+    }
+    const absl::StatusOr<v1::PutResponse> reply = TestServer::Shared().Put({put});
+    ASSERT_TRUE(IsOk(reply));
+    EXPECT_EQ(reply->info().shape(0), rows());
+    ++replies_checked;
+  }
+
+  std::vector<double> DotsWith(const std::vector<double>& query) const {
+    std::vector<double> dots;
+    for (auto row = values_.begin(); row != values_.end(); row += kWidth) {
+      dots.push_back(std::inner_product(query.begin(), query.end(), row, 0.0));
+    }
+    return dots;
+  }
+
+  void CheckStoredSums() const {
+    v1::ReduceRequest sum;
+    *sum.mutable_input() = Named(name_);
+    (*sum.mutable_output()->mutable_store())["values"] = name_ + ".sums";
+    EXPECT_EQ(Call(sum).values().name(), name_ + ".sums");
+    v1::GetRequest get;
+    get.set_name(name_ + ".sums");
+    const auto blocks = TestServer::Shared().Get(get);
+    ASSERT_TRUE(IsOk(blocks));
+    EXPECT_TRUE(Near(blocks->at(0).rows(), DotsWith(std::vector(kWidth, 1.0))));
+    ++replies_checked;
+  }
+
+  void CheckSearch() {
+    const std::vector<double> query = NewRows(1);
+    v1::SimilarityRequest search;
+    *search.mutable_queries() = Raw(DType::kFloat32, {kWidth}, query);
+    *search.mutable_corpus() = Named(name_);
+    search.set_metric(v1::METRIC_DOT);
+    search.set_top_k(1);
+    const v1::SimilarityResponse found = Call(search);
+    const std::vector<double> dots = DotsWith(query);
+    const auto best = std::ranges::max_element(dots);
+    EXPECT_TRUE(Near(found.scores(), {*best}));
+    EXPECT_EQ(ToInts(found.indices()), std::vector<int64_t>{best - dots.begin()});
+  }
+
+  const std::string name_;
+  std::mt19937_64 random_;
+  std::vector<double> values_;
+};
+
+struct Memory {
+  double host_mib;    // of this process, callers included
+  double device_mib;  // the device pool and the resident tensors
+};
+
+Memory MemoryNow() {
+  double size_pages = 0;
+  double resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> size_pages >> resident_pages;
+  TestServer& server = TestServer::Shared();
+  const double device_bytes = server.Metric("vecreduce_pool_bytes", "pool=\"device\"") +
+                              server.Metric("vecreduce_resident_bytes");
+  return {.host_mib = resident_pages * static_cast<double>(sysconf(_SC_PAGE_SIZE)) / (1 << 20),
+          .device_mib = device_bytes / (1 << 20)};
+}
+
+TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
+  const std::vector<Repeat> repeats = Repeats();
+  std::vector<std::jthread> callers;
+  for (int caller = 0; caller < absl::GetFlag(FLAGS_callers); ++caller) {
+    callers.emplace_back([&repeats, caller](const std::stop_token& stop) {
+      std::mt19937 random(caller);
+      OwnTensor tensor(caller);
+      while (!stop.stop_requested() && !HasFailure()) {
+        random() % 10 == 0 ? tensor.ChangeAndCheck() : repeats[random() % repeats.size()]();
+        absl::SleepFor(absl::GetFlag(FLAGS_pause));
+      }
+    });
+  }
+
+  constexpr int kSamples = 10;
+  std::vector<Memory> samples;
+  for (int i = 1; i <= kSamples && !HasFailure(); ++i) {
+    absl::SleepFor(absl::GetFlag(FLAGS_duration) / kSamples);
+    const Memory memory = samples.emplace_back(MemoryNow());
+    std::cout << absl::StrFormat("%3d%%: %d replies checked, host %.1f MiB, device %.1f MiB\n",
+                                 100 * i / kSamples, replies_checked.load(), memory.host_mib,
+                                 memory.device_mib)
+              << std::flush;
+  }
+  callers.clear();
+  ASSERT_FALSE(HasFailure());
+  if (absl::GetFlag(FLAGS_duration) < absl::Seconds(30)) {
+    std::cout << "Skipped the check for flat memory, which needs --duration=30s or more.\n";
+    return;
+  }
+  // The first third is for the pools and the heap to find their size.
+  const Memory warm = samples[kSamples / 3];
+  EXPECT_LE(samples.back().host_mib, (warm.host_mib * 1.05) + 16);
+  EXPECT_LE(samples.back().device_mib, (warm.device_mib * 1.05) + 16);
+}
+
+}  // namespace
+}  // namespace vecreduce::test
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  absl::ParseCommandLine(argc, argv);
+  return RUN_ALL_TESTS();
+}
