@@ -14,7 +14,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "server/device/device.h"
 
 namespace vecreduce::metrics {
@@ -211,8 +210,7 @@ absl::StatusOr<int> Metrics::Serve(const std::string& address) {
   } catch (const std::exception&) {
     // The library's message is the same whatever the cause.
     return absl::FailedPreconditionError(
-        absl::StrCat("cannot listen on --metrics_listen=", address,
-                     ": the port is taken, or that is not a HOST:PORT of this machine"));
+        "cannot listen there: the port is taken, or that is not an address of this machine");
   }
   state_->exposer->RegisterCollectable(state_);
   return state_->exposer->GetListeningPorts().front();
