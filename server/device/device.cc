@@ -36,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Driver>> OpenDriver(Backend backend) {
   }
   const std::string why(cuda.status().message());
   if (backend == Backend::kCuda) {
-    return absl::FailedPreconditionError("--backend=cuda cannot start: " + why);
+    return absl::FailedPreconditionError("--backend=cuda: " + why);
   }
   spdlog::info("chose the cpu backend: {}", why);
   return OpenCpuDriver();
