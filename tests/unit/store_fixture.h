@@ -1,0 +1,73 @@
+// A store on the backend under test, and plain ways to write and read it.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/device/device.h"
+#include "server/store/reader.h"
+#include "server/store/store.h"
+#include "server/store/writer.h"
+#include "tests/support/faulty_driver.h"
+#include "tests/support/temp_folder.h"
+
+namespace vecreduce::store {
+
+// FLOAT32 rows on the host.
+struct Matrix {
+  int64_t width = 1;
+  std::vector<float> values;
+
+  // Counts up from `first`.
+  static Matrix Counting(int64_t rows, int64_t width, float first = 0);
+  static Matrix Filled(int64_t rows, int64_t width, float value);
+
+  int64_t rows() const { return std::ssize(values) / width; }
+  void Append(const Matrix& more);
+  void Overwrite(const std::vector<int64_t>& at, const Matrix& with);
+
+  bool operator==(const Matrix& other) const;
+};
+
+void PrintTo(const Matrix& matrix, std::ostream* out);
+
+testing::AssertionResult Ok(const absl::Status& status);
+testing::AssertionResult Refused(const absl::Status& status, absl::StatusCode code,
+                                 const std::string& words);
+
+class StoreFixture : public testing::Test {
+ protected:
+  void SetUp() override;
+
+  // Closes the store, and opens it with `options_`.
+  absl::Status Reopen();
+
+  std::unique_ptr<Writer> Begin(WriteOptions options);
+  static absl::Status Add(Writer& writer, const Matrix& block);
+  static absl::Status Commit(Writer& writer);
+  absl::Status Put(WriteOptions options, const Matrix& block);
+
+  // As a batch reads it. Fails the test unless each row's statistics match the row.
+  Matrix Read(const Pin& pin);
+  std::optional<Matrix> Read(const std::string& name);
+  // As Get reads it.
+  static absl::StatusOr<Matrix> Read(Reader& reader, int64_t rows, int64_t width);
+
+  // Stores a result as the engine does.
+  absl::StatusOr<PendingTensor> Produce(const std::string& name, const Matrix& result);
+
+  test::TempFolder folder_;
+  Options options_{.max_resident_bytes = int64_t{1} << 30};
+  std::shared_ptr<test::Faults> faults_ = std::make_shared<test::Faults>();
+  std::unique_ptr<device::Device> device_;
+  std::unique_ptr<Store> store_;
+};
+
+}  // namespace vecreduce::store
