@@ -106,7 +106,7 @@ struct Itemwise {
   std::span<const Task> tasks;
 };
 
-// Instantiated for the tasks above.
+// Instantiated for the tasks above and those of score_features.h.
 template <typename Task>
 void Launch(const Itemwise<Task>& args, cpu::Context& context);
 template <typename Task>

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cpu/context.h"
+#include "kernels/score_features.h"
 #include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
@@ -25,5 +26,7 @@ void Launch(const Itemwise<Task>& args, cpu::Context& context) {
 template void Launch(const Itemwise<WriteTermsTask>&, cpu::Context&);
 template void Launch(const Itemwise<ListGroupsTask>&, cpu::Context&);
 template void Launch(const Itemwise<CountRowsTask>&, cpu::Context&);
+template void Launch(const Itemwise<FillUnusedColumnsTask>&, cpu::Context&);
+template void Launch(const Itemwise<AddBlockErrorsTask>&, cpu::Context&);
 
 }  // namespace vecreduce::kernels

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/context.h"
 #include "kernels/itemwise.h"
+#include "kernels/score_features.h"
 #include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
@@ -34,5 +35,7 @@ void Launch(const Itemwise<Task>& args, cuda::Context& context) {
 template void Launch(const Itemwise<WriteTermsTask>&, cuda::Context&);
 template void Launch(const Itemwise<ListGroupsTask>&, cuda::Context&);
 template void Launch(const Itemwise<CountRowsTask>&, cuda::Context&);
+template void Launch(const Itemwise<FillUnusedColumnsTask>&, cuda::Context&);
+template void Launch(const Itemwise<AddBlockErrorsTask>&, cuda::Context&);
 
 }  // namespace vecreduce::kernels

@@ -1,0 +1,213 @@
+// A block of samples is 512 bytes of each column: one wide load for a warp. Warps take the blocks
+// in order, so the few that are in use stay in L2 while every feature reads them.
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/cuda/context.h"
+#include "kernels/itemwise.h"
+#include "kernels/score_features.h"
+
+namespace vecreduce::kernels {
+namespace {
+
+constexpr unsigned kAllLanes = 0xffff'ffffU;
+constexpr int kLanes = 32;
+constexpr int kLayOutThreads = 256;
+constexpr int kScoreWarps = 4;
+constexpr int kFeaturesPerWarp = 16;
+
+// The keys of some samples in one column. Samples past the last repeat it, and weigh nothing.
+struct Layout {
+  uint4* keys;  // [blocks, columns, lanes]
+  int lanes;    // 32, or an even number that covers all the rows
+
+  __device__ uint4* At(int64_t block, int64_t columns, int lane) const {
+    return keys + block * columns * lanes + lane;
+  }
+};
+
+// A thread writes two lanes' keys, a whole memory sector. Neighbouring threads take neighbouring
+// columns, so that they read together.
+template <typename T>
+__global__ void __launch_bounds__(kLayOutThreads)
+    LayOut(ScoreFeatures args, Layout layout, int64_t threads) {
+  using Key = decltype(SampleKey(T{}));
+  constexpr int kKeys = 2 * sizeof(uint4) / sizeof(Key);
+  const int64_t thread = int64_t{blockIdx.x} * kLayOutThreads + threadIdx.x;
+  if (thread >= threads) return;
+  const int64_t lane_pair = thread / args.columns;
+  const int64_t column = thread - lane_pair * args.columns;
+
+  const int64_t first = min(lane_pair * kKeys, args.rows - 1);
+  const int after_first = static_cast<int>(min(args.rows - 1 - first, int64_t{kKeys}));
+  const T* sample = static_cast<const T*>(args.samples) + first * args.columns + column;
+  Key keys[kKeys];
+#pragma unroll
+  for (int i = 0; i < kKeys; ++i) {
+    keys[i] = SampleKey(*sample);
+    if (i < after_first) sample += args.columns;
+  }
+  uint4 words[2];
+  std::memcpy(words, keys, sizeof(words));
+  const int lane = static_cast<int>(2 * lane_pair % kLanes);
+  uint4* to = layout.At(2 * lane_pair / kLanes, args.columns, lane) + column * layout.lanes;
+  to[0] = words[0];
+  to[1] = words[1];
+}
+
+// Follows one feature over a lane's samples.
+template <typename Key>
+class Verdicts {
+ public:
+  static constexpr int kSamples = sizeof(uint4) / sizeof(Key);
+
+  __device__ explicit Verdicts(bool floats) : bias_(floats ? 1 : 0) {
+    for (int i = 0; i < kSamples; ++i) least_[i] = ~Key{0};
+  }
+
+  __device__ void AddHigh(const uint4& words) {
+    Key keys[kSamples];
+    std::memcpy(keys, &words, sizeof(keys));
+    for (int i = 0; i < kSamples; ++i) least_[i] = min(least_[i], keys[i]);
+  }
+
+  __device__ void AddLow(const uint4& words) {
+    Key keys[kSamples];
+    std::memcpy(keys, &words, sizeof(keys));
+    for (int i = 0; i < kSamples; ++i) greatest_[i] = max(greatest_[i], keys[i] - bias_);
+  }
+
+  __device__ bool Fires(int i) const {
+    return least_[i] > greatest_[i] && least_[i] - greatest_[i] > bias_;
+  }
+
+ private:
+  Key bias_;
+  Key least_[kSamples];
+  Key greatest_[kSamples] = {};
+};
+
+// Cards compare pairs of 16 bits at least as fast as four bytes, and Hopper in one instruction. The
+// upper byte decides such a comparison, so the lower need not be cleared.
+template <>
+class Verdicts<uint8_t> {
+ public:
+  static constexpr int kSamples = sizeof(uint4);
+
+  __device__ explicit Verdicts(bool /*floats*/) {
+    for (unsigned& pair : least_) pair = ~0U;
+  }
+
+  __device__ void AddHigh(const uint4& words) {
+    for (int i = 0; i < kPairs; ++i) least_[i] = __vminu2(least_[i], Pair(words, i));
+  }
+
+  __device__ void AddLow(const uint4& words) {
+    for (int i = 0; i < kPairs; ++i) greatest_[i] = __vmaxu2(greatest_[i], Pair(words, i));
+  }
+
+  __device__ bool Fires(int i) const {
+    const int pair = i / 4 * 2 + i % 2;
+    const int shift = i % 4 < 2 ? 16 : 0;
+    return least_[pair] << shift > (greatest_[pair] << shift | 0x00ff'ffffU);
+  }
+
+ private:
+  static constexpr int kPairs = kSamples / 2;
+
+  // Bytes 0 and 2 of a word, or 1 and 3, as the upper bytes of its halves.
+  static __device__ unsigned Pair(const uint4& words, int pair) {
+    const unsigned all[] = {words.x, words.y, words.z, words.w};
+    return pair % 2 == 0 ? all[pair / 2] << 8 : all[pair / 2];
+  }
+
+  unsigned least_[kPairs];
+  unsigned greatest_[kPairs] = {};
+};
+
+// Calls `add` with the keys of each column of a feature's side.
+template <typename Add>
+__device__ void ForEachColumn(const FeatureSide& side, int64_t feature, const uint4* keys,
+                              int lanes, const Add& add) {
+  const int64_t* column = side.columns + feature * side.width;
+#pragma unroll 4
+  for (int64_t i = 0; i < side.width; ++i) add(__ldg(keys + __ldg(column + i) * lanes));
+}
+
+// A warp takes one block of samples and a few features.
+template <typename Key, typename Weight>
+__global__ void __launch_bounds__(kScoreWarps* kLanes)
+    Score(ScoreFeatures args, Layout layout, int64_t blocks, Weight* partials) {
+  constexpr int kSamples = Verdicts<Key>::kSamples;
+  const int lane = static_cast<int>(threadIdx.x) % kLanes;
+  const int64_t warp = int64_t{blockIdx.x} * kScoreWarps + threadIdx.x / kLanes;
+  const int64_t warps_per_block = CeilDiv(args.features, kFeaturesPerWarp);
+  const int64_t block = warp / warps_per_block;
+  if (block >= blocks) return;
+
+  Weight weights[kSamples];
+  unsigned should_fire = 0;
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    const int64_t wanted = (block * kLanes + lane) * kSamples + i;
+    const int64_t row = min(wanted, args.rows - 1);
+    const auto weight = args.WeightOf<Weight>(row);
+    weights[i] = row == wanted ? weight : 0;
+    should_fire |= (args.ShouldFire(row) ? 1U : 0U) << i;
+  }
+
+  const uint4* keys = layout.At(block, args.columns, min(lane, layout.lanes - 1));
+  const int64_t first = (warp - block * warps_per_block) * kFeaturesPerWarp;
+  const int64_t end = min(first + kFeaturesPerWarp, args.features);
+  for (int64_t feature = first; feature < end; ++feature) {
+    Verdicts<Key> verdicts(IsFloat(args.dtype));
+    ForEachColumn(args.high, feature, keys, layout.lanes, [&](uint4 k) { verdicts.AddHigh(k); });
+    ForEachColumn(args.low, feature, keys, layout.lanes, [&](uint4 k) { verdicts.AddLow(k); });
+    Weight error = 0;
+#pragma unroll
+    for (int i = 0; i < kSamples; ++i) {
+      if (verdicts.Fires(i) != ((should_fire >> i & 1) != 0)) error += weights[i];
+    }
+#pragma unroll
+    for (int flip = kLanes / 2; flip > 0; flip /= 2)
+      error += __shfl_xor_sync(kAllLanes, error, flip);
+    if (lane == 0) partials[block * args.features + feature] = error;
+  }
+}
+
+template <typename Key, typename Weight>
+void AddErrors(const ScoreFeatures& args, const Layout& layout, int64_t blocks,
+               cuda::Context& context) {
+  auto* partials = context.runner.Scratch<Weight>(blocks * args.features);
+  const int64_t warps = blocks * CeilDiv(args.features, kFeaturesPerWarp);
+  context.Start(Score<Key, Weight>, static_cast<unsigned>(CeilDiv(warps, kScoreWarps)),
+                kScoreWarps * kLanes, 0, args, layout, blocks, partials);
+  const AddBlockErrorsTask add = {args, partials, blocks};
+  Launch(Itemwise<AddBlockErrorsTask>{{&add, 1}}, context);
+}
+
+template <typename T>
+void Run(const ScoreFeatures& args, cuda::Context& context) {
+  using Key = decltype(SampleKey(T{}));
+  const int64_t all_lanes = CeilDiv(args.rows, Verdicts<Key>::kSamples);
+  const int64_t blocks = CeilDiv(all_lanes, kLanes);
+  const int lanes = static_cast<int>(std::min<int64_t>(RoundUp(all_lanes, 2), kLanes));
+  const Layout layout = {context.runner.Scratch<uint4>(blocks * args.columns * lanes), lanes};
+  const int64_t threads = blocks * args.columns * lanes / 2;
+  context.Start(LayOut<T>, static_cast<unsigned>(CeilDiv(threads, kLayOutThreads)), kLayOutThreads,
+                0, args, layout, threads);
+  if (args.errors_dtype == DType::kInt64) {
+    AddErrors<Key, uint64_t>(args, layout, blocks, context);
+  } else {
+    AddErrors<Key, double>(args, layout, blocks, context);
+  }
+}
+
+}  // namespace
+
+void Launch(const ScoreFeatures& args, cuda::Context& context) {
+  VisitDType(args.dtype, [&](auto sample) { Run<decltype(sample)>(args, context); });
+}
+
+}  // namespace vecreduce::kernels
