@@ -33,6 +33,7 @@ struct SearchQuery {
   int64_t* indices = nullptr;
   // If set: how many rows match, which may be more than k.
   int64_t* matches = nullptr;
+  bool count_past_k = true;  // if not, any count from k up may stand for "k or more"
 
   VR_HOST_DEVICE bool Allows(int64_t row) const {
     if (row == skipped_row) return false;
