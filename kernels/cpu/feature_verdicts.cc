@@ -1,7 +1,6 @@
 #include "kernels/cpu/feature_verdicts.h"
 
 #include <cstdint>
-#include <cstring>
 
 #include "kernels/cpu/simd_targets.h"
 
@@ -14,35 +13,47 @@ HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
+// A bit for each lane.
+template <typename D>
+HWY_INLINE uint64_t FiringLanes(D d, hn::Vec<D> least, hn::Vec<D> greatest, hn::Vec<D> bias) {
+  const auto fires = hn::And(hn::Gt(least, greatest), hn::Gt(hn::Sub(least, greatest), bias));
+  uint64_t bits = 0;
+  hn::StoreMaskBits(d, fires, reinterpret_cast<uint8_t*>(&bits));
+  return bits;
+}
+
+// Two vectors at a time, to halve the reading of column numbers.
 template <typename Key>
-void FindVerdictsOf(const ScoreFeatures& args, const Key* keys, int64_t first, int count,
+void FindVerdictsOf(const ScoreFeatures& args, const Key* strip, int64_t first, int count,
                     uint64_t* fires) {
-  const hn::CappedTag<Key, kStripSamples> d;
-  const auto bias = hn::Set(d, IsFloat(args.dtype) ? 1 : 0);
+  const hn::CappedTag<Key, kStripSamples / 2> d;
+  const size_t lanes = hn::Lanes(d);
+  const auto bias = hn::Set(d, sizeof(Key) > 1 && IsFloat(args.dtype) ? 1 : 0);
   const int64_t high_width = args.high.width;
   const int64_t low_width = args.low.width;
   const int64_t* high = args.high.columns + first * high_width;
   const int64_t* low = args.low.columns + first * low_width;
   for (int feature = 0; feature < count; ++feature, high += high_width, low += low_width) {
-    uint64_t all_bits = 0;
-    for (size_t sample = 0; sample < kStripSamples; sample += hn::Lanes(d)) {
-      auto least = hn::Load(d, keys + high[0] * kStripSamples + sample);
-      for (int64_t i = 1; i < high_width; ++i) {
-        least = hn::Min(least, hn::Load(d, keys + high[i] * kStripSamples + sample));
+    uint64_t bits = 0;
+    for (size_t sample = 0; sample < kStripSamples; sample += 2 * lanes) {
+      auto least = hn::Not(hn::Zero(d));
+      auto next_least = least;
+      for (int64_t i = 0; i < high_width; ++i) {
+        const Key* keys = strip + high[i] * kStripSamples + sample;
+        least = hn::Min(least, hn::Load(d, keys));
+        next_least = hn::Min(next_least, hn::Load(d, keys + lanes));
       }
       auto greatest = hn::Zero(d);
+      auto next_greatest = greatest;
       for (int64_t i = 0; i < low_width; ++i) {
-        const auto column = hn::Load(d, keys + low[i] * kStripSamples + sample);
-        greatest = hn::Max(greatest, hn::Sub(column, bias));
+        const Key* keys = strip + low[i] * kStripSamples + sample;
+        greatest = hn::Max(greatest, hn::Sub(hn::Load(d, keys), bias));
+        next_greatest = hn::Max(next_greatest, hn::Sub(hn::Load(d, keys + lanes), bias));
       }
-      uint8_t bytes[sizeof(uint64_t)] = {};
-      hn::StoreMaskBits(d, hn::And(hn::Gt(least, greatest), hn::Gt(hn::Sub(least, greatest), bias)),
-                        bytes);
-      uint64_t bits = 0;
-      std::memcpy(&bits, bytes, sizeof(bits));
-      all_bits |= bits << sample;
+      bits |= FiringLanes(d, least, greatest, bias) << sample;
+      bits |= FiringLanes(d, next_least, next_greatest, bias) << (sample + lanes);
     }
-    fires[feature] = all_bits;
+    fires[feature] = bits;
   }
 }
 
