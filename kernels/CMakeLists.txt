@@ -13,6 +13,6 @@ endif()
 # These files leave their elementwise loops to the compiler. No kernel reads errno or the
 # floating-point flags, and neither option changes a value.
 set_source_files_properties(
-  cpu/convert.cc cpu/pairwise.cc cpu/scorer.cc cpu/search.cc
+  cpu/cluster.cc cpu/convert.cc cpu/pairwise.cc cpu/scorer.cc cpu/search.cc
   cpu/segmented.cc cpu/segmented_block.cc cpu/segmented_folds.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")

@@ -58,9 +58,6 @@ void RunCase(const Json& fault) {
   Request request;
   ASSERT_TRUE(google::protobuf::util::JsonStringToMessage(json.dump(), &request).ok());
   const auto reply = TestServer::Shared().Call(request);
-  if (fault.at("rpc") == "Cluster" && absl::IsUnimplemented(reply.status())) {
-    GTEST_SKIP() << reply.status();
-  }
 
   const Json& expect = fault.at("expect");
   if (expect.contains("code")) {
