@@ -19,13 +19,18 @@ def search(queries: torch.Tensor, corpus: torch.Tensor) -> torch.Tensor:
 
 
 def median_seconds(function: Callable[[], object]) -> float:
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
+    events = [
+        [torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)
+    ]
     for start, stop in events:
         start.record()
         function()
         stop.record()
     torch.cuda.synchronize()
-    return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) / 1e3
+    return (
+        float(statistics.median(start.elapsed_time(stop) for start, stop in events))
+        / 1e3
+    )
 
 
 def main() -> None:
@@ -38,7 +43,10 @@ def main() -> None:
                 raise SystemExit("a row was not its own closest match")
             case = f"search/random/{dtype}/{ROWS}x{WIDTH}/{count}"
             seconds = median_seconds(partial(search, queries, corpus))
-            print(json.dumps({"case": case, "who": "torch", "seconds": seconds}), flush=True)
+            print(
+                json.dumps({"case": case, "who": "torch", "seconds": seconds}),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/pair_score.cuh"
 #include "kernels/cuda/pairwise.h"
+#include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
 namespace cuda {
@@ -18,6 +19,18 @@ constexpr int kStageChunks = kThreads / (2 * kTile);
 constexpr int kStageTerms = kStageChunks * kChunkTerms;
 // With fewer queries or rows than this, most of a tile would be padding.
 constexpr int kMinTileSide = 6;
+
+VR_HOST_DEVICE bool IsTiled(const ScoreTask& task) {
+  return (task.pairing == Pairing::kAll || task.pairing == Pairing::kCondensed) &&
+         task.query_window.size() >= kMinTileSide && task.column_window.size() >= kMinTileSide;
+}
+
+int64_t BlocksOf(const ScoreTask& task) {
+  const int64_t queries = task.query_window.size();
+  const int64_t columns = task.column_window.size();
+  return IsTiled(task) ? CeilDiv(queries, kTile) * CeilDiv(columns, kTile)
+                       : CeilDiv(queries * columns, kTeams);
+}
 
 __device__ VectorRef QueryOf(const ScoreTask& task, int64_t query) {
   if (task.searches != nullptr) return {task.searches[query].vector, task.searches[query].dtype};
@@ -196,37 +209,21 @@ __device__ void ScoreTile(const ScoreTask& task, int64_t block) {
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
-    PairwiseKernel(const ScoreTask* __restrict__ tasks, int count) {
-  // The last task that starts at or before this block; empty ones come before it.
-  int low = 0;
-  for (int high = count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (tasks[middle].first_block <= blockIdx.x ? low : high) = middle;
-  }
-  const ScoreTask& task = tasks[low];
-  if (task.tiled) {
-    ScoreTile<T>(task, blockIdx.x - task.first_block);
+    PairwiseKernel(const WorkList<ScoreTask> blocks) {
+  const auto [task, block] = blocks[blockIdx.x];
+  if (IsTiled(task)) {
+    ScoreTile<T>(task, block);
   } else {
-    ScoreSeparatePairs<T>(task, blockIdx.x - task.first_block);
+    ScoreSeparatePairs<T>(task, block);
   }
 }
 
 }  // namespace
 
-void LaunchScores(DType score_dtype, std::span<ScoreTask> tasks, Context& context) {
-  int64_t blocks = 0;
-  for (ScoreTask& task : tasks) {
-    const int64_t queries = task.query_window.size();
-    const int64_t columns = task.column_window.size();
-    task.tiled = (task.pairing == Pairing::kAll || task.pairing == Pairing::kCondensed) &&
-                 queries >= kMinTileSide && columns >= kMinTileSide;
-    task.first_block = blocks;
-    blocks += task.tiled ? CeilDiv(queries, kTile) * CeilDiv(columns, kTile)
-                         : CeilDiv(queries * columns, kTeams);
-  }
-  if (blocks == 0) return;
+void LaunchScores(DType score_dtype, std::span<const ScoreTask> tasks, Context& context) {
+  const WorkList<ScoreTask> blocks(context.runner, tasks, BlocksOf);
   context.Start(score_dtype == DType::kFloat64 ? PairwiseKernel<double> : PairwiseKernel<float>,
-                blocks, kThreads, 0, context.runner.Upload(tasks), static_cast<int>(tasks.size()));
+                blocks.items, kThreads, 0, blocks);
 }
 
 }  // namespace cuda

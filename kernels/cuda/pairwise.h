@@ -13,13 +13,9 @@ namespace vecreduce::kernels::cuda {
 struct ScoreTask : PairwiseTask {
   // If set, these stand in for `queries` and `listed`, and `scores` holds the window alone.
   const SearchQuery* searches = nullptr;
-
-  // Set by LaunchScores.
-  bool tiled = false;
-  int64_t first_block = 0;
 };
 
 // One launch.
-void LaunchScores(DType score_dtype, std::span<ScoreTask> tasks, Context& context);
+void LaunchScores(DType score_dtype, std::span<const ScoreTask> tasks, Context& context);
 
 }  // namespace vecreduce::kernels::cuda

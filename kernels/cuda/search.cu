@@ -7,6 +7,7 @@
 #include "kernels/cuda/pairwise.h"
 #include "kernels/search.h"
 #include "kernels/select.h"
+#include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
 namespace {
@@ -24,19 +25,11 @@ struct Ranking {
 
   // How many of these rank before `score`. If `ties_first`, equal ones do.
   __device__ int64_t Before(T score, bool smallest, bool ties_first) const {
-    int64_t low = 0;
-    for (int64_t high = size; low < high;) {
-      const int64_t middle = (low + high) / 2;
-      const T other = scores[middle];
-      const bool tie = other == score || (isnan(other) && isnan(score));
-      const bool closer = isnan(score) || (smallest ? other < score : other > score);
-      if (tie ? ties_first : closer) {
-        low = middle + 1;
-      } else {
-        high = middle;
-      }
-    }
-    return low;
+    return CountWhile(size, [&](int64_t i) {
+      const T other = scores[i];
+      if (other == score || (isnan(other) && isnan(score))) return ties_first;
+      return isnan(score) || (smallest ? other < score : other > score);
+    });
   }
 };
 
