@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
 #include "kernels/row_stats.h"
 #include "server/device/workspace.h"
 #include "server/status_macros.h"
+#include "tests/support/test_device.h"
 
 namespace vecreduce::store {
 namespace {
@@ -74,16 +74,10 @@ testing::AssertionResult Refused(const absl::Status& status, absl::StatusCode co
 }
 
 void StoreFixture::SetUp() {
-  device::DeviceOptions options{.backend = device::Backend::kCpu, .cpu_threads = 2, .poison = true};
-  if (const char* backend = std::getenv("VECREDUCE_TEST_BACKEND")) {
-    std::string error;
-    ASSERT_TRUE(AbslParseFlag(backend, &options.backend, &error)) << error;
-  }
+  device::DeviceOptions options = test::TestDeviceOptions();
   faults_->separate_memory = true;
   options.wrap_driver = test::WithFaults(faults_);
-  auto device = device::Device::Open(options);
-  ASSERT_TRUE(Ok(device.status()));
-  device_ = *std::move(device);
+  device_ = test::OpenTestDevice(options);
   ASSERT_TRUE(Ok(Reopen()));
 }
 
