@@ -25,6 +25,10 @@ using std::chrono::nanoseconds;
 constexpr int kUploadSlices = 3;
 constexpr size_t kUploadSliceBytes = size_t{1} << 20;
 
+// Staged memory lasts as long as the batch. Past this much, small uploads take the way of the large
+// ones, which is slower but lets a ScratchScope have their memory back.
+constexpr size_t kMaxStagedUploadBytes = size_t{8} << 20;
+
 enum Event : uint8_t { kFirstLaunch, kBeforeDownload, kEnd, kFirstSlice };
 static_assert(kFirstSlice + kUploadSlices <= Stream::kEvents);
 
@@ -64,6 +68,8 @@ struct Workspace::State {
   Downloads downloads{device};
   std::array<Block, kUploadSlices> slices;
   int next_slice = 0;
+  int scopes = 0;
+  size_t staged_upload_bytes = 0;
 
   bool idle = true;
   bool launch_unchecked = false;
@@ -124,9 +130,14 @@ void Workspace::State::UploadInSlices(std::byte* to, std::span<const std::byte> 
 Workspace::ScratchScope::ScratchScope(Workspace& workspace)
     : workspace_(workspace),
       block_(workspace.state_->scratch.position().block),
-      offset_(workspace.state_->scratch.position().offset) {}
+      offset_(workspace.state_->scratch.position().offset) {
+  ++workspace.state_->scopes;
+}
 
-Workspace::ScratchScope::~ScratchScope() { workspace_.state_->scratch.Rewind({block_, offset_}); }
+Workspace::ScratchScope::~ScratchScope() {
+  workspace_.state_->scratch.Rewind({block_, offset_});
+  --workspace_.state_->scopes;
+}
 
 Workspace::Workspace(Device& device, bool urgent)
     : state_(std::make_unique<State>(*this, device, urgent)) {}
@@ -142,7 +153,10 @@ std::byte* Workspace::ScratchBytes(size_t bytes) {
 }
 
 const std::byte* Workspace::UploadBytes(std::span<const std::byte> bytes) {
-  if (bytes.size() <= kSmallBytes) {
+  const bool in_long_loop =
+      state_->scopes > 0 && state_->staged_upload_bytes > kMaxStagedUploadBytes;
+  if (!state_->shares_host_memory && bytes.size() <= kSmallBytes && !in_long_loop) {
+    state_->staged_upload_bytes += RoundUp(bytes.size() + 1, 256);
     const Mirror mirror = Stage(bytes.size());
     std::ranges::copy(bytes, mirror.host);
     return mirror.device;
@@ -228,6 +242,7 @@ void Workspace::Reset() {
   state.uploads.Clear();
   state.downloads.Clear();
   state.slices = {};
+  state.staged_upload_bytes = 0;
   state.launches = 0;
 }
 

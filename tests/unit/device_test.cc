@@ -181,6 +181,20 @@ TEST_P(WorkspaceTest, ALoopNeedsTheScratchOfOneTurn) {
   EXPECT_EQ(device_->device_pool().stats().used_bytes, 0);
 }
 
+TEST_P(WorkspaceTest, ALongLoopOfSmallUploadsTakesBoundedMemory) {
+  std::vector<std::byte> bytes(100'000);
+  std::vector<std::shared_ptr<const std::byte>> results;
+  for (int turn = 0; turn < 250; ++turn) {
+    const Workspace::ScratchScope scope(*workspace_);
+    bytes[0] = static_cast<std::byte>(turn);
+    results.push_back(Download(workspace_->UploadBytes(bytes), 1));
+  }
+  workspace_->Finish();
+  EXPECT_LT(device_->device_pool().stats().used_bytes, 13 << 20);
+  EXPECT_LT(device_->pinned_pool().stats().used_bytes, 13 << 20);
+  for (int turn = 0; turn < 250; ++turn) EXPECT_EQ(*results[turn], static_cast<std::byte>(turn));
+}
+
 TEST_P(WorkspaceTest, ASecondBatchAllocatesNothing) {
   const std::vector<std::byte> bytes = RandomBytes(1'500'000, 0);
   const auto run = [&] {
