@@ -183,7 +183,7 @@ absl::StatusOr<std::unique_ptr<Driver>> OpenCudaDriver() {
   // A kernel that is loaded at its first use stalls every stream.
   setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   // Streams that share one of the default 8 hardware queues wait for each other.
-  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*overwrite=*/0);
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "16", /*overwrite=*/0);
 
   cudaDeviceProp card{};
   if (const cudaError_t error = cudaGetDeviceProperties(&card, 0); error != cudaSuccess) {

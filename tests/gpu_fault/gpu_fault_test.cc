@@ -14,10 +14,6 @@ namespace {
 
 using absl::StatusCode;
 
-device::DeviceOptions OnTheGpu() {
-  return {.backend = device::Backend::kCuda, .stuck_timeout = std::chrono::seconds(1)};
-}
-
 EchoJob& JobThatLaunches(EngineRig& rig, BadKernel kernel) {
   EchoJob& job = rig.NewJob();
   job.also = [kernel](ops::Batch& batch) {
@@ -31,7 +27,9 @@ EchoJob& JobThatLaunches(EngineRig& rig, BadKernel kernel) {
 
 // One job shares the bad launch's batch, two wait behind it, and one comes afterwards.
 [[noreturn]] void LoseTheDevice(BadKernel kernel) {
-  EngineRig rig({.max_batch_requests = 2, .slots = 1}, OnTheGpu());
+  device::DeviceOptions options{.backend = device::Backend::kCuda};
+  if (kernel == BadKernel::kOverstay) options.stuck_timeout = std::chrono::seconds(1);
+  EngineRig rig({.max_batch_requests = 2, .slots = 1}, options);
   bool passed = rig.Submit(rig.NewJob()).Echoed();
   rig.engine->Pause();
   std::vector<EchoJob*> jobs = {&rig.Submit(JobThatLaunches(rig, kernel))};
@@ -47,7 +45,7 @@ EchoJob& JobThatLaunches(EngineRig& rig, BadKernel kernel) {
 }
 
 [[noreturn]] void FailOneJob(bool out_of_memory) {
-  EngineRig rig({}, OnTheGpu());
+  EngineRig rig({}, {.backend = device::Backend::kCuda});
   EchoJob& bad = JobThatLaunches(rig, BadKernel::kTooManyThreads);
   if (out_of_memory) {
     bad.also = [](ops::Batch& batch) { batch.workspace().ScratchBytes(size_t{1} << 40); };
