@@ -15,6 +15,7 @@ constexpr unsigned kAllLanes = 0xffff'ffffU;
 constexpr int kLanes = 32;
 constexpr int kLayOutThreads = 256;
 constexpr int kScoreWarps = 4;
+constexpr int kScoreThreads = kScoreWarps * kLanes;
 constexpr int kFeaturesPerWarp = 16;
 
 // The keys of some samples in one column. Samples past the last repeat it, and weigh nothing.
@@ -135,30 +136,44 @@ __device__ void ForEachColumn(const FeatureSide& side, int64_t feature, const ui
   for (int64_t i = 0; i < side.width; ++i) add(__ldg(keys + __ldg(column + i) * lanes));
 }
 
-// A warp takes one block of samples and a few features.
-template <typename Key, typename Weight>
-__global__ void __launch_bounds__(kScoreWarps* kLanes)
-    Score(ScoreFeatures args, Layout layout, int64_t blocks, Weight* partials) {
-  constexpr int kSamples = Verdicts<Key>::kSamples;
-  const int lane = static_cast<int>(threadIdx.x) % kLanes;
-  const int64_t warp = int64_t{blockIdx.x} * kScoreWarps + threadIdx.x / kLanes;
-  const int64_t warps_per_block = CeilDiv(args.features, kFeaturesPerWarp);
-  const int64_t block = warp / warps_per_block;
-  if (block >= blocks) return;
-
-  Weight weights[kSamples];
-  unsigned should_fire = 0;
-#pragma unroll
-  for (int i = 0; i < kSamples; ++i) {
-    const int64_t wanted = (block * kLanes + lane) * kSamples + i;
+// Gives each lane the weights of its samples in `block`, and returns a bit for each that should
+// fire. They pass through shared memory because a lane's own reads would not coalesce.
+template <typename Weight, int kSamples>
+__device__ unsigned ReadWeights(const ScoreFeatures& args, int64_t block, int lane,
+                                Weight (&weights)[kSamples]) {
+  __shared__ Weight all_weights[kLanes][kSamples + 1];
+  __shared__ unsigned should_fire[kSamples];
+  for (int i = static_cast<int>(threadIdx.x); i < kLanes * kSamples; i += kScoreThreads) {
+    const int64_t wanted = block * kLanes * kSamples + i;
     const int64_t row = min(wanted, args.rows - 1);
     const auto weight = args.WeightOf<Weight>(row);
-    weights[i] = row == wanted ? weight : 0;
-    should_fire |= (args.ShouldFire(row) ? 1U : 0U) << i;
+    const unsigned bits = __ballot_sync(kAllLanes, args.ShouldFire(row));
+    all_weights[i / kSamples][i % kSamples] = row == wanted ? weight : 0;
+    if (lane == 0) should_fire[i / kLanes] = bits;
   }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) weights[i] = all_weights[lane][i];
+  return should_fire[lane * kSamples / kLanes] >> (lane * kSamples % kLanes);
+}
+
+VR_HOST_DEVICE int64_t TeamsPerBlock(const ScoreFeatures& args) {
+  return CeilDiv(args.features, kScoreWarps * kFeaturesPerWarp);
+}
+
+// A team of warps takes one block of samples, and each warp a few features.
+template <typename Key, typename Weight>
+__global__ void __launch_bounds__(kScoreThreads)
+    Score(ScoreFeatures args, Layout layout, Weight* partials) {
+  constexpr int kSamples = Verdicts<Key>::kSamples;
+  const int lane = static_cast<int>(threadIdx.x) % kLanes;
+  const int64_t block = blockIdx.x / TeamsPerBlock(args);
+  const int64_t warp = blockIdx.x % TeamsPerBlock(args) * kScoreWarps + threadIdx.x / kLanes;
+  Weight weights[kSamples];
+  const unsigned should_fire = ReadWeights(args, block, lane, weights);
 
   const uint4* keys = layout.At(block, args.columns, min(lane, layout.lanes - 1));
-  const int64_t first = (warp - block * warps_per_block) * kFeaturesPerWarp;
+  const int64_t first = warp * kFeaturesPerWarp;
   const int64_t end = min(first + kFeaturesPerWarp, args.features);
   for (int64_t feature = first; feature < end; ++feature) {
     Verdicts<Key> verdicts(IsFloat(args.dtype));
@@ -180,9 +195,8 @@ template <typename Key, typename Weight>
 void AddErrors(const ScoreFeatures& args, const Layout& layout, int64_t blocks,
                cuda::Context& context) {
   auto* partials = context.runner.Scratch<Weight>(blocks * args.features);
-  const int64_t warps = blocks * CeilDiv(args.features, kFeaturesPerWarp);
-  context.Start(Score<Key, Weight>, static_cast<unsigned>(CeilDiv(warps, kScoreWarps)),
-                kScoreWarps * kLanes, 0, args, layout, blocks, partials);
+  context.Start(Score<Key, Weight>, static_cast<unsigned>(blocks * TeamsPerBlock(args)),
+                kScoreThreads, 0, args, layout, partials);
   const AddBlockErrorsTask add = {args, partials, blocks};
   Launch(Itemwise<AddBlockErrorsTask>{{&add, 1}}, context);
 }

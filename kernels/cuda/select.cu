@@ -113,40 +113,60 @@ __global__ void __launch_bounds__(kBlockThreads) MergeParts(WorkList<CutTask> wo
   WriteResults<T>(task, vector, selector);
 }
 
-// For vectors too short to occupy a warp: a thread for each element counts those ahead of it.
-bool RanksByCounting(const CutTask& task) { return task.longest <= 32 && task.k <= 256; }
+// A vector too short to occupy a warp goes to one thread, which holds its keys in registers and
+// takes the best of them k times.
+constexpr int kMostInThread = 32;
 
-VR_HOST_DEVICE int64_t ThreadsPerVector(const CutTask& task) {
-  return task.longest > 0 ? task.longest : 1;
+bool FitsThread(const CutTask& task) {
+  return task.longest <= kMostInThread && task.k <= kMostInThread && task.ids == nullptr;
+}
+
+// Calls `visit` with constant positions, up to a little past `length`.
+template <typename Visit>
+__device__ void ForEachRegister(int length, const Visit& visit) {
+#pragma unroll
+  for (int first = 0; first < kMostInThread; first += kLoadsInFlight) {
+    if (first >= length) break;
+#pragma unroll
+    for (int i = first; i < first + kLoadsInFlight; ++i) visit(i);
+  }
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads) RankByCounting(WorkList<CutTask> work) {
+__device__ void SelectInThread(const CutTask task, const Part& vector) {
+  const T* scores = static_cast<const T*>(task.input) + vector.begin;
+  const int length = static_cast<int>(vector.end - vector.begin);
+  RankKeyOf<T> keys[kMostInThread] = {};
+  unsigned left = 0;
+  ForEachRegister(length, [&](int i) {
+    const T score = __ldg(scores + min(i, length - 1));
+    keys[i] = RankKey(score, task.smallest);
+    if (i < length && !(task.skip_nan && score != score)) left |= 1U << i;
+  });
+
+  int rank = 0;
+  for (; rank < task.k && left != 0; ++rank) {
+    int best = __ffs(static_cast<int>(left)) - 1;
+    auto best_key = ~RankKeyOf<T>{0};
+    ForEachRegister(length, [&](int i) {
+      if ((left >> i & 1) != 0 && keys[i] < best_key) {
+        best = i;
+        best_key = keys[i];
+      }
+    });
+    left &= ~(1U << best);
+    task.Write<T>(vector.vector, rank,
+                  task.EntryOf(__ldg(scores + best), vector.begin + best, vector));
+  }
+  for (; rank < task.k; ++rank) task.Write<T>(vector.vector, rank, Entry::None());
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads) SelectInThreads(WorkList<CutTask> work) {
   for (int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; item < work.items;
        item += int64_t{gridDim.x} * kBlockThreads) {
     const auto found = work[item];
-    const CutTask task = found.task;
-    const int64_t threads = ThreadsPerVector(task);
-    const Part vector = task.Vector(found.number / threads);
-    const int place = static_cast<int>(found.number - vector.vector * threads);
-    const int length = static_cast<int>(vector.end - vector.begin);
-    const auto entry_at = [&](int i) {
-      const int64_t at = vector.begin + i;
-      return task.EntryOf(__ldg(static_cast<const T*>(task.input) + at), at, vector);
-    };
-
-    const Entry mine = place < length ? entry_at(place) : Entry::None();
-    int rank = 0;
-    int present = 0;
-    for (int i = 0; i < length; ++i) {
-      const Entry other = entry_at(i);
-      rank += other < mine ? 1 : 0;
-      present += other.is_none() ? 0 : 1;
-    }
-    if (!mine.is_none() && rank < task.k) task.Write<T>(vector.vector, rank, mine);
-    for (int64_t unused = present + place; unused < task.k; unused += threads) {
-      task.Write<T>(vector.vector, unused, Entry::None());
-    }
+    SelectInThread<T>(found.task, found.task.Vector(found.number));
   }
 }
 
@@ -170,13 +190,13 @@ void LaunchTeams(std::vector<CutTask>& tasks, cuda::Context& context) {
 }
 
 struct Tiers {
-  std::vector<CutTask> by_counting;
+  std::vector<CutTask> by_thread;
   std::vector<CutTask> by_warp;
   std::vector<CutTask> by_block;
   std::vector<CutTask> by_radix;
 
   std::vector<CutTask>& For(const CutTask& task) {
-    if (RanksByCounting(task)) return by_counting;
+    if (FitsThread(task)) return by_thread;
     if (task.kept <= WarpSelector<uint32_t>::kMaxK) return by_warp;
     return task.kept <= BlockSelector::kMaxK ? by_block : by_radix;
   }
@@ -184,11 +204,10 @@ struct Tiers {
 
 template <typename T>
 void LaunchOnChip(Tiers& tiers, cuda::Context& context) {
-  const WorkList<CutTask> elements(context.runner, tiers.by_counting, [](const CutTask& task) {
-    return task.vectors * ThreadsPerVector(task);
-  });
-  context.Start(RankByCounting<T>, BlocksFor(elements.items, kBlockThreads), kBlockThreads, 0,
-                elements);
+  const WorkList<CutTask> vectors(context.runner, tiers.by_thread,
+                                  [](const CutTask& task) { return task.vectors; });
+  context.Start(SelectInThreads<T>, BlocksFor(vectors.items, kBlockThreads), kBlockThreads, 0,
+                vectors);
   LaunchTeams<T, WarpSelector<RankKeyOf<T>>>(tiers.by_warp, context);
   LaunchTeams<T, BlockSelector>(tiers.by_block, context);
 
