@@ -165,12 +165,8 @@ class RunningServer final : public Server {
 
   absl::Status ServeMetrics() {
     if (options_.metrics_listen.empty()) return absl::OkStatus();
-    const absl::StatusOr<int> port = metrics_->Serve(options_.metrics_listen);
-    if (!port.ok()) {
-      return absl::UnavailableError(absl::StrCat("--metrics_listen=", options_.metrics_listen, ": ",
-                                                 port.status().message()));
-    }
-    metrics_address_ = WithPort(options_.metrics_listen, *port);
+    VR_ASSIGN_OR_RETURN(const int port, metrics_->Serve(options_.metrics_listen));
+    metrics_address_ = WithPort(options_.metrics_listen, port);
     return absl::OkStatus();
   }
 

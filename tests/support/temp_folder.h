@@ -25,8 +25,10 @@ class TempFolder {
   const std::string& path() const { return path_; }
   std::string PathOf(const std::string& name) const { return path_ + "/" + name; }
 
-  void Write(const std::string& name, const std::string& bytes) const {
+  // Returns the file's path.
+  std::string Write(const std::string& name, const std::string& bytes) const {
     std::ofstream(PathOf(name), std::ios::binary) << bytes;
+    return PathOf(name);
   }
 
   std::string Read(const std::string& name) const {

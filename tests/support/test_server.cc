@@ -16,7 +16,7 @@
 #include "server/engine/engine.h"
 #include "server/rpc/transport/grpc_settings.h"
 #include "server/server.h"
-#include "vecreduce/v1/tensor.grpc.pb.h"
+#include "tests/support/grpc_calls.h"
 
 namespace vecreduce::test {
 namespace {
@@ -29,10 +29,6 @@ std::string PathFor(const Message& request) {
   const bool tensors = request.GetDescriptor()->file() == v1::Tensor::descriptor()->file();
   return absl::StrCat("/vecreduce.v1.", tensors ? "Tensor" : "Reduction", "Service/",
                       absl::StripSuffix(type, "Request"));
-}
-
-absl::Status ToAbsl(const grpc::Status& status) {
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
 // Unary calls of any type, answered on the thread that waits for them.

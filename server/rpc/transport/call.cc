@@ -14,6 +14,10 @@ namespace {
 using batch::Clock;
 using metrics::Rejection;
 
+constexpr absl::string_view kTurnedAway = "vecreduce/turned-away";
+
+bool IsTurnedAway(const absl::Status& status) { return status.GetPayload(kTurnedAway).has_value(); }
+
 Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_point now) {
   const auto left = context.deadline() - std::chrono::system_clock::now();
   return left > std::chrono::years(10) ? Clock::time_point::max() : now + left;
@@ -39,8 +43,13 @@ absl::Status NotServing(Phase phase) {
                                     : "the server has lost its device and will exit; retry");
 }
 
+absl::Status TurnedAway(absl::Status status) {
+  if (absl::IsUnavailable(status)) status.SetPayload(kTurnedAway, {});
+  return status;
+}
+
 absl::Status Resize(batch::Ticket& ticket, int64_t bytes) {
-  if (bytes > ticket.bytes()) return ticket.Grow(bytes - ticket.bytes());
+  if (bytes > ticket.bytes()) return TurnedAway(ticket.Grow(bytes - ticket.bytes()));
   ticket.ShrinkTo(bytes);
   return absl::OkStatus();
 }
@@ -120,11 +129,11 @@ absl::Status Call::Accept() {
   if (const Phase phase = lane_.shared().phase; phase != Phase::kServing) {
     services().metrics.CountRejected(phase == Phase::kDraining ? Rejection::kDraining
                                                                : Rejection::kDeviceLost);
-    return NotServing(phase);
+    return TurnedAway(NotServing(phase));
   }
   caller_ = std::hash<std::string>()(context_.peer());
   auto ticket = services().admission.Admit(caller_, kCallBytes);
-  if (!ticket.ok()) return Counted(ticket.status());
+  if (!ticket.ok()) return Counted(TurnedAway(ticket.status()));
   ticket_ = *std::move(ticket);
   deadline_ = DeadlineOf(context_, started_);
   accepted_ = true;
@@ -143,7 +152,7 @@ absl::Status Call::Wanted() const {
 
 absl::Status Call::Counted(absl::Status status) const {
   metrics::Metrics& metrics = services().metrics;
-  if (absl::IsUnavailable(status)) metrics.CountRejected(Rejection::kQueueFull);
+  if (IsTurnedAway(status)) metrics.CountRejected(Rejection::kQueueFull);
   if (absl::IsResourceExhausted(status)) metrics.CountRejected(Rejection::kTooLarge);
   if (absl::IsUnauthenticated(status)) metrics.CountRejected(Rejection::kUnauthenticated);
   if (absl::IsPermissionDenied(status)) metrics.CountRejected(Rejection::kPermissionDenied);
@@ -198,7 +207,7 @@ void Call::HandleWrite(bool ok) {
 
 void Call::Finish(const absl::Status& status) {
   RecordEnd(status.code());
-  if (absl::IsUnavailable(status) && lane_.shared().phase == Phase::kServing) {
+  if (IsTurnedAway(status)) {
     context_.AddTrailingMetadata("grpc-retry-pushback-ms", PushbackMilliseconds());
   }
   stream_.Finish({static_cast<grpc::StatusCode>(status.code()), Presentable(status.message())},

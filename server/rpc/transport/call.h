@@ -175,7 +175,11 @@ class Call {
   batch::Clock::time_point write_due_ = kNever;
 };
 
-// Grows or shrinks `ticket` to `bytes`.
+// Marks an UNAVAILABLE as the refusal of a call that has had no effect. Only these get retry
+// pushback, from which clients know that even a write is safe to send again.
+absl::Status TurnedAway(absl::Status status);
+
+// Grows or shrinks `ticket` to `bytes`. A failure is TurnedAway.
 absl::Status Resize(batch::Ticket& ticket, int64_t bytes);
 
 }  // namespace vecreduce::rpc

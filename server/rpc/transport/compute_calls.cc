@@ -187,7 +187,7 @@ void StreamCall::Item::Begin(grpc::ByteBuffer& message) {
   auto ticket = stream_.services().admission.Admit(stream_.caller(), kCallBytes);
   if (!ticket.ok()) {
     bytes().Swap(&message);
-    return OnParsed(stream_.Counted(ticket.status()));
+    return OnParsed(stream_.Counted(TurnedAway(ticket.status())));
   }
   ticket_ = *std::move(ticket);
   Parse(message, v1::StreamRequest::default_instance());

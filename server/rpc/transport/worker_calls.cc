@@ -1,4 +1,5 @@
 // The calls that workers answer: TensorService's, and GetInfo.
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -73,8 +74,7 @@ class WorkerCall : public Call {
  private:
   // The claim never shrinks, so a transfer that has begun is not turned away half done.
   absl::Status Claim(int64_t bytes) {
-    const int64_t more = kCallBytes + bytes - ticket().bytes();
-    return more > 0 ? ticket().Grow(more) : absl::OkStatus();
+    return Resize(ticket(), std::max(ticket().bytes(), kCallBytes + bytes));
   }
 
   WorkerPool& pool_;

@@ -1,0 +1,194 @@
+#include <gtest/gtest.h>
+
+#include <map>
+#include <thread>
+
+#include "tests/support/grpc_calls.h"
+#include "tests/support/server_process.h"
+#include "tests/support/tensors.h"
+
+namespace vecreduce::test {
+namespace {
+
+using enum absl::StatusCode;
+
+// Closes the stream and returns its replies by id.
+std::map<uint64_t, v1::StreamResponse> Collect(TestStream& stream) {
+  stream.CloseSending();
+  std::map<uint64_t, v1::StreamResponse> replies;
+  absl::StatusOr<v1::StreamResponse> reply;
+  while ((reply = stream.Receive()).ok()) {
+    EXPECT_TRUE(replies.emplace(reply->id(), *reply).second) << "answered twice: " << reply->id();
+  }
+  EXPECT_TRUE(Fails(reply, kOutOfRange));
+  return replies;
+}
+
+// Stores the sums of the rows of `input`.
+v1::StreamRequest StoreSum(uint64_t id, const v1::Tensor& input, const std::string& name) {
+  v1::StreamRequest call;
+  call.set_id(id);
+  *call.mutable_reduce()->mutable_input() = input;
+  (*call.mutable_reduce()->mutable_output()->mutable_store())["values"] = name;
+  return call;
+}
+
+v1::StreamRequest Sum(uint64_t id, const v1::Tensor& input) {
+  v1::StreamRequest call = StoreSum(id, input, "");
+  call.mutable_reduce()->clear_output();
+  return call;
+}
+
+TEST(Stream, AnswersEachOperationAsItsUnaryCallDoes) {
+  TestServer& server = TestServer::Shared();
+  const v1::Tensor input = Random(DType::kFloat32, {6, 25}, 1);
+  std::vector<v1::StreamRequest> calls(5);
+  *calls[0].mutable_normalize()->mutable_input() = input;
+  *calls[1].mutable_reduce_by_key()->mutable_values() = input;
+  calls[1].mutable_reduce_by_key()->set_group_size(4);
+  *calls[2].mutable_arg_max()->mutable_input() = input;
+  *calls[3].mutable_similarity()->mutable_queries() = input;
+  *calls[4].mutable_reduce()->mutable_input() = input;
+  TestStream stream(server.channel());
+  for (size_t i = 0; i < calls.size(); ++i) {
+    calls[i].set_id(i);
+    ASSERT_TRUE(stream.Send(calls[i]));
+  }
+  auto replies = Collect(stream);
+
+  const auto expect_same = [&](const auto& request, const google::protobuf::Message& streamed) {
+    const auto unary = server.Call(request);
+    ASSERT_TRUE(IsOk(unary));
+    EXPECT_EQ(streamed.SerializeAsString(), unary->SerializeAsString()) << request.GetTypeName();
+  };
+  expect_same(calls[0].normalize(), replies[0].normalize());
+  expect_same(calls[1].reduce_by_key(), replies[1].reduce_by_key());
+  expect_same(calls[2].arg_max(), replies[2].arg_max());
+  expect_same(calls[3].similarity(), replies[3].similarity());
+  expect_same(calls[4].reduce(), replies[4].reduce());
+}
+
+TEST(Stream, AnswersThousandsOfCallsOnceEachLarge) {
+  constexpr uint64_t kCalls = 3000;
+  const auto rows_of = [](uint64_t id) { return id % 500 == 0 ? 100'000 : 1 + id % 7; };
+  TestStream stream(TestServer::Shared().channel());
+  const std::jthread sender([&] {
+    for (uint64_t id = 0; id < kCalls; ++id) stream.Send(id, ThreeFour(rows_of(id)));
+  });
+  std::vector<bool> answered(kCalls);
+  for (uint64_t i = 0; i < kCalls; ++i) {
+    const auto reply = stream.Receive();
+    ASSERT_TRUE(IsOk(ErrorIn(reply)));
+    ASSERT_TRUE(IsOk(CheckThreeFour(reply->normalize(), rows_of(reply->id()))));
+    ASSERT_FALSE(answered.at(reply->id()));
+    answered[reply->id()] = true;
+  }
+}
+
+TEST(Stream, CallsShareALaunchAndAnErrorOvertakesThem) {
+  TestServer server;
+  TestStream stream(server.channel());
+  server.PauseBatching();
+  for (uint64_t id = 0; id < 64; ++id) stream.Send(id, ThreeFour(1 + id));
+  stream.Send(99, v1::NormalizeRequest());
+  const auto first = stream.Receive();
+  ASSERT_TRUE(Fails(ErrorIn(first), kInvalidArgument, {"input"}));
+  EXPECT_EQ(first->id(), 99);
+  server.ResumeBatching();
+  EXPECT_EQ(Collect(stream).size(), 64);
+  EXPECT_EQ(server.Metric("vecreduce_kernel_launches_total", "Normalize"), 1);
+}
+
+TEST(Stream, BadCallsLeaveItOpen) {
+  std::vector<v1::StreamRequest> calls(5, Sum(0, Floats({1, 2})));
+  calls[0].clear_call();
+  calls[1].set_max_reply_bytes(-1);
+  calls[2].GetReflection()->MutableUnknownFields(&calls[2])->AddVarint(14, 1);
+  *calls[3].mutable_reduce()->mutable_input() = Named("missing");
+  TestStream stream(TestServer::Shared().channel());
+  for (size_t i = 0; i < calls.size(); ++i) {
+    calls[i].set_id(i);
+    stream.Send(calls[i]);
+  }
+  auto replies = Collect(stream);
+  EXPECT_TRUE(Fails(ErrorIn(replies[0]), kInvalidArgument, {"call", "normalize"}));
+  EXPECT_TRUE(Fails(ErrorIn(replies[1]), kInvalidArgument, {"max_reply_bytes", "-1"}));
+  EXPECT_TRUE(Fails(ErrorIn(replies[2]), kUnimplemented, {"14"}));
+  EXPECT_TRUE(Fails(ErrorIn(replies[3]), kNotFound, {"missing"}));
+  EXPECT_TRUE(Near(replies[4].reduce().values(), {3}));
+}
+
+TEST(Stream, RepliesStayWithinMaxReplyBytesLarge) {
+  constexpr int64_t kRows = 400'000;  // 4.8 MB of reply
+  TestStream stream(TestServer::Shared().channel());
+  const auto call = [&](int64_t rows, int64_t max_reply_bytes) {
+    v1::StreamRequest request;
+    *request.mutable_normalize() = ThreeFour(rows);
+    request.set_max_reply_bytes(max_reply_bytes);
+    stream.Send(request);
+    return stream.Receive();
+  };
+  EXPECT_TRUE(Fails(ErrorIn(call(kRows, 0)), kResourceExhausted, {"max_reply_bytes"}));
+  EXPECT_TRUE(IsOk(ErrorIn(call(kRows, 5'000'000))));
+
+  const auto size = static_cast<int64_t>(call(1000, 0)->ByteSizeLong());
+  EXPECT_TRUE(Fails(ErrorIn(call(1000, size - 1)), kResourceExhausted, {"max_reply_bytes"}));
+}
+
+TEST(Stream, ACallSeesWhatEarlierOnesStored) {
+  TestServer server;
+  TestStream stream(server.channel());
+  server.PauseBatching();
+  for (uint64_t i = 0; i < 20; ++i) {
+    stream.Send(StoreSum(2 * i, Floats({100, static_cast<float>(i)}), "x"));
+    stream.Send(Sum(2 * i + 1, Named("x")));
+  }
+  server.AwaitQueued(1);
+  server.ResumeBatching();
+  auto replies = Collect(stream);
+  for (int i = 0; i < 20; ++i) EXPECT_TRUE(Near(replies[2 * i + 1].reduce().values(), {100. + i}));
+}
+
+TEST(Stream, CallsThatStoreOtherNamesDoNotWait) {
+  TestServer server;
+  TestStream stream(server.channel());
+  server.PauseBatching();
+  for (uint64_t id = 0; id < 8; ++id) {
+    stream.Send(StoreSum(id, Floats({1, 2}), "x" + std::to_string(id)));
+  }
+  server.AwaitQueued(8);
+  server.ResumeBatching();
+  EXPECT_EQ(Collect(stream).size(), 8);
+}
+
+TEST(Stream, AFastSenderIsSlowedDownRatherThanRefused) {
+  constexpr uint64_t kCalls = 400;
+  ServerOptions options = TestServer::DefaultOptions();
+  options.limits.max_queue_bytes = 2 << 20;  // less than a tenth of what the calls need
+  TestServer server(options);
+  TestStream stream(server.channel());
+  server.PauseBatching();
+  const std::jthread sender([&] {
+    for (uint64_t id = 0; id < kCalls; ++id) stream.Send(id, ThreeFour(2000));
+  });
+  server.AwaitQueued(2);
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  EXPECT_LT(server.Metric("vecreduce_queue_bytes"), options.limits.max_queue_bytes / 4);
+  server.ResumeBatching();
+  for (uint64_t i = 0; i < kCalls; ++i) ASSERT_TRUE(IsOk(ErrorIn(stream.Receive())));
+}
+
+TEST(Stream, CancellingItDropsItsWaitingCalls) {
+  TestServer server;
+  TestStream stream(server.channel());
+  server.PauseBatching();
+  for (uint64_t id = 0; id < 10; ++id) stream.Send(id, ThreeFour());
+  server.AwaitQueued(10);
+  stream.Cancel();
+  EXPECT_TRUE(Fails(stream.Receive(), kCancelled));
+  EXPECT_TRUE(Eventually([&] { return server.Metric("vecreduce_queue_bytes") == 0; }));
+  EXPECT_EQ(server.Metric("vecreduce_kernel_launches_total"), 0);
+}
+
+}  // namespace
+}  // namespace vecreduce::test
