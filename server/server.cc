@@ -20,6 +20,9 @@
 namespace vecreduce {
 namespace {
 
+// For the last replies to leave the sockets' buffers before connections are closed.
+constexpr auto kLinger = std::chrono::milliseconds(250);
+
 // A card's memory goes to resident tensors and to calls, with a little left for the driver. Calls
 // also take host memory, and on the CPU so does everything.
 Limits WithDefaults(Limits limits, const device::Device& device) {
@@ -70,7 +73,7 @@ class RunningServer final : public Server {
       : options_(std::move(options)), hooks_(std::move(hooks)) {}
 
   ~RunningServer() override {
-    Shutdown();
+    Stop(/*delay=*/{}, /*linger=*/{});
     if (metrics_) metrics_->StopServing();
   }
 
@@ -88,25 +91,10 @@ class RunningServer final : public Server {
     VR_RETURN_IF_ERROR(OpenFrontend(std::move(tokens)));
     VR_RETURN_IF_ERROR(ServeMetrics());
     WarnIfExposed(options_);
-    started_ = true;
     return absl::OkStatus();
   }
 
-  void Shutdown() override {
-    const std::lock_guard one_at_a_time(shutdown_mutex_);
-    if (!frontend_) return;
-    frontend_->ReportNotServing();
-    if (started_) std::this_thread::sleep_for(options_.shutdown_delay);
-    const auto deadline = batch::Clock::now() + options_.shutdown_grace;
-    frontend_->RefuseCalls(/*device_lost=*/false);
-    engine_->Drain(deadline);
-    if (const int64_t left = frontend_->AwaitCalls(deadline); left > 0) {
-      spdlog::warn("cancelling {} calls that did not end within --shutdown_grace", left);
-    }
-    std::unique_ptr<rpc::Frontend> frontend;  // destroyed outside the lock
-    const std::lock_guard lock(frontend_mutex_);
-    frontend.swap(frontend_);
-  }
+  void Shutdown() override { Stop(options_.shutdown_delay, kLinger); }
 
   const std::string& address() const override { return address_; }
   const std::string& metrics_address() const override { return metrics_address_; }
@@ -170,6 +158,23 @@ class RunningServer final : public Server {
     return absl::OkStatus();
   }
 
+  void Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linger) {
+    const std::lock_guard one_at_a_time(shutdown_mutex_);
+    if (!frontend_) return;
+    frontend_->ReportNotServing();
+    std::this_thread::sleep_for(delay);
+    const auto deadline = batch::Clock::now() + options_.shutdown_grace;
+    frontend_->RefuseCalls(/*device_lost=*/false);
+    engine_->Drain(deadline);
+    if (const int64_t left = frontend_->AwaitCalls(deadline); left > 0) {
+      spdlog::warn("cancelling {} calls that did not end within --shutdown_grace", left);
+    }
+    std::this_thread::sleep_for(linger);
+    std::unique_ptr<rpc::Frontend> frontend;  // destroyed outside the lock
+    const std::lock_guard lock(frontend_mutex_);
+    frontend.swap(frontend_);
+  }
+
   void OnDeviceLost(const std::string& why) {
     {
       const std::lock_guard lock(frontend_mutex_);
@@ -183,11 +188,10 @@ class RunningServer final : public Server {
   std::string address_;
   std::string metrics_address_;
   std::string health_address_;
-  bool started_ = false;
 
   std::mutex shutdown_mutex_;
   std::mutex frontend_mutex_;  // held to change frontend_, and by the engine's thread to use it
-  std::unique_ptr<rpc::Frontend> frontend_;  // Shutdown destroys it before all of the below
+  std::unique_ptr<rpc::Frontend> frontend_;  // Stop destroys it before all of the below
 
   std::unique_ptr<device::Device> device_;
   std::unique_ptr<store::Store> store_;

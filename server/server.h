@@ -34,7 +34,7 @@ class Server {
   // the flag at fault.
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
                                                        Hooks hooks = {});
-  // Calls Shutdown.
+  // Like Shutdown, but gives callers no time to notice or to read their last replies.
   virtual ~Server() = default;
 
   // Reports not serving, refuses new calls and finishes the accepted ones. Those still running

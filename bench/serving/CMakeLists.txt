@@ -7,3 +7,6 @@ add_custom_command(
           vecreduce/v1/reduction.proto
   DEPENDS ${protos}/vecreduce/v1/reduction.proto ${protos}/vecreduce/v1/tensor.proto)
 add_custom_target(vecreduce_protoset ALL DEPENDS ${protoset})
+
+add_executable(null_server null_server.cc)
+target_link_libraries(null_server PRIVATE vecreduce_server absl::flags absl::flags_parse)

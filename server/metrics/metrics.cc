@@ -11,6 +11,7 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -216,7 +217,15 @@ absl::StatusOr<int> Metrics::Serve(const std::string& address) {
   return state_->exposer->GetListeningPorts().front();
 }
 
-void Metrics::StopServing() { state_->exposer.reset(); }
+void Metrics::StopServing() {
+  if (!state_->exposer) return;
+  {
+    const std::lock_guard lock(state_->scrape_mutex);
+    state_->refreshers.clear();
+  }
+  // The HTTP server takes up to two seconds to notice, which no shutdown should wait for.
+  std::thread([exposer = std::move(state_->exposer)] {}).detach();
+}
 
 std::string Metrics::Text() const {
   return prometheus::TextSerializer().Serialize(state_->Collect());

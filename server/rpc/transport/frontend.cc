@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "grpc/grpc.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
@@ -104,6 +105,13 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder
   return server;
 }
 
+// A call that reaches a server during gRPC's own shutdown is answered CANCELLED, which no client
+// retries. So connections are closed first, and such a call gets UNAVAILABLE.
+void Close(grpc::Server& server) {
+  grpc_server_cancel_all_calls(server.c_server());
+  server.Shutdown(std::chrono::system_clock::now());
+}
+
 class GrpcFrontend final : public Frontend {
  public:
   GrpcFrontend(Services services, int threads)
@@ -112,9 +120,8 @@ class GrpcFrontend final : public Frontend {
                 WorkerPool("rpc-storage", 8)} {}
 
   ~GrpcFrontend() override {
-    // A moment for the last replies to arrive and for clients to hang up.
-    if (server_) server_->Shutdown(std::chrono::system_clock::now() + 500ms);
-    if (health_server_) health_server_->Shutdown(std::chrono::system_clock::now());
+    if (server_) Close(*server_);
+    if (health_server_) Close(*health_server_);
     while (shared_.call_objects > 0) std::this_thread::sleep_for(1ms);
   }
 
