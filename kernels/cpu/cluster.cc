@@ -88,7 +88,8 @@ class Soloist {
     const int32_t bounds[] = {0, forest_.count};
     double distance = 0;
     double nearest = 0;
-    loops_[cpu::Op::kMin].fold_rows({forest_.row(slot), bounds, 1}, &distance, &nearest);
+    loops_[cpu::Op::kMin].fold_rows({forest_.row(slot), bounds, 1, forest_.count}, &distance,
+                                    &nearest);
     forest_.readings[slot] = {time, static_cast<int32_t>(nearest), static_cast<T>(distance)};
   }
 

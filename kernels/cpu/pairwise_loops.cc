@@ -129,7 +129,9 @@ template <Term kTerm, typename T>
 void Sum(Slices<T> queries, Slices<T> rows, int length, T* sums) {
   constexpr int kMost = TileQueries(kTerm);
   constexpr int kFewer = std::min(kMost, 2);
-  const int bytes = rows.upcoming ? length * static_cast<int>(sizeof(T)) : 0;
+  // With a single step, the processor's own prefetching does better.
+  const int bytes =
+      rows.upcoming && queries.count > kMost ? length * static_cast<int>(sizeof(T)) : 0;
   const int share = bytes / queries.count + 1;
   for (int r = 0; r < rows.count; r += kTileRows) {
     const T* const* tile = rows.vectors + r;

@@ -85,9 +85,7 @@ Slices<T> Panel<T>::Slice(int64_t begin) {
     copied = true;
   }
   std::fill(slices_ + count_, slices_ + padded_count(), slices_[count_ - 1]);
-  const auto row_bytes = static_cast<int64_t>(width_ * sizeof(T));
-  const bool consecutive = count_ > 1 && sources_[1].data == sources_[0].data + row_bytes;
-  upcoming_ = consecutive && !copied ? kTileRows * row_bytes : 0;
+  upcoming_ = count_ > kTileRows && !copied ? sources_[kTileRows].data - sources_[0].data : 0;
   presented_ = begin;
   return {slices_, padded_count(), upcoming_};
 }

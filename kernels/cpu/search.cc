@@ -133,10 +133,14 @@ void ScanColumns(const Group& group, Interval columns, std::deque<Closest<T>>& c
   for (const SearchQuery& query : group.queries) scorer.queries().Add(query.vector, query.dtype);
   scorer.QueriesAdded();
   int64_t rows[kPanelVectors];
-  for (int64_t column = columns.begin; column < columns.end;) {
+  // A tile takes its rows from far apart: a core reads a few long streams faster than one.
+  const int64_t stream = CeilDiv(columns.size(), cpu::kTileRows);
+  for (int64_t i = 0, end = stream * cpu::kTileRows; i < end;) {
     cpu::Panel<T>& panel = scorer.rows();
     panel.Clear();
-    for (; column < columns.end && panel.count() < kPanelVectors; ++column) {
+    for (; i < end && panel.count() < kPanelVectors; ++i) {
+      const int64_t column = columns.begin + i % cpu::kTileRows * stream + i / cpu::kTileRows;
+      if (column >= columns.end) continue;
       const int64_t row = scan.listed ? group.queries[0].candidates[column] : column;
       // A row that only one query would see, and may not, is not even read.
       if (row < 0 || (group.queries.size() == 1 && !group.queries[0].Allows(row))) continue;

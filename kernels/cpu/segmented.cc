@@ -130,8 +130,9 @@ class TileWorker {
     for (int64_t segment = tile_.segment; segment < end;) {
       const int64_t first_row = StartOf(task_, segment);
       const int segments = FillBounds(segment, task_.inner == 1 ? end - segment : 1);
-      const Block block{first_row, tile_.first_column, bounds_[segments], segments * tile_.width,
-                        bounds_};
+      const Block block{first_row,         tile_.first_column,
+                        bounds_[segments], segments * tile_.width,
+                        bounds_,           longest_};
       folder_.Summarize(block);
       folder_.Finish(block.vectors, segment * task_.inner + tile_.first_column);
       if (task_.normalized) folder_.Normalize(block);
@@ -155,6 +156,9 @@ class TileWorker {
       for (int s = 0; s < count; ++s) bounds_[s] = s * length;
     }
     bounds_[count] = static_cast<int32_t>(StartOf(task_, segment + count) - first_row);
+    int longest = 0;
+    for (int s = 0; s < count; ++s) longest = std::max(longest, bounds_[s + 1] - bounds_[s]);
+    longest_ = longest;
     return count;
   }
 
@@ -179,8 +183,12 @@ class TileWorker {
     const int64_t begin = piece * kPieceTerms;
     bounds_[0] = 0;
     bounds_[1] = static_cast<int32_t>(std::min<int64_t>(kPieceTerms, tile_.rows() - begin));
-    return {StartOf(task_, tile_.segment) + begin, tile_.first_column, bounds_[1], tile_.width,
-            bounds_};
+    return {StartOf(task_, tile_.segment) + begin,
+            tile_.first_column,
+            bounds_[1],
+            tile_.width,
+            bounds_,
+            longest_};
   }
 
   std::span<Partial<Wide<T>>> PiecesOf(int vector) const {
@@ -192,6 +200,7 @@ class TileWorker {
   const SegmentedTask& task_;
   Partial<Wide<T>>* partials_;
   BlockFolder<T> folder_;
+  int longest_ = kPieceTerms;
   int32_t bounds_[kBlockVectors + 1];
 };
 

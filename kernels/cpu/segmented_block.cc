@@ -90,11 +90,12 @@ template <typename T>
 Rows<T> BlockReader<T>::ReadRows(const Block& block, Op op, Quantity quantity,
                                  const T* parameters) {
   if (IsPlain(quantity) && block.first_row + block.rows + kLanes <= task_.rows) {
-    return {static_cast<const T*>(task_.input) + block.first_row, block.bounds, block.vectors};
+    return {static_cast<const T*>(task_.input) + block.first_row, block.bounds, block.vectors,
+            block.longest};
   }
   Stage({block, 0, block.rows, 1}, op, quantity, parameters);
   std::fill_n(terms_ + block.rows, kLanes, T{0});
-  return {terms_, block.bounds, block.vectors};
+  return {terms_, block.bounds, block.vectors, block.longest};
 }
 
 template <typename T>

@@ -19,6 +19,7 @@ struct Block {
   int rows;
   int vectors;
   const int32_t* bounds;  // with inner == 1: [vectors + 1], in rows from `first_row`
+  int longest;            // with inner == 1: no vector has more rows here
 };
 
 // What to fold of each element x, with weight w and its vector's parameter p. An element that

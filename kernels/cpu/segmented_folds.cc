@@ -21,9 +21,11 @@ struct Rescaling {
   static constexpr double kDownUnsquared = 0x1p-48;
   static constexpr double kHuge = kSingle ? 0x1p90 : 0x1p980;
 
-  static double For(Op op, double total) {
-    if (total > kHuge) return op == Op::kSumSquares ? kDown : kDownUnsquared;
-    return op == Op::kSumSquares && total < kTiny ? kUp : 1;
+  static T For(Op op, T total) {
+    const T down = op == Op::kSumSquares ? kDown : kDownUnsquared;
+    const T up = op == Op::kSumSquares ? kUp : 1;
+    const T unless_huge = total < T{kTiny} ? up : 1;
+    return op != Op::kMaxAbs && total > T{kHuge} ? down : unless_huge;
   }
 };
 
@@ -90,6 +92,14 @@ double VarianceOf(double squares, double residual, double weight, int ddof) {
   return std::abs(spread) < 0x1p-46 * squares ? 0 : spread / (weight - ddof);
 }
 
+// With no early exit, so that it is a vector loop.
+template <typename T>
+bool AllOnes(const T* values, int count) {
+  int others = 0;
+  for (int i = 0; i < count; ++i) others += values[i] != 1 ? 1 : 0;
+  return others == 0;
+}
+
 // The norm of the scaled terms.
 template <typename T>
 T ScaledNorm(Op op, double total) {
@@ -139,12 +149,11 @@ template <typename T>
 void BlockFolder<T>::SummarizeNorm(const Block& block) {
   if constexpr (std::is_floating_point_v<T>) {
     reader_.Fold(block, op_, Quantity::kTerm, nullptr, value_);
-    std::fill_n(extra_, block.vectors, 1.0);
-    if (op_ == Op::kMaxAbs) return;
-    for (int v = 0; v < block.vectors; ++v) extra_[v] = Rescaling<T>::For(op_, value_[v]);
-    if (std::all_of(extra_, extra_ + block.vectors, [](double s) { return s == 1; })) return;
     T scales[kBlockVectors];
-    std::copy_n(extra_, block.vectors, scales);
+    for (int v = 0; v < block.vectors; ++v) {
+      extra_[v] = scales[v] = Rescaling<T>::For(op_, static_cast<T>(value_[v]));
+    }
+    if (AllOnes(scales, block.vectors)) return;
     reader_.Fold(block, op_, Quantity::kScaledTerm, scales, value_);
   }
 }
@@ -247,17 +256,19 @@ void BlockFolder<T>::Normalize(const Block& block) {
     T divisors[kBlockVectors];
     for (int v = 0; v < block.vectors; ++v) {
       const T norm = ScaledNorm<T>(op_, value_[v]);
+      const T divisor = norm == 0 ? 1 : norm;
+      divisors[v] = IsNan(norm) ? static_cast<T>(kNan) : divisor;
       scales[v] = static_cast<T>(extra_[v]);
-      divisors[v] = IsNan(norm) ? static_cast<T>(kNan) : norm;
-      if (norm == 0) divisors[v] = scales[v] = 1;
+    }
+    if (AllOnes(scales, block.vectors)) return reader_.Divide(block, nullptr, divisors);
+    for (int v = 0; v < block.vectors; ++v) {
       // Scaling a small term down could lose its bits, so only a norm out of range keeps a scale.
-      if (scales[v] != 1 && std::isnormal(norm / scales[v])) {
-        divisors[v] = norm / scales[v];
+      if (std::isnormal(divisors[v] / scales[v])) {
+        divisors[v] /= scales[v];
         scales[v] = 1;
       }
     }
-    const bool scaled = std::any_of(scales, scales + block.vectors, [](T s) { return s != 1; });
-    reader_.Divide(block, scaled ? scales : nullptr, divisors);
+    reader_.Divide(block, AllOnes(scales, block.vectors) ? nullptr : scales, divisors);
   }
 }
 

@@ -15,12 +15,18 @@ namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
 namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr int kCacheLineBytes = 64;
-constexpr int kPrefetchBytes = 2048;  // ahead of a walk along rows
-constexpr int kPrefetchRows = 4;      // ahead of a walk down columns
+// Vectors this short skip the lanes that would hold the identity.
+constexpr int kFewLanes = 4;
+constexpr int kLeavesInTwoStreams = 16;
+constexpr int kPrefetchRows = 4;  // ahead of a walk down columns
 
+// For each position in a leaf, how far it is from the end.
 template <typename T>
-constexpr T kLaneNumbers[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr auto kCountdown = [] {
+  std::array<T, kLeafTerms> countdown{};
+  for (int i = 0; i < kLeafTerms; ++i) countdown[i] = kLeafTerms - i;
+  return countdown;
+}();
 
 // Keeps `total` unless `x` is strictly beyond it, so that a NaN in `total` stays.
 template <Op kOp, typename V>
@@ -59,31 +65,37 @@ HWY_INLINE hn::TFromD<D> MergeLanes([[maybe_unused]] D d, V lanes) {
   return hn::GetLane(lanes);
 }
 
-template <Op kOp, typename T>
-HWY_INLINE T FoldLeaf(const T* terms, int count) {
-  const hn::CappedTag<T, kLanes> d;
+// The first kLanes elements from kMasks + kLanes - n have all bits set in their first n.
+template <typename T>
+constexpr hwy::MakeSigned<T> kMasks[2 * kLanes] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                                   -1, -1, -1, -1, -1, -1, -1, -1};
+
+// With kUsed below kLanes, `count` must be at most kUsed.
+template <Op kOp, int kUsed, typename T>
+HWY_INLINE T FoldLeaf(const T* terms, int64_t count) {
+  const hn::CappedTag<T, kUsed> d;
   constexpr int kStep = hn::MaxLanes(d);
-  constexpr int kRegisters = kLanes / kStep;
+  constexpr int kRegisters = kUsed / kStep;
   const auto identity = hn::Set(d, IdentityOf<T>(kOp));
   hn::Vec<decltype(d)> lanes[kRegisters];
 #pragma GCC unroll 16
   for (int r = 0; r < kRegisters; ++r) lanes[r] = identity;
 
-  for (; count >= kLanes; count -= kLanes, terms += kLanes) {
+#pragma GCC unroll 2
+  for (; kUsed == kLanes && count >= kLanes; count -= kLanes, terms += kLanes) {
 #pragma GCC unroll 16
     for (int r = 0; r < kRegisters; ++r) {
-      if (r * kStep * sizeof(T) % kCacheLineBytes == 0) {
-        __builtin_prefetch(terms + r * kStep + kPrefetchBytes / sizeof(T));
-      }
       lanes[r] = Step<kOp>(d, lanes[r], hn::LoadU(d, terms + r * kStep));
     }
   }
-  if (count > 0) {
-    const auto end = hn::Set(d, static_cast<T>(count));
+  if (kUsed < kLanes || count > 0) {
+    const hn::RebindToSigned<decltype(d)> integers;
 #pragma GCC unroll 16
     for (int r = 0; r < kRegisters; ++r) {
-      const auto inside = hn::Lt(hn::LoadU(d, kLaneNumbers<T> + r * kStep), end);
-      const auto x = hn::IfThenElse(inside, hn::LoadU(d, terms + r * kStep), identity);
+      const auto inside =
+          hn::BitCast(d, hn::LoadU(integers, kMasks<T> + kLanes - count + r * kStep));
+      const auto x =
+          hn::Or(hn::And(inside, hn::LoadU(d, terms + r * kStep)), hn::AndNot(inside, identity));
       lanes[r] = Step<kOp>(d, lanes[r], x);
     }
   }
@@ -95,44 +107,85 @@ HWY_INLINE T FoldLeaf(const T* terms, int count) {
   return MergeLanes<MergeOf(kOp)>(d, lanes[0]);
 }
 
-// The first term that is NaN or equals `value`. There must be one.
-template <typename T>
-HWY_INLINE int Find(const T* terms, T value) {
-  const hn::CappedTag<T, kLanes> d;
-  for (int i = 0;; i += hn::MaxLanes(d)) {
-    const auto x = hn::LoadU(d, terms + i);
-    const auto lane = hn::FindFirstTrue(d, hn::Or(hn::Eq(x, hn::Set(d, value)), hn::IsNaN(x)));
-    if (lane >= 0) return i + static_cast<int>(lane);
+// The first of `count` terms that equals `value`. It looks at them all, since a branch that depends
+// on the data would stall the reading of the next vector.
+template <int kUsed, typename T>
+HWY_INLINE T Find(const T* terms, int count, T value) {
+  if (HWY_UNLIKELY(count == 0)) return -1;
+  if (HWY_UNLIKELY(IsNan(value))) return std::find_if(terms, terms + count, IsNan<T>) - terms;
+  const hn::CappedTag<T, kUsed> d;
+  auto first = hn::Zero(d);
+#pragma GCC unroll 4
+  for (int i = 0; i < (kUsed < kLanes ? kUsed : count); i += hn::MaxLanes(d)) {
+    const auto equal = hn::Eq(hn::LoadU(d, terms + i), hn::Set(d, value));
+    first = hn::Max(first, hn::And(hn::VecFromMask(d, equal), hn::LoadU(d, &kCountdown<T>[i])));
+  }
+  return kLeafTerms - hn::GetLane(hn::MaxOfLanes(d, first));
+}
+
+// Number `i` of an order that takes turns between the two halves of `count` things. One core reads
+// two streams from memory faster than one.
+HWY_INLINE int TakingTurns(int i, int count) { return i / 2 + i % 2 * ((count + 1) / 2); }
+
+template <Op kOp>
+constexpr bool kHasPosition = kOp == Op::kMin || kOp == Op::kMax;
+
+template <Op kOp, int kUsed, typename T>
+HWY_INLINE void FoldSingleLeaves(Rows<T> rows, double* results, double* positions) {
+  for (int i = 0; i < rows.count; ++i) {
+    const int v = kUsed < kLanes ? i : TakingTurns(i, rows.count);
+    const T* terms = rows.terms + rows.bounds[v];
+    const int length = rows.bounds[v + 1] - rows.bounds[v];
+    const T total = FoldLeaf<kOp, kUsed>(terms, length);
+    results[v] = total;
+    if (kHasPosition<kOp> && positions) positions[v] = Find<kUsed>(terms, length, total);
+  }
+}
+
+template <Op kOp, typename T>
+HWY_INLINE void FoldVector(const T* terms, int length, double* result, double* position) {
+  const auto leaf_length = [&](int begin) { return std::min(length - begin, kLeafTerms); };
+  auto total = IdentityOf<double>(kOp);
+  int best = 0;
+  for (int piece = 0; piece < length; piece += kPieceTerms) {
+    const int count = (std::min(length - piece, kPieceTerms) + kLeafTerms - 1) / kLeafTerms;
+    T leaves[kPieceTerms / kLeafTerms];
+    for (int i = 0; i < count; ++i) {
+      const int leaf = count < kLeavesInTwoStreams ? i : TakingTurns(i, count);
+      const int begin = piece + leaf * kLeafTerms;
+      leaves[leaf] = FoldLeaf<kOp, kLanes>(terms + begin, leaf_length(begin));
+    }
+    for (int leaf = 0; leaf < count; ++leaf) {
+      // Arithmetic in place of a branch that could not be predicted.
+      best += (piece + leaf * kLeafTerms - best) * Beats<double>(kOp, leaves[leaf], total);
+      total = Merge<double>(kOp, total, leaves[leaf]);
+    }
+  }
+  *result = total;
+  if (kHasPosition<kOp> && position) {
+    *position = best + static_cast<double>(
+                           Find<kLanes>(terms + best, leaf_length(best), static_cast<T>(total)));
   }
 }
 
 template <Op kOp, typename T>
 void FoldRows(Rows<T> rows, double* results, double* positions) {
-  for (int v = 0; v < rows.count; ++v) {
-    const T* terms = rows.terms + rows.bounds[v];
-    const int length = rows.bounds[v + 1] - rows.bounds[v];
-    double total = FoldLeaf<kOp>(terms, std::min(length, kLeafTerms));
-    [[maybe_unused]] int best_leaf = 0;
-    for (int begin = kLeafTerms; begin < length; begin += kLeafTerms) {
-      const double leaf = FoldLeaf<kOp>(terms + begin, std::min(length - begin, kLeafTerms));
-      if (Beats(kOp, leaf, total)) best_leaf = begin;
-      total = Merge(kOp, total, leaf);
-    }
-    results[v] = total;
-    if constexpr (kOp == Op::kMin || kOp == Op::kMax) {
-      if (positions == nullptr) continue;
-      positions[v] = length == 0 ? -1 : best_leaf + Find(terms + best_leaf, static_cast<T>(total));
-    }
+  if (rows.longest <= kFewLanes) return FoldSingleLeaves<kOp, kFewLanes>(rows, results, positions);
+  if (rows.longest <= kLeafTerms) return FoldSingleLeaves<kOp, kLanes>(rows, results, positions);
+  for (int i = 0; i < rows.count; ++i) {
+    const int v = TakingTurns(i, rows.count);
+    FoldVector<kOp>(rows.terms + rows.bounds[v], rows.bounds[v + 1] - rows.bounds[v], results + v,
+                    positions ? positions + v : nullptr);
   }
 }
 
 template <Op kOp, typename T>
-HWY_INLINE void FoldInto(const T* terms, int count, const T* upcoming, T* totals) {
+HWY_INLINE void FoldInto(const T* terms, int count, int64_t ahead, T* totals) {
   const hn::ScalableTag<T> d;
   const hn::CappedTag<T, 1> one;
   int i = 0;
   for (constexpr int kStep = hn::MaxLanes(d); i + kStep <= count; i += kStep) {
-    __builtin_prefetch(upcoming + i);
+    if (ahead != 0) __builtin_prefetch(terms + ahead + i);
     hn::StoreU(Step<kOp>(d, hn::LoadU(d, totals + i), hn::LoadU(d, terms + i)), d, totals + i);
   }
   for (; i < count; ++i) {
@@ -145,18 +198,18 @@ template <Op kOp, typename T>
 void FoldColumns(Columns<T> columns, T* lanes) {
   // Rows with no gap between them lie as the lanes do, which fills registers at any width.
   const int together = columns.stride == columns.width ? kLanes : 1;
-  const int64_t ahead = together > 1 ? kPrefetchBytes / sizeof(T) : kPrefetchRows * columns.stride;
   for (int row = 0; row < columns.rows; row += together) {
     const T* terms = columns.terms + row * columns.stride;
-    FoldInto<kOp>(terms, std::min(together, columns.rows - row) * columns.width, terms + ahead,
+    FoldInto<kOp>(terms, std::min(together, columns.rows - row) * columns.width,
+                  together > 1 ? 0 : kPrefetchRows * columns.stride,
                   lanes + row % kLanes * columns.width);
   }
 }
 
 // Multiplying by a reciprocal would be off by a rounding, even for x / x.
-template <typename T>
-void DivideRows(Rows<T> rows, const T* divisors, T* out) {
-  const hn::CappedTag<T, kLanes> d;
+template <int kUsed, typename T>
+HWY_INLINE void DivideRowsInLanes(Rows<T> rows, const T* divisors, T* out) {
+  const hn::CappedTag<T, kUsed> d;
   constexpr int kStep = hn::MaxLanes(d);
   const int last = rows.bounds[rows.count];
   for (int v = 0; v < rows.count; ++v) {
@@ -169,6 +222,12 @@ void DivideRows(Rows<T> rows, const T* divisors, T* out) {
     }
     for (; i < end; ++i) out[i] = rows.terms[i] / divisors[v];
   }
+}
+
+template <typename T>
+void DivideRows(Rows<T> rows, const T* divisors, T* out) {
+  if (rows.longest <= kFewLanes) return DivideRowsInLanes<kFewLanes>(rows, divisors, out);
+  DivideRowsInLanes<kLanes>(rows, divisors, out);
 }
 
 template <typename T, int... kOp>

@@ -2,6 +2,7 @@
 // they combine a vector's terms.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -47,8 +48,8 @@ constexpr bool IsNan(T value) {
 // Whether `later` takes the place of `earlier` as the minimum or maximum.
 template <typename T>
 constexpr bool Beats(Op op, T later, T earlier) {
-  if (IsNan(earlier)) return false;
-  return IsNan(later) || (op == Op::kMin ? later < earlier : later > earlier);
+  const bool no_better = op == Op::kMin ? later >= earlier : later <= earlier;
+  return !no_better & !IsNan(earlier);  // without a branch
 }
 
 // Joins two partial results of `op`. Integers wrap.
@@ -59,7 +60,8 @@ constexpr T Merge(Op op, T earlier, T later) {
   const auto b = static_cast<Wrapping>(later);
   if (MergeOf(op) == Op::kSum) return static_cast<T>(a + b);
   if (op == Op::kProduct) return static_cast<T>(a * b);
-  return Beats(op, later, earlier) ? later : earlier;
+  if (IsNan(later)) return later;
+  return op == Op::kMin ? std::min(earlier, later) : std::max(earlier, later);
 }
 
 // Vectors that lie end to end: vector v is terms[bounds[v]] up to terms[bounds[v + 1]]. The kLanes
@@ -69,6 +71,7 @@ struct Rows {
   const T* terms;
   const int32_t* bounds;
   int count;
+  int longest;  // no vector is longer
 };
 
 // Up to a leaf of each of `width` vectors that lie side by side.
