@@ -1,5 +1,8 @@
 // vecreduce-load: puts a server under load for a set time, and reports throughput and latency.
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -248,6 +251,18 @@ void Interrupt(int signal) {
   (void)std::signal(signal, SIG_DFL);
 }
 
+// So that the figures are the server's limits and not this program's.
+void TuneProcess() {
+  // Debian's Abseil leaves this on, and it slows every lock in gRPC.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#ifdef __GLIBC__
+  // Keep the memory of one reply for the next, which would otherwise fault it in page by page.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);   // NOLINT(concurrency-mt-unsafe): no thread yet
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);  // NOLINT(concurrency-mt-unsafe)
+  mallopt(M_TOP_PAD, 4 << 20);           // NOLINT(concurrency-mt-unsafe)
+#endif
+}
+
 int Main(int argc, char** argv) {
   absl::SetProgramUsageMessage(kUsage);
   absl::FlagsUsageConfig usage;
@@ -257,8 +272,7 @@ int Main(int argc, char** argv) {
     absl::FPrintF(stderr, "vecreduce-load: unexpected \"%s\"; see --help\n", rest[1]);
     return 1;
   }
-  // Debian's Abseil leaves this on, and it slows every lock in gRPC.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  TuneProcess();
   for (const int signal : {SIGINT, SIGTERM}) (void)std::signal(signal, Interrupt);
 
   const absl::StatusOr<Report> report = Run();
