@@ -232,7 +232,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="default: all")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="PEER", help="default: all")
     add("--seconds", type=float, default=1.0, help="measured for each point (default: 1)")
-    add("--bin", type=Path, default=HERE.parents[1] / "build/bin", help="the built programs")
+    add("--build", type=Path, default=HERE.parents[1] / "build", help="the build folder")
     add("--scratch", type=Path, help="where to write the corpus (default: the temporary folder)")
     add("--output", type=Path, default=Path("serving.json"), help="default: serving.json")
     return parser.parse_args()

@@ -45,6 +45,9 @@ bool IsBlank(wchar_t c) {
   return std::iswspace(c) != 0 || std::iswcntrl(c) != 0 || c == L'\u00a0' || c == L'\ufeff';
 }
 
+// An accent may be stored as a mark of its own, after its letter.
+bool IsInWord(wchar_t c) { return std::iswalnum(c) != 0 || (c >= L'\u0300' && c <= L'\u036f'); }
+
 class Reader {
  public:
   absl::Status Read(const fs::path& path) {
@@ -102,7 +105,7 @@ class Reader {
   void FindWords(Paragraph& paragraph) {
     std::wstring word;
     for (size_t i = 0; i < paragraph.text.size(); ++i) {
-      if (const wchar_t c = paragraph.text[i]; std::iswalnum(c) != 0) {
+      if (const wchar_t c = paragraph.text[i]; IsInWord(c)) {
         word += static_cast<wchar_t>(std::towlower(c));
       } else if (!word.empty()) {
         const auto [entry, added] = numbers_.try_emplace(word, numbers_.size());
