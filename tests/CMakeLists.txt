@@ -37,3 +37,11 @@ if(VECREDUCE_CUDA)
   target_compile_definitions(faulty_server PRIVATE VECREDUCE_FAULTING_KERNEL)
 endif()
 add_dependencies(process_test faulty_server vecreduce-server)
+add_dependencies(process_test vecreduce-load vecreduce-demo)
+
+# A sanitized library cannot be linked into a user's plain program.
+if(NOT VECREDUCE_SANITIZER)
+  add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/run.sh ${PROJECT_BINARY_DIR}
+           "-DCMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH}" -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+           "-DCMAKE_EXE_LINKER_FLAGS=${CMAKE_EXE_LINKER_FLAGS}")
+endif()
