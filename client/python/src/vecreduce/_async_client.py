@@ -1,0 +1,156 @@
+"""The asyncio client.
+
+It waits on grpcio's futures rather than using grpc.aio, whose channels belong to one event loop.
+So a client can be made at import time, and shares its transfers and streams with the blocking one.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import grpc
+
+from vecreduce import _calls, _transfers
+from vecreduce._connection import Connection
+from vecreduce._errors import Error
+from vecreduce._methods import documented_as
+from vecreduce._multiplexer import Multiplexer
+from vecreduce._plan import Call, exchange
+
+if TYPE_CHECKING:
+    from typing import Self
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _awaited(
+    describe: Callable[P, Call[R]],
+) -> Callable[Concatenate[AsyncClient | AsyncStream, P], Coroutine[Any, Any, R]]:
+    async def method(self: AsyncClient | AsyncStream, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await self._run(describe(*args, **kwargs))
+
+    return documented_as(describe, method)
+
+
+def _transfer(
+    describe: Callable[P, _transfers.Transfer[R]],
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R]]:
+    async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        transfer = describe(*args, **kwargs)
+        try:
+            return await asyncio.to_thread(transfer.run, self)
+        finally:
+            transfer.cancel()
+
+    return documented_as(describe, method)
+
+
+class AsyncClient(Connection):
+    """`Client` with coroutines. Cancelling one cancels its call on the server."""
+
+    normalize = _awaited(_calls.normalize)
+    reduce = _awaited(_calls.reduce)
+    reduce_by_key = _awaited(_calls.reduce_by_key)
+    argmax = arg_max = _awaited(_calls.argmax)
+    similarity = _awaited(_calls.similarity)
+    cluster = _awaited(_calls.cluster)
+    score_features = _awaited(_calls.score_features)
+    get_info = _awaited(_calls.get_info)
+
+    put = _transfer(_transfers.put)
+    get = _transfer(_transfers.get)
+    list = _awaited(_calls.list_tensors)
+    tensor = _awaited(_calls.tensor)
+    delete = _awaited(_calls.delete)
+
+    def stream(self, max_in_flight: int = 256) -> AsyncStream:
+        """Opens a stream, which carries many small calls at less cost for each."""
+        return AsyncStream(self, max_in_flight)
+
+    async def close(self) -> None:
+        """Cancels the calls under way, and disconnects."""
+        await asyncio.to_thread(self._channel.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _run(self, call: Call[R]) -> R:
+        deadline = self._deadline(call.timeout)
+        steps = exchange(call, self._progress)
+        try:
+            request = next(steps)
+            while True:
+                try:
+                    reply = await self._send(call, request, deadline)
+                except Error as error:
+                    request = steps.throw(error)
+                else:
+                    request = steps.send(reply)
+        except StopIteration as finished:
+            result: R = finished.value
+            return result
+
+    async def _send(self, call: Call[R], request: Any, deadline: float) -> Any:
+        attempts = 0
+        while True:
+            attempts += 1
+            try:
+                rpc = self._methods[call.method].future(request, **self._arguments(deadline))
+                return await _reply_of(rpc)
+            except grpc.RpcError as failure:
+                delay = self._retry_delay(failure, attempts, deadline, repeatable=call.repeatable)
+            await asyncio.sleep(delay)
+
+
+async def _reply_of(rpc: grpc.Future[Any]) -> Any:
+    loop = asyncio.get_running_loop()
+    ended = asyncio.Event()
+
+    def wake(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits
+            loop.call_soon_threadsafe(ended.set)
+
+    rpc.add_done_callback(wake)
+    try:
+        await ended.wait()
+    except asyncio.CancelledError:
+        rpc.cancel()
+        raise
+    return rpc.result()
+
+
+class AsyncStream:
+    """`Stream` with coroutines. Run many at once, as with `asyncio.gather`."""
+
+    normalize = _awaited(_calls.normalize)
+    reduce = _awaited(_calls.reduce)
+    reduce_by_key = _awaited(_calls.reduce_by_key)
+    argmax = arg_max = _awaited(_calls.argmax)
+    similarity = _awaited(_calls.similarity)
+
+    def __init__(self, client: AsyncClient, max_in_flight: int) -> None:
+        self._calls = Multiplexer(client, max_in_flight)
+        self._room = asyncio.Semaphore(max_in_flight)
+
+    async def close(self) -> None:
+        """Waits for the replies to all calls sent."""
+        await asyncio.to_thread(self._calls.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failed: type[BaseException] | None, *rest: object) -> None:
+        if failed:
+            self._calls.cancel()
+        await self.close()
+
+    async def _run(self, call: Call[R]) -> R:
+        async with self._room:
+            return await asyncio.wrap_future(self._calls.submit(call))

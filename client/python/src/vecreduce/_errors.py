@@ -1,0 +1,69 @@
+"""The exceptions that a failed call raises."""
+
+import grpc
+
+
+class Error(Exception):
+    """A call failed. `message` is the server's, and `code` its gRPC status."""
+
+    def __init__(self, code: grpc.StatusCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is malformed."""
+
+
+class NotFoundError(Error, LookupError):
+    """No resident tensor has that name."""
+
+
+class FailedPreconditionError(Error):
+    """`if_rows` differs, the tensor is protected, or the server cannot persist."""
+
+
+class ResourceExhaustedError(Error):
+    """The call is past one of the server's limits. Repeating it will not help."""
+
+
+class UnavailableError(Error, ConnectionError):
+    """The server is unreachable, overloaded or stopping, and any retries are used up."""
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """The call's timeout passed."""
+
+
+class UnauthenticatedError(Error):
+    """The token is missing or wrong."""
+
+
+class PermissionDeniedError(Error):
+    """The token may not write."""
+
+
+_BY_CODE: dict[grpc.StatusCode, type[Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+    grpc.StatusCode.UNAUTHENTICATED: UnauthenticatedError,
+    grpc.StatusCode.PERMISSION_DENIED: PermissionDeniedError,
+}
+
+
+def make_error(code: grpc.StatusCode, message: str) -> Error:
+    return _BY_CODE.get(code, Error)(code, message)
+
+
+def is_too_large(error: Error) -> bool:
+    """Whether the same call might pass with fewer rows in each message."""
+    causes = ("larger than max", "max_message_bytes", "max_queue_bytes")
+    return isinstance(error, ResourceExhaustedError) and any(c in error.message for c in causes)

@@ -1,0 +1,68 @@
+"""What calls return. Fields have the names of the reply's."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from vecreduce._arrays import Array
+
+# An array. It is a Resident where `store` kept the field on the server, and None where the reply
+# lacks it. The caller's own arguments decide which, so a type checker should not ask for a test.
+Value: TypeAlias = Array | Any
+
+
+@dataclass(frozen=True, eq=False)
+class NormalizeResult:
+    normalized: Value
+    """Shaped like the input. None with `norms_only`."""
+    norms: Value
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceResult:
+    values: Value
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceByKeyResult:
+    values: Value
+    keys: Value
+    """With `keys` or `run_keys`: each group's key."""
+    counts: Value
+
+
+@dataclass(frozen=True, eq=False)
+class ArgMaxResult:
+    indices: Value
+    """Positions within each vector; -1 where it has too few elements."""
+    values: Value
+
+
+@dataclass(frozen=True, eq=False)
+class SimilarityResult:
+    scores: Value
+    indices: Value
+    """With `top_k` or `threshold`: rows of the corpus, closest first."""
+    offsets: Value
+    """With `threshold`: query i's matches are offsets[i] up to offsets[i + 1]."""
+
+
+@dataclass(frozen=True, eq=False)
+class ClusterResult:
+    merges: Value
+    """SciPy's linkage matrix."""
+    labels: Value
+    """With `num_clusters` or `max_distance`: each row's cluster."""
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreFeaturesResult:
+    errors: Value
+
+
+@dataclass(frozen=True)
+class Info:
+    version: str
+    backend: str
+    device: str
+    limits: dict[str, int]
+    """By the name of the server's flag that sets each."""
