@@ -1,7 +1,5 @@
 #include "server/store/allocator.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <string>
 #include <utility>
@@ -12,14 +10,15 @@ namespace vecreduce::store {
 namespace {
 
 // A region gets addresses for the largest possible tensor, and so never moves, until regions hold
-// this many in all. Later ones get a multiple of their size, and move if they outgrow it.
-constexpr int64_t kGenerousAddresses = int64_t{8} << 40;
+// GenerousAddresses in all. Later ones get a multiple of their size, and move if they outgrow it.
 constexpr int64_t kModestFactor = 4;
 
+// A quarter of the longest range that this process can reserve, which `ulimit -v` and some kernels
+// keep short. A GPU's addresses are the process's too.
 int64_t GenerousAddresses() {
-  rlimit limit{};
-  getrlimit(RLIMIT_AS, &limit);
-  return limit.rlim_cur == RLIM_INFINITY ? kGenerousAddresses : 0;
+  int64_t range = int64_t{32} << 40;
+  while (range > kMaxPooledBytes && !device::ReserveHostRegion(range)) range /= 2;
+  return range / 4;
 }
 
 }  // namespace

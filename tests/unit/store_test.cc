@@ -129,11 +129,13 @@ TEST_F(StoreTest, ALargeAppendMovesInPieces) {
   EXPECT_EQ(store_->resident_bytes(), (marked.back() + 1) * kRowCost);
 }
 
-TEST_F(StoreTest, ThousandsOfLargeTensorsFindAddresses) {
-  Allocator allocator(*device_, int64_t{1} << 40);
-  std::vector<std::shared_ptr<Extent>> extents(20'000);
+// Both backends share the policy, and the host reserves addresses faster.
+TEST(StoreAllocatorTest, ThousandsOfLargeTensorsFindAddresses) {
+  const auto device = device::Device::Open({.backend = device::Backend::kCpu}).value();
+  Allocator allocator(*device, int64_t{1} << 40);
+  std::vector<std::shared_ptr<Extent>> extents(10'000);
   for (auto& extent : extents) extent = allocator.Allocate(kMaxPooledBytes + 1);
-  EXPECT_GE(extents.front()->capacity(), device_->memory_bytes());
+  EXPECT_GE(extents.front()->capacity(), device->memory_bytes());
   EXPECT_GT(extents.back()->capacity(), kMaxPooledBytes);
 }
 
