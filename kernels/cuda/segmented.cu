@@ -46,6 +46,29 @@ struct Reductions {
   }
 };
 
+// The task that `block` belongs to.
+__device__ const PlannedTask* FindTask(const PlannedTask* tasks, int count, int64_t block) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (tasks[middle].first_block <= block ? low : high) = middle;
+  }
+  return tasks + low;
+}
+
+// One warp for each block of the kernel below finds where that block's tile ends.
+__global__ void BoundariesKernel(const PlannedTask* __restrict__ tasks, int count,
+                                 const __grid_constant__ PlannedTask only) {
+  const int64_t block = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / 32;
+  const PlannedTask& task = count == 1 ? only : *FindTask(tasks, count, block);
+  const int64_t tile = block - task.first_block;
+  if (task.boundaries == nullptr || tile >= task.tiles) return;
+  const Boundary end = FindBoundary(task, (tile + 1) * task.per_tile);
+  if (threadIdx.x % 32 != 0) return;
+  task.boundaries[tile + 1] = end;
+  if (tile == 0) task.boundaries[0] = {};
+}
+
 // A lone task comes as `only`, which saves uploading a table.
 template <typename Family>
 __global__ void __launch_bounds__(kBlockThreads, 4)
@@ -55,14 +78,9 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   __shared__ RowShared row_shared;
   __shared__ uint64_t task_words[sizeof(PlannedTask) / 8];
 
-  int low = 0;
-  for (int high = count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (tasks[middle].first_block <= blockIdx.x ? low : high) = middle;
-  }
   if (threadIdx.x < sizeof(PlannedTask) / 8) {
-    task_words[threadIdx.x] =
-        reinterpret_cast<const uint64_t*>(count == 1 ? &only : tasks + low)[threadIdx.x];
+    task_words[threadIdx.x] = reinterpret_cast<const uint64_t*>(
+        count == 1 ? &only : FindTask(tasks, count, blockIdx.x))[threadIdx.x];
   }
   __syncthreads();
   const auto& task = *reinterpret_cast<const PlannedTask*>(task_words);
@@ -105,12 +123,17 @@ void Launch(const Segmented& args, cuda::Context& context) {
   int64_t blocks = 0;
   int64_t slots = 0;
   int shared_bytes = 0;
+  bool find_ahead = false;
   for (const SegmentedTask& given : args.tasks) {
     if (given.segments == 0 || given.inner == 0) continue;
     cuda::PlannedTask& task = tasks.emplace_back(cuda::Plan(given, args.accumulator));
     task.first_block = blocks;
     blocks += task.blocks();
     slots += task.slots;
+    if (task.offsets != nullptr && task.inner == 1 && task.tiles >= cuda::kTilesToFindAhead) {
+      task.boundaries = context.runner.Scratch<cuda::Boundary>(task.tiles + 1);
+      find_ahead = true;
+    }
     shared_bytes = std::max(shared_bytes, task.shared_bytes);
   }
   if (tasks.empty()) return;
@@ -123,9 +146,14 @@ void Launch(const Segmented& args, cuda::Context& context) {
       task.arrivals = std::exchange(arrivals, arrivals + task.slots);
     }
   }
+  const auto count = static_cast<int>(tasks.size());
+  const cuda::PlannedTask* table = count == 1 ? nullptr : context.runner.Upload(tasks);
+  if (find_ahead) {
+    context.Start(cuda::BoundariesKernel, CeilDiv(blocks * 32, cuda::kBlockThreads),
+                  cuda::kBlockThreads, 0, table, count, tasks.front());
+  }
   context.Start(cuda::KernelFor(args.accumulator, tasks.front().fold), blocks, cuda::kBlockThreads,
-                shared_bytes, tasks.size() == 1 ? nullptr : context.runner.Upload(tasks),
-                static_cast<int>(tasks.size()), tasks.front());
+                shared_bytes, table, count, tasks.front());
 }
 
 }  // namespace vecreduce::kernels

@@ -45,6 +45,21 @@ __device__ void WriteValue(const PlannedTask& task, int64_t at, T value) {
   static_cast<T*>(task.values)[at] = value;
 }
 
+// Adds terms to two sums in turn, so that neither takes more than about 16 of them.
+template <typename T>
+struct Alternating {
+  T next = 0;
+  T last = 0;
+
+  __device__ void Set(T sum) {
+    next = last;
+    last = sum;
+  }
+  __device__ void Add(T term) { Set(next + term); }
+  __device__ void AddSquare(T term) { Set(fma(term, term, next)); }
+  __device__ T Total() const { return next + last; }
+};
+
 // Also the mean, when every element counts once.
 template <typename Acc>
 struct SumFold {
@@ -55,9 +70,9 @@ struct SumFold {
   __device__ State Merge(State left, State right) const { return left + right; }
 
   __device__ State Of(const auto& run) const {
-    Wrapping<Acc> sum = 0;
-    run.ForTermsOrZeros([&](Acc term) { sum += term; });
-    return sum;
+    Alternating<Wrapping<Acc>> sum;
+    run.ForTerms([&](int, Acc term) { sum.Add(term); });
+    return sum.Total();
   }
 
   __device__ void Finish(State sum, int64_t at, int64_t length) const {
@@ -143,13 +158,13 @@ struct WeightedMeanFold {
   }
 
   __device__ State Of(const auto& run) const {
-    Acc sum = 0;
-    Acc weight = 0;
+    Alternating<Acc> sum;
+    Alternating<Acc> weight;
     run.ForWeighted([&](Acc x, Acc w) {
-      sum += x * w;
-      weight += w;
+      sum.Add(x * w);
+      weight.Add(w);
     });
-    return {sum, weight};
+    return {sum.Total(), weight.Total()};
   }
 
   __device__ void Finish(State total, int64_t at, int64_t /*length*/) const {
@@ -228,33 +243,36 @@ struct VarianceFold {
 template <typename Acc>
 struct ArgMaxFold {
   struct State {
-    int64_t index;
     Acc value;
+    uint32_t index_low;  // in halves, so that the state has no padding to shuffle
+    int32_t index_high;  // negative for no element
   };
   const PlannedTask& task;
 
-  __device__ State Identity() const { return {-1, Lowest<Acc>()}; }
+  __device__ State Identity() const { return {Lowest<Acc>(), ~0U, -1}; }
   __device__ State Merge(State left, State right) const {
-    return left.index < 0 || Displaces(right.value, left.value) ? right : left;
+    return left.index_high < 0 || Displaces(right.value, left.value) ? right : left;
   }
 
-  __device__ State Of(const auto& run) const {
+  template <typename Run>
+  __device__ State Of(const Run& run) const {
     const bool flip = task.fold == Fold::kArgMin;
-    int at = -1;
+    int at = Run::kMaySkip || run.empty() ? -1 : 0;
     Acc best = Lowest<Acc>();
     run.ForTerms([&](int i, Acc term) {
       const Acc value = FlipIf(flip, term);
-      const bool better = at < 0 || Displaces(value, best);
+      const bool better = (Run::kMaySkip && at < 0) || Displaces(value, best);
       at = better ? i : at;
       best = better ? value : best;
     });
-    return {at < 0 ? -1 : run.position() + at, best};
+    const int64_t index = at < 0 ? -1 : run.position() + at;
+    return {best, static_cast<uint32_t>(index), static_cast<int32_t>(index >> 32)};
   }
 
   __device__ void Finish(State best, int64_t at, int64_t /*length*/) const {
     const Acc value = FlipIf(task.fold == Fold::kArgMin, best.value);
-    WriteValue(task, at, best.index < 0 ? Limits<Acc>::quiet_NaN() : value);  // 0 for integers
-    task.indices[at] = best.index;
+    WriteValue(task, at, best.index_high < 0 ? Limits<Acc>::quiet_NaN() : value);  // 0 in INT64
+    task.indices[at] = int64_t{best.index_high} << 32 | best.index_low;
   }
 };
 
@@ -263,7 +281,7 @@ template <typename Acc>
 struct NormFold {
   struct State {
     Acc sum;       // or maximum, of the scaled terms
-    int exponent;  // each term was divided by two to this power: -kShift, 0 or kShift
+    Acc exponent;  // each term was divided by two to this power: -kShift, 0 or kShift
   };
   const PlannedTask& task;
 
@@ -271,11 +289,11 @@ struct NormFold {
 
   // Commutative, so that every thread of a butterfly gets the same total.
   __device__ State Merge(State left, State right) const {
-    const int exponent = max(left.exponent, right.exponent);
+    const Acc exponent = fmax(left.exponent, right.exponent);
     if (left.exponent != right.exponent && left.sum != 0 && right.sum != 0) {
-      const int power = task.fold == Fold::kNormL2 ? 2 : 1;
-      left.sum = ldexp(left.sum, power * (left.exponent - exponent));
-      right.sum = ldexp(right.sum, power * (right.exponent - exponent));
+      const Acc power = task.fold == Fold::kNormL2 ? 2 : 1;
+      left.sum = ldexp(left.sum, static_cast<int>(power * (left.exponent - exponent)));
+      right.sum = ldexp(right.sum, static_cast<int>(power * (right.exponent - exponent)));
     }
     if (task.fold != Fold::kNormMax) return {left.sum + right.sum, exponent};
     return {Displaces(right.sum, left.sum) ? right.sum : left.sum, exponent};
@@ -284,14 +302,14 @@ struct NormFold {
   __device__ State Of(const auto& run) const {
     if (task.fold == Fold::kNormMax) {
       Acc most = 0;
-      run.ForTermsOrZeros([&](Acc x) { most = Displaces(fabs(x), most) ? fabs(x) : most; });
+      run.ForTerms([&](int, Acc x) { most = Displaces(fabs(x), most) ? fabs(x) : most; });
       return {most, 0};
     }
     const Acc sum = Sum(run, [](Acc x) { return x; });
     if (!(sum < 1 / kSafe || sum > kSafe)) return {sum, 0};
     if (run.empty()) return Identity();
-    const int exponent = sum > kSafe ? kShift : -kShift;
-    return {Sum(run, [=](Acc x) { return x * Factor(exponent); }), exponent};
+    const Acc exponent = sum > kSafe ? kShift : -kShift;
+    return {Sum(run.Compact(), [=](Acc x) { return x * Factor(exponent); }), exponent};
   }
 
   __device__ void Finish(State total, int64_t at, int64_t /*length*/) const {
@@ -325,10 +343,10 @@ struct NormFold {
   // Outside, the shift brings every square that matters into range.
   static constexpr bool kSingle = std::is_same_v<Acc, float>;
   static constexpr Acc kSafe = static_cast<Acc>(kSingle ? 0x1p90 : 0x1p900);
-  static constexpr int kShift = kSingle ? 90 : 600;
+  static constexpr Acc kShift = kSingle ? 90 : 600;
   static constexpr Acc kShifted = static_cast<Acc>(kSingle ? 0x1p90 : 0x1p600);
 
-  static __device__ Acc Factor(int exponent) {
+  static __device__ Acc Factor(Acc exponent) {
     if (exponent == 0) return 1;
     return exponent > 0 ? 1 / kShifted : kShifted;
   }
@@ -338,13 +356,13 @@ struct NormFold {
   }
 
   __device__ Acc Sum(const auto& run, auto scale) const {
-    Acc sum = 0;
+    Alternating<Acc> sum;
     if (task.fold == Fold::kNormL2) {
-      run.ForTermsOrZeros([&](Acc x) { sum = fma(scale(x), scale(x), sum); });
+      run.ForTerms([&](int, Acc x) { sum.AddSquare(scale(x)); });
     } else {
-      run.ForTermsOrZeros([&](Acc x) { sum += fabs(scale(x)); });
+      run.ForTerms([&](int, Acc x) { sum.Add(fabs(scale(x))); });
     }
-    return sum;
+    return sum.Total();
   }
 };
 

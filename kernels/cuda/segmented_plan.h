@@ -19,20 +19,32 @@ namespace vecreduce::kernels::cuda {
 // Editing this changes the last bits of answers. It is odd so that the runs of neighbouring
 // threads start in different banks of shared memory.
 VR_HOST_DEVICE constexpr int RunLength(int accumulator_bytes) {
-  return accumulator_bytes == 4 ? 17 : 9;
+  return accumulator_bytes == 4 ? 33 : 17;
 }
 
 inline constexpr int kBlockThreadsLog2 = 8;
 inline constexpr int kBlockThreads = 1 << kBlockThreadsLog2;
+// Along a row, a chunk has one run for each thread of the widest group.
+inline constexpr int kWidestGroupLog2 = 7;
 // Four tiles fit a multiprocessor of an H100, and one fits a T4's.
-inline constexpr int kTileBytes = 3 * kBlockThreads * RunLength(4) * 4;
+inline constexpr int kTileBytes = 53 << 10;
 inline constexpr int kMaxChunksPerTile = 6;
 inline constexpr int kMaxPassesPerTile = 16;
-inline constexpr int kMaxRunsPerThreadLog2 = 5;
+inline constexpr int kMaxRunsPerThreadLog2 = 4;
 inline constexpr int kStateBytes = 32;  // room for any fold's state
 // Tiles between reading a long vector for its norm and reading it again to scale it: enough for
 // the norm to be ready, and few enough that the second read finds it in the L2 cache.
 inline constexpr int kScaleLagTiles = 160;
+// From this many tiles on, a ragged task's boundaries are found by a launch of their own. Blocks
+// that search for their own leave the memory idle meanwhile.
+inline constexpr int kTilesToFindAhead = 2048;
+
+// Where a tile of a ragged task begins.
+struct Boundary {
+  int64_t segment;
+  int64_t row;
+  int64_t chunk;
+};
 
 // A vector longer than `chunk` is long. Its chunks are folded apart and their states, the
 // partials, are merged by whichever block finishes last. A piece is a short vector or a chunk.
@@ -43,6 +55,9 @@ struct PlannedTask : SegmentedTask {
   // When inner is 1: pieces in a tile; with `offsets`, elements plus segments that start in it.
   int32_t per_tile = 0;
   int32_t shared_bytes = 0;
+  // If not 0, rows would all start in a few banks of shared memory, and each gets 16 bytes of gap
+  // after it. The value is 2^20 over the 16-byte vectors in a row, rounded up: see Gapped.
+  int32_t gap_factor = 0;
 
   int64_t tiles = 0;
   // If not 0, every tile gets a second block, which scales long vectors, this many tiles later.
@@ -50,6 +65,7 @@ struct PlannedTask : SegmentedTask {
   int64_t slots = 0;  // for partials
 
   int64_t first_block = 0;
+  Boundary* boundaries = nullptr;  // tiles + 1 of them, if found ahead
   void* partials = nullptr;
   uint32_t* arrivals = nullptr;  // one zeroed counter for each slot
 
@@ -76,6 +92,11 @@ VR_HOST_DEVICE int64_t FirstSlot(const PlannedTask& task, int64_t segment, int64
   return task.offsets != nullptr ? 2 * (begin / task.chunk) : segment * task.chunks;
 }
 
+// The place in shared memory of a tile's 16-byte vector.
+VR_HOST_DEVICE uint32_t Gapped(uint32_t vector, uint32_t gap_factor) {
+  return vector + ((vector * gap_factor) >> 20);
+}
+
 namespace plan_internal {
 
 inline int CeilLog2(int64_t n) {
@@ -93,31 +114,40 @@ inline void SetChunk(PlannedTask& task, int chunk) {
 }
 
 inline void PlanRows(PlannedTask& task, int run) {
-  SetChunk(task, kBlockThreads * run);
+  SetChunk(task, run << kWidestGroupLog2);
   const int size = SizeOf(task.dtype);
   const int capacity = std::min(kTileBytes / size, kMaxChunksPerTile * task.chunk);
+  int64_t bytes = std::min<int64_t>(capacity, task.rows) * size;
   if (task.offsets != nullptr) {
     task.per_tile = capacity - task.chunk;
     task.tiles = CeilDiv(task.rows + task.segments, task.per_tile);
   } else {
     const int piece = static_cast<int>(std::clamp<int64_t>(task.length, 1, task.chunk));
     task.lanes_log2 = CeilLog2(CeilDiv(piece, run));
+    const bool gaps = piece * size % 32 == 0 && piece % 16 == 0 && task.lanes_log2 < 4;
+    if (gaps) task.gap_factor = static_cast<int32_t>(CeilDiv(1 << 20, piece * size / 16));
+    const int pitch = piece * size + (gaps ? 16 : 0);
     const int per_pass = kBlockThreads >> task.lanes_log2;
-    task.per_tile = per_pass * std::min(capacity / piece / per_pass, kMaxPassesPerTile);
+    task.per_tile = std::min(capacity * size / pitch, per_pass * kMaxPassesPerTile);
+    // A last pass that is mostly idle takes as long as a full one.
+    if (2 * (task.per_tile % per_pass) < per_pass && task.per_tile > per_pass) {
+      task.per_tile -= task.per_tile % per_pass;
+    }
     task.tiles = CeilDiv(task.segments * task.chunks, task.per_tile);
+    bytes = std::min<int64_t>(task.per_tile, task.segments * task.chunks) * pitch;
   }
   // A tile is loaded from the 16-byte boundary before it.
-  task.shared_bytes = static_cast<int32_t>(std::min<int64_t>(capacity, task.rows) * size + 32);
+  task.shared_bytes = static_cast<int32_t>(bytes + 32);
 }
 
 inline void PlanColumns(PlannedTask& task, int run) {
   const int64_t typical = task.offsets != nullptr ? task.rows / task.segments : task.length;
   const int across_log2 = std::min(CeilLog2(task.inner), 5);
   task.lanes_log2 = std::min(CeilLog2(CeilDiv(typical, run)), kBlockThreadsLog2 - across_log2);
-  // As much work for a thread as leaves thousands of blocks, and at least 16 runs in a chunk.
+  // As much work for a thread as leaves thousands of blocks, and at least 8 runs in a chunk.
   const int64_t runs = task.rows * task.inner / run;
   const int per_thread_log2 = std::clamp(CeilLog2(runs / kBlockThreads / 8192),
-                                         std::max(4 - task.lanes_log2, 0), kMaxRunsPerThreadLog2);
+                                         std::max(3 - task.lanes_log2, 0), kMaxRunsPerThreadLog2);
   SetChunk(task, run << (task.lanes_log2 + per_thread_log2));
   const int64_t later_chunks = task.slots > 0 ? CeilDiv(task.rows, task.chunk) : 0;
   const int64_t pieces =

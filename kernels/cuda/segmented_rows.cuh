@@ -9,13 +9,6 @@
 
 namespace vecreduce::kernels::cuda {
 
-// Where a tile begins or ends.
-struct Boundary {
-  int64_t segment;
-  int64_t row;
-  int chunk;
-};
-
 // With `offsets`, tiles are equal windows over rows plus segments, so that neither long segments
 // nor a crowd of empty ones can overload one. This finds the first piece from `key` on. One whole
 // warp calls it.
@@ -33,7 +26,7 @@ __device__ inline Boundary FindBoundary(const PlannedTask& task, int64_t key) {
   const int64_t end = task.offsets[low + 1];
   const int64_t chunk = CeilDiv(key - begin - low, task.chunk);
   if (begin + chunk * task.chunk >= end) return {low + 1, end, 0};
-  return {low, begin + chunk * task.chunk, static_cast<int>(chunk)};
+  return {low, begin + chunk * task.chunk, chunk};
 }
 
 struct RowShared {
@@ -49,7 +42,7 @@ struct RowShared {
   int long_count;
   // Short segments of a round, widest group first, which keeps every group aligned.
   Short shorts[kBlockThreads];
-  int with_lanes_log2[kBlockThreadsLog2 + 1];
+  int with_lanes_log2[kWidestGroupLog2 + 1];
 };
 
 template <typename Family>
@@ -96,7 +89,7 @@ class RowTile {
  private:
   // One thread's part in a pass.
   struct Share {
-    int segment = -1;  // from the tile's first; negative for an idle thread
+    int segment = -1;  // from the tile's first, or in `longs`; negative for an idle thread
     int begin = 0;     // of the piece, from the tile's
     int count = 0;     // in the piece
     int lanes_log2 = 0;
@@ -120,7 +113,9 @@ class RowTile {
   }
 
   __device__ void FindRagged(int64_t tile) {
-    if (threadIdx.x < 64) {
+    if (task_.boundaries != nullptr) {
+      if (threadIdx.x < 2) shared_.boundaries[threadIdx.x] = task_.boundaries[tile + threadIdx.x];
+    } else if (threadIdx.x < 64) {
       const Boundary found = FindBoundary(task_, (tile + threadIdx.x / 32) * task_.per_tile);
       if (threadIdx.x % 32 == 0) shared_.boundaries[threadIdx.x / 32] = found;
     }
@@ -145,7 +140,7 @@ class RowTile {
     const Boundary& from = shared_.boundaries[0];
     const Boundary& to = shared_.boundaries[1];
     for (int i = static_cast<int>(threadIdx.x); i < segments_; i += kBlockThreads) {
-      Piece piece = Piece::Of(task_, first_segment_ + i, i == 0 ? from.chunk : 0);
+      Piece piece = Piece::Of(task_, first_segment_ + i, i == 0 ? static_cast<int>(from.chunk) : 0);
       if (piece.chunks == 1) continue;
       for (; piece.chunk < (piece.segment == to.segment ? to.chunk : piece.chunks); ++piece.chunk) {
         shared_.longs[atomicAdd(&shared_.long_count, 1)] = piece;
@@ -158,6 +153,10 @@ class RowTile {
   // The buffer starts at the 16-byte boundary before the tile; this many bytes before it.
   __device__ int Lead() const { return static_cast<int>(begin_ * SizeOf(task_.dtype)) & 15; }
 
+  __device__ std::byte* Vector(int vector, int gap_factor) const {
+    return buffer_ + 16 * Gapped(vector, gap_factor);
+  }
+
   __device__ void StartLoad() const {
     const int size = SizeOf(task_.dtype);
     const auto* source = static_cast<const std::byte*>(task_.input) + begin_ * size - Lead();
@@ -166,12 +165,13 @@ class RowTile {
     const int64_t available = Lead() + (task_.rows - begin_) * size;
     const int whole = static_cast<int>(min(int64_t{bytes + 15}, available)) & ~15;
     const int thread = static_cast<int>(threadIdx.x);
+    const int gap_factor = task_.gap_factor;
 #pragma unroll 4
-    for (int at = 16 * thread; at < whole; at += 16 * kBlockThreads) {
-      __pipeline_memcpy_async(buffer_ + at, source + at, 16);
+    for (int vector = thread; vector < whole / 16; vector += kBlockThreads) {
+      __pipeline_memcpy_async(Vector(vector, gap_factor), source + 16 * vector, 16);
     }
     __pipeline_commit();
-    if (whole + thread < bytes) buffer_[whole + thread] = source[whole + thread];
+    if (whole + thread < bytes) Vector(whole / 16, gap_factor)[thread] = source[whole + thread];
   }
 
   __device__ void Store() const {
@@ -181,12 +181,14 @@ class RowTile {
     const int head = min((Lead() + 15) & ~15, bytes);
     const int tail = max(bytes & ~15, head);
     const int thread = static_cast<int>(threadIdx.x);
+    const int gap_factor = task_.gap_factor;
 #pragma unroll 4
-    for (int at = head + 16 * thread; at < tail; at += 16 * kBlockThreads) {
-      __stcs(reinterpret_cast<uint4*>(target + at), *reinterpret_cast<const uint4*>(buffer_ + at));
+    for (int vector = head / 16 + thread; vector < tail / 16; vector += kBlockThreads) {
+      __stcs(reinterpret_cast<uint4*>(target) + vector,
+             *reinterpret_cast<const uint4*>(Vector(vector, gap_factor)));
     }
     if (Lead() + thread < head) target[Lead() + thread] = buffer_[Lead() + thread];
-    if (tail + thread < bytes) target[tail + thread] = buffer_[tail + thread];
+    if (tail + thread < bytes) target[tail + thread] = Vector(tail / 16, gap_factor)[thread];
   }
 
   // The long pieces are one round. Short vectors of one length are another; those of many lengths
@@ -194,29 +196,32 @@ class RowTile {
   __device__ void FoldPieces(int longs, int segments, bool scales_longs) {
     const bool ragged = task_.offsets != nullptr;
     const int per_round = ragged ? kBlockThreads : task_.per_tile;
+    std::byte* const elements = buffer_ + Lead();
+    const int gap = task_.gap_factor == 0 ? 0 : 16 / SizeOf(task_.dtype);
     for (int first = longs > 0 ? -per_round : 0; first < segments; first += per_round) {
       int lanes = segments << task_.lanes_log2;
       if (first < 0) {
-        lanes = longs * kBlockThreads;
+        lanes = longs << kWidestGroupLog2;
       } else if (ragged) {
         lanes = SortShorts(first);
       }
 #pragma unroll 1
-      for (int pass = 0; pass * kBlockThreads < lanes; ++pass) {
-        const int lane = pass * kBlockThreads + static_cast<int>(threadIdx.x);
-        const Piece* chunk = first < 0 ? &shared_.longs[pass] : nullptr;
-        int widest_log2 = chunk != nullptr ? kBlockThreadsLog2 : task_.lanes_log2;
-        const Share share = chunk != nullptr ? LongShare(*chunk)
-                            : ragged         ? SortedShare(first, lane, widest_log2)
-                                             : UniformShare(lane);
-        FoldShare(share, widest_log2, chunk, scales_longs);
+      for (int pass = 0; pass < lanes; pass += kBlockThreads) {
+        const int lane = pass + static_cast<int>(threadIdx.x);
+        int widest_log2 = first < 0 ? kWidestGroupLog2 : task_.lanes_log2;
+        const Share share = first < 0 ? LongShare(lane >> kWidestGroupLog2, longs)
+                            : ragged  ? SortedShare(first, lane, widest_log2)
+                                      : UniformShare(lane);
+        FoldShare(share, elements, gap, widest_log2, first < 0, scales_longs);
       }
     }
   }
 
-  __device__ Share LongShare(const Piece& piece) const {
+  __device__ Share LongShare(int number, int longs) const {
+    if (number >= longs) return {.lanes_log2 = kWidestGroupLog2};
+    const Piece& piece = shared_.longs[number];
     const auto begin = static_cast<int>(piece.begin + piece.Position(task_) - begin_);
-    return {0, begin, piece.Count(task_), kBlockThreadsLog2};
+    return {number, begin, piece.Count(task_), kWidestGroupLog2};
   }
 
   __device__ Share UniformShare(int lane) const {
@@ -237,13 +242,13 @@ class RowTile {
     const int own = is_short ? CeilLog2((static_cast<int>(length) + kRun<Acc> - 1) / kRun<Acc>) : 0;
 
     if (first > 0) __syncthreads();
-    if (thread <= kBlockThreadsLog2) shared_.with_lanes_log2[thread] = 0;
+    if (thread <= kWidestGroupLog2) shared_.with_lanes_log2[thread] = 0;
     __syncthreads();
     int place = is_short ? atomicAdd(&shared_.with_lanes_log2[own], 1) : 0;
     __syncthreads();
     int lanes = 0;
 #pragma unroll
-    for (int log2 = 0; log2 <= kBlockThreadsLog2; ++log2) {
+    for (int log2 = 0; log2 <= kWidestGroupLog2; ++log2) {
       lanes += shared_.with_lanes_log2[log2] << log2;
       if (log2 > own) place += shared_.with_lanes_log2[log2];
     }
@@ -261,7 +266,7 @@ class RowTile {
     int places = 0;  // of the wider groups
     widest_log2 = 0;
 #pragma unroll
-    for (int log2 = kBlockThreadsLog2; log2 >= 0; --log2) {
+    for (int log2 = kWidestGroupLog2; log2 >= 0; --log2) {
       const int count = shared_.with_lanes_log2[log2];
       if (lane - static_cast<int>(threadIdx.x) < count << log2)
         widest_log2 = max(widest_log2, log2);
@@ -277,32 +282,33 @@ class RowTile {
     return {first + found.segment, found.begin, found.length, own};
   }
 
-  // `chunk` is null for short vectors.
-  __device__ void FoldShare(const Share& share, int widest_log2, const Piece* chunk,
-                            bool scales_longs) {
+  // `gap` is the elements left free after each vector.
+  __device__ void FoldShare(const Share& share, std::byte* elements, int gap, int widest_log2,
+                            bool is_long, bool scales_longs) {
     const int skipped = static_cast<int>(threadIdx.x & ((1 << share.lanes_log2) - 1)) * kRun<Acc>;
-    const int first = share.begin + skipped;
-    const int64_t position = (chunk != nullptr ? chunk->Position(task_) : 0) + skipped;
-    std::byte* const elements = buffer_ + Lead();
-    const int count = max(min(share.count - skipped, kRun<Acc>), 0);
-    const RunPlace<int> place{elements, first, 1, count, position, begin_ + first, 0};
+    const Piece& chunk = shared_.longs[is_long ? max(share.segment, 0) : 0];
+    const RunPlace<int> place{.base = elements,
+                              .first = share.begin + share.segment * gap + skipped,
+                              .stride = 1,
+                              .count = max(min(share.count - skipped, kRun<Acc>), 0),
+                              .position = (is_long ? chunk.Position(task_) : 0) + skipped,
+                              .row = begin_ + share.begin + skipped};
+    const bool leads = skipped == 0 && share.segment >= 0;
 
     Family::Visit(task_, [&]<typename Op>(const Op& op) {
       typename Op::State total;
-      if (Family::kScales && chunk != nullptr && scales_longs) {
-        total = chunk->PartialsOf(task_, 0).template Load<typename Op::State>(0);
+      if (Family::kScales && is_long && scales_longs) {
+        total = chunk.PartialsOf(task_, 0).template Load<typename Op::State>(0);
       } else {
         total = merger_.Merge(op, FoldRun<Acc>(op, place), share.lanes_log2, widest_log2);
-        if (chunk != nullptr) {
-          if (threadIdx.x == 0) chunk->PartialsOf(task_, 0).Store(chunk->chunk, total);
+        if (is_long) {
+          if (leads) chunk.PartialsOf(task_, 0).Store(chunk.chunk, total);
           return;
         }
-        if (skipped == 0 && share.segment >= 0) {
-          FinishVector(op, total, first_segment_ + share.segment, 0, share.count);
-        }
+        if (leads) FinishVector(op, total, first_segment_ + share.segment, 0, share.count);
       }
       if constexpr (Family::kScales) {
-        if (task_.normalized != nullptr && count > 0) ScaleRun(op, total, place, elements);
+        if (task_.normalized != nullptr && place.count > 0) ScaleRun(op, total, place, elements);
       }
     });
   }

@@ -1,7 +1,6 @@
 // One thread's run, as the folds read it. Both kinds give the same terms in the same order:
 //
 //   ForTerms(body)        body(i, term), for the terms that count
-//   ForTermsOrZeros(body) body(term), perhaps followed by zeros, which saves a test for each
 //   ForWeighted(body)     body(element, weight)
 //   Write(out, map)       writes map(term) over the run's place in `out`
 #pragma once
@@ -70,73 +69,23 @@ __device__ inline bool IsPlain(const PlannedTask& task) {
   return task.weights == nullptr && task.order == nullptr && !task.skip_nan;
 }
 
-// The run of a plain task, in registers: all its loads are in flight at once.
-template <typename Acc, typename Index>
-class PlainRun {
- public:
-  __device__ PlainRun(const PlannedTask& task, const RunPlace<Index>& place)
-      : place_(place), dtype_(task.dtype) {
-    VisitSource<Acc>(dtype_, [&]<typename T>(T) {
-      const T* element = static_cast<const T*>(place.base) + place.first;
-#pragma unroll
-      for (int i = 0; i < kRun<Acc>; ++i, element += place.stride) {
-        x_[i] = Cast<Acc>(i < place.count ? *element : T{});
-      }
-    });
-  }
-
-  __device__ int64_t position() const { return place_.position; }
-  __device__ bool empty() const { return place_.count == 0; }
-
-  __device__ void ForTerms(auto body) const {
-#pragma unroll
-    for (int i = 0; i < kRun<Acc>; ++i) {
-      if (i < place_.count) body(i, x_[i]);
-    }
-  }
-
-  __device__ void ForTermsOrZeros(auto body) const {
-#pragma unroll
-    for (int i = 0; i < kRun<Acc>; ++i) body(x_[i]);
-  }
-
-  __device__ void ForWeighted(auto body) const {
-    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
-  }
-
-  __device__ void Write(void* out, auto map) const {
-    VisitTarget<Acc>(dtype_, [&]<typename T>(T) {
-      T* element = static_cast<T*>(out) + place_.first;
-#pragma unroll
-      for (int i = 0; i < kRun<Acc>; ++i, element += place_.stride) {
-        if (i < place_.count) *element = Cast<T>(map(x_[i]));
-      }
-    });
-  }
-
- private:
-  const RunPlace<Index>& place_;
-  DType dtype_;
-  Acc x_[kRun<Acc>];
-};
-
-// The run of any task. It reads an element each time it is needed, which takes few registers, so
-// that these options do not slow the plain tasks that share the kernel.
+// The run of any task. It reads one element at a time, which takes few registers, so that these
+// options do not slow the plain tasks that share the kernel.
 template <typename Acc, typename Index>
 class GeneralRun {
  public:
+  static constexpr bool kMaySkip = true;
+
   __device__ GeneralRun(const PlannedTask& task, const RunPlace<Index>& place)
       : task_(task), place_(place) {}
 
   __device__ int64_t position() const { return place_.position; }
   __device__ bool empty() const { return place_.count == 0; }
+  // For a fold's rare cases, which should add little code.
+  __device__ GeneralRun Compact() const { return *this; }
 
   __device__ void ForTerms(auto body) const {
     ForEach([&](int i, Acc, Acc, Acc term) { body(i, term); });
-  }
-
-  __device__ void ForTermsOrZeros(auto body) const {
-    ForEach([&](int, Acc, Acc, Acc term) { body(term); });
   }
 
   __device__ void ForWeighted(auto body) const {
@@ -152,7 +101,7 @@ class GeneralRun {
     });
   }
 
- private:
+ protected:
   __device__ void ForEach(auto body) const {
 #pragma unroll 1
     for (int i = 0; i < place_.count; ++i) {
@@ -182,6 +131,61 @@ class GeneralRun {
 
   const PlannedTask& task_;
   const RunPlace<Index>& place_;
+};
+
+// The run of a plain task. It reads in bursts, so that many loads are in flight and no element
+// needs a test of its own.
+template <typename Acc, typename Index>
+class PlainRun : public GeneralRun<Acc, Index> {
+ public:
+  static constexpr bool kMaySkip = false;
+
+  using GeneralRun<Acc, Index>::GeneralRun;
+
+  __device__ void ForTerms(auto body) const {
+    VisitSource<Acc>(this->task_.dtype, [&]<typename T>(T) { ForBursts<T>(body); });
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+  }
+
+  __device__ void Write(void* out, auto map) const {
+    VisitTarget<Acc>(this->task_.dtype, [&]<typename T>(T) {
+      T* target = static_cast<T*>(out) + this->place_.first;
+      ForBursts<T>([&](int, Acc x) {
+        *target = Cast<T>(map(x));
+        target += this->place_.stride;
+      });
+    });
+  }
+
+ private:
+  // Device memory needs more in flight than shared memory does.
+  static constexpr int kBurst = std::is_same_v<Index, int> || sizeof(Acc) == 8 ? 8 : 16;
+
+  template <typename T>
+  __device__ void ForBursts(auto body) const {
+    const RunPlace<Index>& place = this->place_;
+    const T* source = static_cast<const T*>(place.base) + place.first;
+    int at = 0;
+    const auto burst = [&]<int kCount>(std::integral_constant<int, kCount>) {
+      T x[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, source += place.stride) x[i] = *source;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) body(at + i, Cast<Acc>(x[i]));
+      at += kCount;
+    };
+#pragma unroll 1
+    while (at + kBurst <= place.count) burst(std::integral_constant<int, kBurst>());
+    if constexpr (kBurst > 8) {
+      if ((place.count & 8) != 0) burst(std::integral_constant<int, 8>());
+    }
+    if ((place.count & 4) != 0) burst(std::integral_constant<int, 4>());
+    if ((place.count & 2) != 0) burst(std::integral_constant<int, 2>());
+    if ((place.count & 1) != 0) burst(std::integral_constant<int, 1>());
+  }
 };
 
 }  // namespace vecreduce::kernels::cuda

@@ -88,7 +88,7 @@ class GroupMerger {
   int turn_ = 0;
 };
 
-// Across blocks: the partials of one long vector. The last of each sixteen to arrive merges them
+// Across blocks: the partials of one long vector. The last of each eight to arrive merges them
 // and goes up a level. Which thread that is varies, and the tree does not.
 class Partials {
  public:
@@ -111,33 +111,35 @@ class Partials {
   // Reports that `chunk` was stored. One caller gets true, and the total is then partial 0.
   template <typename Op>
   __device__ __noinline__ bool Arrive(const Op op, int chunk, int chunks) const {
-    int level = 0;
-    for (int64_t span = 1; span < chunks; span *= kFanIn, ++level) {
+    for (int64_t span = 1; span < chunks; span *= kFanIn) {
       chunk &= static_cast<int>(-span * kFanIn);
       const int members = static_cast<int>(min(CeilDiv(chunks - chunk, span), int64_t{kFanIn}));
       if (members == 1) continue;
-      __threadfence();
-      // The nodes above one chunk count in the slots just after it, which no other node uses.
-      if (atomicAdd(Arrivals(chunk + level), 1) + 1 != members) return false;
-      __threadfence();
+      Fence();
+      // A node counts in the last slot under its first member, which no other node uses.
+      if (atomicAdd(Arrivals(chunk + static_cast<int>(span) - 1), 1) + 1 != members) return false;
+      Fence();
       Store(chunk, MergeSome<kFanIn>(op, chunk, static_cast<int>(span), members));
     }
     return true;
   }
 
   __device__ void AnnounceTotal() const {
-    __threadfence();
+    Fence();
     atomicExch(Arrivals(0), kTotalReady);
   }
 
   __device__ void AwaitTotal() const {
     while (*static_cast<volatile uint32_t*>(Arrivals(0)) != kTotalReady) __nanosleep(100);
-    __threadfence();
+    Fence();
   }
 
  private:
-  static constexpr int kFanIn = 16;
+  static constexpr int kFanIn = 8;
   static constexpr uint32_t kTotalReady = ~0U;
+
+  // Release and acquire, which is cheaper than the total order of __threadfence.
+  static __device__ void Fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
   template <int kCount, typename Op>
   __device__ typename Op::State MergeSome(const Op& op, int chunk, int span, int members) const {

@@ -190,7 +190,7 @@ TEST(NormalizeShapeTest, ColumnsOfBoundaryLengths) {
 }
 
 TEST(NormalizeShapeTest, RowsThatFillSeveralTiles) {
-  for (const int64_t length : {1, 2, 3, 4, 16, 17, 18, 25, 128, 400, 769, 4'096}) {
+  for (const int64_t length : {1, 2, 3, 4, 16, 17, 25, 33, 34, 48, 128, 400, 769, 4'096}) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kFloat64}) {
       ASSERT_TRUE(AnswersRight(RandomNormalize(v1::NORM_L2, dtype, {50'000 / length, length})));
     }

@@ -283,7 +283,7 @@ TEST(ReduceShapeTest, ColumnsOfBoundaryLengths) {
 }
 
 TEST(ReduceShapeTest, RowsThatFillSeveralTiles) {
-  for (const int64_t length : {1, 2, 3, 4, 16, 17, 18, 25, 128, 400, 769, 4'096}) {
+  for (const int64_t length : {1, 2, 3, 4, 16, 17, 25, 33, 34, 48, 128, 400, 769, 4'096}) {
     const Shape shape = {50'000 / length, length};
     ASSERT_TRUE(AnswersRight(RandomReduce(v1::OP_SUM, DType::kFloat32, shape)));
     ASSERT_TRUE(AnswersRight(RandomReduce(v1::OP_MAX, DType::kFloat16, shape)));

@@ -230,12 +230,12 @@ v1::Tensor WeightsFor(v1::Op op, DType dtype, const Shape& shape, uint64_t seed)
 std::vector<int64_t> BoundaryLengths() {
   std::set<int64_t> lengths = {0, 25, 400, 769};
   const auto add_around = [&](int64_t length) { lengths.insert({length - 1, length, length + 1}); };
-  // On CUDA a thread takes 17 elements, or 9 wide ones, and a vector a power of two of threads.
-  for (int64_t threads = 1; threads <= 512; threads *= 2) {
+  // On CUDA a thread takes 33 elements, or 17 wide ones, and a vector a power of two of threads.
+  for (int64_t threads = 1; threads <= 256; threads *= 2) {
     add_around(17 * threads);
-    add_around(9 * threads);
+    add_around(33 * threads);
   }
-  for (const int64_t tile : {6'528, 13'056, 26'112}) add_around(tile);
+  for (const int64_t tile : {6'784, 13'568, 25'344}) add_around(tile);
   // The CPU's lanes, blocks and chunks are powers of two.
   for (int64_t length = 1; length <= 32'768; length *= 2) add_around(length);
   return {lengths.begin(), lengths.end()};

@@ -28,7 +28,11 @@ TEST(SegmentedPlanTest, TilesOfRowsFitSharedMemoryAndCoverEveryPiece) {
       const PlannedTask task = Plan(Uniform(dtype, 5000, length), accumulator);
       const int64_t piece = std::min<int64_t>(length, task.chunk);
       SCOPED_TRACE(testing::Message() << NameOf(dtype) << " of length " << length);
-      ASSERT_LE(std::min(task.per_tile * piece, task.rows) * SizeOf(dtype) + 30, task.shared_bytes);
+      const int64_t vectors = std::min(task.per_tile * piece, task.rows) * SizeOf(dtype) / 16;
+      ASSERT_LE(16 * Gapped(vectors, task.gap_factor) + 32, task.shared_bytes);
+      for (int64_t vector = 0; task.gap_factor != 0 && vector < vectors; ++vector) {
+        ASSERT_EQ(Gapped(vector, task.gap_factor), vector + vector * 16 / (piece * SizeOf(dtype)));
+      }
       ASSERT_LE(task.shared_bytes, kTileBytes + 32);
       ASSERT_GE(RunLength(SizeOf(accumulator)) << task.lanes_log2, piece);
       ASSERT_GE(task.tiles * task.per_tile, task.segments * task.chunks);
