@@ -5,7 +5,7 @@ Each pair works on the same data with the same number of threads, and their answ
 before a time is kept. NumPy's reductions use one thread, so ours do too. Times are the best of
 several runs, into outputs that already exist.
 
-Needs numpy, faiss-cpu and threadpoolctl.
+Needs numpy, faiss-cpu, threadpoolctl, grpcio and protobuf.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -25,11 +26,15 @@ from typing import Any
 # Left set, these make OpenBLAS choose kernels for some other processor.
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
+sys.path.extend(str(Path(__file__).parents[2] / p) for p in ("bench/serving", "client/python/src"))
 
-import faiss  # type: ignore[import-untyped]
+import faiss
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from threadpoolctl import threadpool_limits
+
+import vecreduce
+from programs import BenchmarkError, Load, flags, serving
 
 Array = NDArray[Any]
 
@@ -37,6 +42,7 @@ ELEMENTS = 1 << 24
 LENGTHS = (4, 25, 128, 400, 769, 4096, 65536, 1 << 24)
 CORPUS_ROWS, WIDTH, K = 200_000, 384, 10
 CALLERS = 128
+TURNS = 3  # that each side takes, so that a busy moment does not fall on one alone
 
 
 @dataclass
@@ -64,12 +70,17 @@ class Bench:
             times.append(time.perf_counter() - start)
         return min(times) * 1e3
 
-    def ours(self, dtype: type, **flags: object) -> tuple[Array, float]:
-        """Runs our kernels on the files in the folder. Returns the output and the milliseconds."""
-        flags |= {"folder": self.folder, "repeats": self.repeats}
-        command = [self.programs / "cpu_bench", *(f"--{k}={v}" for k, v in flags.items())]
-        seconds = float(subprocess.check_output([str(word) for word in command]))
-        return np.fromfile(self.folder / "output", dtype), seconds * 1e3
+    def compare(
+        self, peer: Callable[[], object], dtype: type, **options: object
+    ) -> tuple[Array, float, float]:
+        """Runs our kernels on the folder's files. Returns their output, the peer's ms and ours."""
+        options |= {"folder": self.folder, "repeats": self.repeats}
+        command = [str(self.programs / "cpu_bench"), *flags(options)]
+        peer_ms, ours_ms = [], []
+        for _ in range(TURNS):
+            ours_ms.append(float(subprocess.check_output(command)) * 1e3)
+            peer_ms.append(self.best_ms(peer))
+        return np.fromfile(self.folder / "output", dtype), min(peer_ms), min(ours_ms)
 
 
 def numpy_uniform(x: Array) -> dict[str, Callable[[], Array]]:
@@ -92,7 +103,8 @@ def numpy_ragged(x: Array, offsets: Array) -> dict[str, Callable[[], Array]]:
 
     def normalize() -> Array:
         norms = np.sqrt(np.add.reduceat(np.square(x, out=unit), starts))
-        return np.divide(x, np.repeat(norms, lengths), out=unit)
+        quotients: Array = np.divide(x, np.repeat(norms, lengths), out=unit)
+        return quotients
 
     def argmax() -> Array:
         hits = np.flatnonzero(x == np.repeat(np.maximum.reduceat(x, starts), lengths))
@@ -119,57 +131,23 @@ def folds(bench: Bench) -> Iterator[Figure]:
         jobs = numpy_uniform if length else lambda x: numpy_ragged(x, offsets)
         exact = jobs(x.astype(np.float64))
         for job, peer in jobs(x).items():
-            output, ms = bench.ours(
-                np.int64 if job == "argmax" else np.float32, job=job, length=length
-            )
+            dtype = np.int64 if job == "argmax" else np.float32
+            output, peer_ms, ms = bench.compare(peer, dtype, job=job, length=length)
             slack = 2e-6 * jobs(np.abs(x))["sum"]() if job == "sum" else 1e-6
             if not np.all(np.abs(output - exact[job]().ravel()) <= slack):
-                raise SystemExit(f"wrong answer for {job} at length {length}")
-            yield Figure(job, str(length or "ragged"), 1, "numpy", bench.best_ms(peer), ms)
+                raise BenchmarkError(f"wrong answer for {job} at length {length}")
+            yield Figure(job, str(length or "ragged"), 1, "numpy", peer_ms, ms)
 
 
 def column_sums(bench: Bench) -> Iterator[Figure]:
     x = np.random.default_rng(1).standard_normal((4096, 4096), np.float32)
     x.tofile(bench.folder / "input")
-    output, ms = bench.ours(np.float32, job="sum", length=4096, inner=4096)
+    output, peer_ms, ms = bench.compare(
+        lambda: x.sum(0), np.float32, job="sum", length=4096, inner=4096
+    )
     if not np.all(np.abs(output - x.sum(0, np.float64)) <= 2e-6 * np.abs(x).sum(0)):
-        raise SystemExit("wrong answer for column sums")
-    yield Figure("sum", "4096 columns", 1, "numpy", bench.best_ms(lambda: x.sum(0)), ms)
-
-
-def served_ms(bench: Bench) -> float:
-    """The time in which a real server answers CALLERS concurrent searches, in a steady load."""
-    serve = [
-        str(bench.programs / "vecreduce-server"),
-        "--backend=cpu",
-        f"--cpu_threads={bench.threads}",
-        "--listen=127.0.0.1:0",
-        "--metrics_listen=127.0.0.1:0",
-    ]
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr is not None
-            matches = (re.search(r"ready: listen=(\S+)", line) for line in server.stderr)
-            address = next(filter(None, matches))[1]
-            load = [
-                str(bench.programs / "vecreduce-load"),
-                f"--server={address}",
-                "--op=similarity",
-                "--metric=dot",
-                f"--corpus_rows={CORPUS_ROWS}",
-                f"--dim={WIDTH}",
-                f"--k={K}",
-                f"--in_flight={CALLERS}",
-                "--duration=5s",
-                "--json",
-                "--noprogress",
-            ]
-            report = json.loads(subprocess.check_output(load))
-        finally:
-            server.terminate()
-    if report["errors"]:
-        raise SystemExit(f"calls failed: {report['errors_by_code']}")
-    return CALLERS * 1e3 / float(report["calls_per_second"])
+        raise BenchmarkError("wrong answer for column sums")
+    yield Figure("sum", "4096 columns", 1, "numpy", peer_ms, ms)
 
 
 def search_data() -> tuple[Array, Array]:
@@ -185,19 +163,24 @@ def searches(bench: Bench) -> Iterator[Figure]:
     corpus.tofile(bench.folder / "input")
     index = faiss.IndexFlatIP(WIDTH)
     index.add(corpus)
+
+    def search(queries: Array, blas_threshold: int) -> Array:
+        faiss.cvar.distance_compute_blas_threshold = blas_threshold
+        scores: Array = index.search(queries, K)[0]
+        return scores
+
     for count in (1, 64):
         queries = all_queries[:count]
         queries.tofile(bench.folder / "queries")
-        rows, ms = bench.ours(np.int64, job="search", length=WIDTH, k=K, threads=bench.threads)
+        # Faiss chooses between BLAS and direct loops by a threshold. The faster counts.
+        peer = min((partial(search, queries, t) for t in (0, 1 << 30)), key=bench.best_ms)
+        rows, peer_ms, ms = bench.compare(
+            peer, np.int64, job="search", length=WIDTH, k=K, threads=bench.threads
+        )
         scores = np.einsum("qkd,qd->qk", corpus[rows.reshape(count, K)], queries)
-        if not np.allclose(scores, index.search(queries, K)[0], rtol=1e-5):
-            raise SystemExit(f"wrong answer for a search of {count} queries")
-        # Faiss chooses between direct loops and BLAS by this threshold. The faster counts.
-        peer_ms = []
-        for threshold in (0, 1 << 30):
-            faiss.cvar.distance_compute_blas_threshold = threshold
-            peer_ms.append(bench.best_ms(partial(index.search, queries, K)))
-        yield Figure("search", f"{count} queries", bench.threads, "faiss", min(peer_ms), ms)
+        if not np.allclose(scores, peer(), rtol=1e-5):
+            raise BenchmarkError(f"wrong answer for a search of {count} queries")
+        yield Figure("search", f"{count} queries", bench.threads, "faiss", peer_ms, ms)
 
 
 def served(bench: Bench) -> Iterator[Figure]:
@@ -208,8 +191,29 @@ def served(bench: Bench) -> Iterator[Figure]:
         best = np.argpartition(scores, -K)[-K:]
         return best[np.argsort(-scores[best])]
 
-    peer_ms = CALLERS * bench.best_ms(lambda: answer(queries[0]))
-    yield Figure("served", f"{CALLERS} callers", bench.threads, "numpy", peer_ms, served_ms(bench))
+    options = {
+        "backend": "cpu",
+        "cpu_threads": bench.threads,
+        "listen": "127.0.0.1:0",
+        "metrics_listen": "127.0.0.1:0",
+    }
+    command = [bench.programs / "vecreduce-server", *flags(options)]
+    with serving(command) as server, vecreduce.Client(server.address) as client:
+        found = client.similarity(queries[0], client.put("corpus", corpus), "dot", top_k=K)
+        if not np.array_equal(np.asarray(found.indices), answer(queries[0])):
+            raise BenchmarkError("wrong answer for a served search")
+        load = {
+            "op": "similarity",
+            "metric": "dot",
+            "tensor": "corpus",
+            "dim": WIDTH,
+            "k": K,
+            "in_flight": CALLERS,
+        }
+        report = Load(bench.programs / "vecreduce-load", seconds=5).run(server, load)
+    ms = CALLERS * 1e3 / report["calls_per_second"]
+    peer_ms = bench.best_ms(lambda: [answer(query) for query in queries])
+    yield Figure("served", f"{CALLERS} callers", bench.threads, "numpy", peer_ms, ms)
 
 
 SETS = {"folds": folds, "columns": column_sums, "search": searches, "served": served}
@@ -220,7 +224,7 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=Path("build/bin"), help="the built programs")
     parser.add_argument("--json", type=Path, default=Path("build/cpu.json"), help="file to write")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=SETS, nargs="+", default=list(SETS))
     args = parser.parse_args()
 
