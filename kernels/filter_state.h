@@ -18,12 +18,19 @@ struct alignas(16) NormPolynomial {
   bool restricted;  // whether the query disallows some rows
 };
 
-// With p the tensor cores' product, a row's closeness lies between p - low(n) and p - high(n),
-// each divided by n for a cosine. Closeness rises with the exact score, or falls with a distance.
+// With p the tensor cores' product, a row's closeness to the rounded query lies between
+// p - low(n) and p - high(n), each divided by n for a cosine.
 struct QueryBounds {
   NormPolynomial low;
   NormPolynomial high;
-  float least;  // the closeness that the query's threshold asks for
+  float least;  // the closeness of any row that may meet the query's threshold
+
+  // Except for dot products, a row at distance x from the rounded query has the closeness
+  // top - weight x^2 / 2, and the real query is at most `drift` from the rounded one. For a
+  // cosine these distances are between unit vectors.
+  double top;
+  double weight;
+  double drift;
 };
 
 struct Candidate {

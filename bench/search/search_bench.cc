@@ -1,5 +1,6 @@
-// Times searches of a resident corpus on the GPU, and prints a line of JSON for each case. A time
-// runs from handing the engine queries in host memory to having the results there.
+// Times searches of a resident corpus on the GPU, and prints a line of JSON for each case.
+// `seconds` is device time from the first launch to the end of the last, as for the peer.
+// `call_seconds` runs from handing the engine queries in host memory to having the results there.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -82,6 +83,14 @@ std::vector<Corpus> Corpora(const RowSource& real) {
   return corpora;
 }
 
+template <typename Measure>
+double Median(Measure measure) {
+  std::vector<double> values(std::max(absl::GetFlag(FLAGS_repeats), 1));
+  std::ranges::generate(values, measure);
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 class Bench {
  public:
   Bench(test::SearchRig& rig, const Corpus& corpus) : rig_(rig), corpus_(corpus) {
@@ -108,18 +117,22 @@ class Bench {
     rig_.Run(jobs);
     Check(name, spec, *jobs.back(), spec.queries - each);
 
-    std::vector<double> seconds(absl::GetFlag(FLAGS_repeats));
-    for (double& elapsed : seconds) {
+    const double call_seconds = Median([&] {
       const auto start = std::chrono::steady_clock::now();
       rig_.Run(jobs);
-      elapsed = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    }
-    std::ranges::sort(seconds);
+      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    });
+    const double seconds = Median([&] {
+      const double before = rig_.KernelSeconds();
+      rig_.Run(jobs);
+      return rig_.KernelSeconds() - before;
+    });
     const ops::SearchReport& report = jobs.back()->report;
     const int64_t filtered = std::max<int64_t>(report.filtered, 1);
     std::cout << nlohmann::ordered_json{{"case", name},
                                         {"who", "vecreduce"},
-                                        {"seconds", seconds[seconds.size() / 2]},
+                                        {"seconds", seconds},
+                                        {"call_seconds", call_seconds},
                                         {"candidates_per_query", report.candidates / filtered},
                                         {"survivors_per_query", report.survivors / filtered},
                                         {"retried", report.retried},

@@ -6,20 +6,14 @@
 //   (scan)   of all rows, for candidates
 //   Resolve  raises that bar once more, scores the survivors exactly and sorts them
 #include <algorithm>
-#include <limits>
 
+#include "kernels/cuda/filter_bounds.cuh"
 #include "kernels/cuda/filter_scan.cuh"
 #include "kernels/cuda/pair_score.cuh"
 
 namespace vecreduce::kernels {
 namespace cuda {
 namespace {
-
-// The terms of the error bound, which docs/search.md derives. Lowering one breaks exactness.
-constexpr double kAccumulationErrorPerTerm = 1.25 * 0x1p-23;
-constexpr double kTf32Error = 0x1p-10;
-constexpr double kGrowth = 1.02;
-constexpr double kExactScoreError = 1e-5;
 
 // Queries are scaled to a norm below 2^14, which FLOAT16 holds.
 constexpr int kQueryExponent = 13;
@@ -33,7 +27,6 @@ constexpr int kMaxSurvivors = 4096;
 constexpr int kRowsPerSampledRow = 64;
 constexpr int kWantedCandidates = FilterState::kMaxCandidates / 4;
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr NormPolynomial kShut = {kInfinity, 0, 0, false, false};
 
 // Whether the query's results depend on its k closest matches alone.
@@ -64,34 +57,8 @@ __device__ float StoreRounded(DType dtype, std::byte* column, int i, float value
   return reinterpret_cast<float*>(column)[i] = tf32;
 }
 
-// The closeness of a row whose exact score is `score`.
-__device__ double ClosenessOf(Metric metric, double score, double norm, double scale) {
-  if (metric == Metric::kDot) return scale * score;
-  if (metric == Metric::kCosine) return scale * norm * score;
-  const double squared = metric == Metric::kEuclidean ? score * fabs(score) : score;
-  return scale * (norm * norm - squared) / 2;
-}
-
-// `residual` is the norm of what rounding took from the scaled query.
-__device__ QueryBounds BoundsOf(const SearchQuery& query, Metric metric, const Rows& corpus,
-                                double norm, double scale, double residual) {
-  const double tensor_error = kAccumulationErrorPerTerm * static_cast<double>(corpus.width) +
-                              (corpus.dtype == DType::kFloat32 ? kTf32Error : 0);
-  const auto e1 = static_cast<float>(kGrowth * (residual + tensor_error * scale * norm) +
-                                     kExactScoreError * scale * norm);
-  const double half = IsDistance(metric) ? scale / 2 : 0;
-  const double e2 = 2 * half * kExactScoreError;
-  const auto e0 = static_cast<float>(e2 * norm * norm);
-  const bool restricted = query.mask != nullptr || query.skipped_row >= 0;
-  return {{e0, e1, static_cast<float>(half + e2), true, restricted},
-          {-e0, -e1, static_cast<float>(half - e2), true, restricted},
-          query.has_threshold ? __double2float_rd(ClosenessOf(metric, query.threshold, norm, scale))
-                              : -kInfinity};
-}
-
 // A block for each query, and for each place of padding.
-__global__ void __launch_bounds__(kThreads)
-    PrepareKernel(const __grid_constant__ FilterScan scan, Metric metric) {
+__global__ void __launch_bounds__(kThreads) PrepareKernel(const __grid_constant__ FilterScan scan) {
   const FilterState& state = scan.state;
   const int index = blockIdx.x;
   const int column = index << state.split;
@@ -110,20 +77,24 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = suitable ? ldexpf(1, kQueryExponent - ilogb(norm)) : 0;
 
   std::byte* high = state.operand + column * state.column_bytes;
-  double residuals = 0;
+  double kept_squares = 0;
+  double lost_squares = 0;
   for (int i = threadIdx.x; i * SizeOf(dtype) < state.column_bytes; i += kThreads) {
-    float rest = suitable && i < scan.corpus.width ? ElementOf<float>(vector, i) * scale : 0;
-    rest -= StoreRounded(dtype, high, i, rest);
-    if (state.split != 0) rest -= StoreRounded(dtype, high + state.column_bytes, i, rest);
-    residuals += static_cast<double>(rest) * rest;
+    const float value = suitable && i < scan.corpus.width ? ElementOf<float>(vector, i) * scale : 0;
+    float lost = value - StoreRounded(dtype, high, i, value);
+    if (state.split != 0) lost -= StoreRounded(dtype, high + state.column_bytes, i, lost);
+    const double kept = static_cast<double>(value) - lost;
+    kept_squares += kept * kept;
+    lost_squares += static_cast<double>(lost) * lost;
   }
-  const double residual = sqrt(BlockSum(residuals));
+  const Rounding rounding = {scale, scale * norm, sqrt(BlockSum(kept_squares)),
+                             sqrt(BlockSum(lost_squares))};
 
   for (int i = threadIdx.x; !padding && i < scan.seeds; i += kThreads) {
     state.seeds[index * FilterState::kMaxSeeds + i] = 0;
   }
   if (threadIdx.x != 0) return;
-  const QueryBounds bounds = suitable ? BoundsOf(query, metric, scan.corpus, norm, scale, residual)
+  const QueryBounds bounds = suitable ? BoundsOf(query, scan.metric, scan.corpus, rounding)
                                       : QueryBounds{kShut, kShut, kInfinity};
   state.gates[column] = bounds.low;
   if (state.split != 0) state.gates[column + 1] = kShut;
@@ -132,9 +103,11 @@ __global__ void __launch_bounds__(kThreads)
   state.counts[index] = 0;
 }
 
-// A bound that k of the block's keys reach, or NaN if there are not so many. The keys must come
-// from distinct rows.
-__device__ float KthBest(uint32_t (&keys)[kKeysPerThread], int k) {
+// A bound that k of the block's keys reach, which must come from distinct rows. NaN if there are
+// not so many, or if the query needs more than its best k.
+__device__ float KthBest(uint32_t (&keys)[kKeysPerThread], const SearchQuery& query) {
+  if (!NeedsOnlyBest(query)) return BoundOfKey(0);
+  const auto k = static_cast<int>(query.k);
   const bool small = k <= kSmallK;
   if (small) {
 #pragma unroll
@@ -164,12 +137,10 @@ __global__ void __launch_bounds__(kThreads) GateKernel(const __grid_constant__ F
     const int seed = i * kThreads + threadIdx.x;
     keys[i] = seed < scan.seeds ? state.seeds[blockIdx.x * FilterState::kMaxSeeds + seed] : 0;
   }
-  const float bar = NeedsOnlyBest(query)
-                        ? fmaxf(bounds.least, KthBest(keys, static_cast<int>(query.k)))
-                        : bounds.least;
+  const float sure = KthBest(keys, query);
   if (threadIdx.x == 0 && bounds.high.open) {
     NormPolynomial gate = bounds.high;
-    (scan.cosine ? gate.c1 : gate.c0) += bar;
+    (scan.cosine() ? gate.c1 : gate.c0) += fmaxf(bounds.least, BarFor(sure, bounds, scan.metric));
     state.gates[blockIdx.x << state.split] = gate;
   }
 }
@@ -192,14 +163,14 @@ __device__ void Prune(const FilterScan& scan, const SearchQuery& query, const Qu
     for (int i = 0; i < kKeysPerThread; ++i) {
       if (first + i * kThreads >= count) break;
       const Candidate candidate = candidates[first + i * kThreads];
-      const float low = Bound(bounds.low, scan.cosine, candidate.product, candidate.norm);
+      const float low = Bound(bounds.low, scan.cosine(), candidate.product, candidate.norm);
       keys[i] = max(keys[i], KeyOfBound(low));
     }
   }
-  const float bar = NeedsOnlyBest(query) ? KthBest(keys, static_cast<int>(query.k)) : -kInfinity;
+  const float bar = BarFor(KthBest(keys, query), bounds, scan.metric);
   for (int i = threadIdx.x; i < count; i += kThreads) {
     const Candidate candidate = candidates[i];
-    if (Bound(bounds.high, scan.cosine, candidate.product, candidate.norm) < bar) continue;
+    if (Bound(bounds.high, scan.cosine(), candidate.product, candidate.norm) < bar) continue;
     const int place = atomicAdd(&survivors.count, 1);
     if (place >= kMaxSurvivors) break;
     survivors.entries[place] = candidate.row;
@@ -211,8 +182,8 @@ __device__ void Prune(const FilterScan& scan, const SearchQuery& query, const Qu
   }
 }
 
-__device__ void Rescore(const FilterScan& scan, const SearchQuery& query, Metric metric,
-                        Survivors& survivors) {
+__device__ void Rescore(const FilterScan& scan, const SearchQuery& query, Survivors& survivors) {
+  const Metric metric = scan.metric;
   constexpr int kWarpTeams = 32 / kRunChunks;
   const int count = survivors.count;
   for (int i = threadIdx.x / kRunChunks; i - i % kWarpTeams < count; i += kThreads / kRunChunks) {
@@ -256,7 +227,7 @@ __device__ void Sort(Survivors& survivors) {
 
 // A block for each query.
 __global__ void __launch_bounds__(kThreads)
-    ResolveKernel(const __grid_constant__ FilterScan scan, Metric metric, FilterOutcome* outcomes) {
+    ResolveKernel(const __grid_constant__ FilterScan scan, FilterOutcome* outcomes) {
   using Kind = FilterOutcome::Kind;
   __shared__ Survivors survivors;
   const SearchQuery query = scan.queries[blockIdx.x];
@@ -273,13 +244,13 @@ __global__ void __launch_bounds__(kThreads)
   Prune(scan, query, bounds, candidates, survivors);
   __syncthreads();
   if (survivors.count > kMaxSurvivors) return conclude(Kind::kCrowded);
-  Rescore(scan, query, metric, survivors);
+  Rescore(scan, query, survivors);
   Sort(survivors);
 
   for (int i = threadIdx.x; i < query.k; i += kThreads) {
     const bool found = i < survivors.matches;
     const uint64_t entry = found ? survivors.entries[i] : 0;  // key 0 is NaN's
-    static_cast<float*>(query.scores)[i] = ScoreOfKey<float>(entry >> 32, IsDistance(metric));
+    static_cast<float*>(query.scores)[i] = ScoreOfKey<float>(entry >> 32, IsDistance(scan.metric));
     query.indices[i] = found ? static_cast<int64_t>(entry & 0xffff'ffffU) : -1;
   }
   if (threadIdx.x == 0 && query.matches != nullptr) *query.matches = survivors.matches;
@@ -334,12 +305,10 @@ void Launch(const Filter& args, cuda::Context& context) {
     return;
   }
 
-  cuda::FilterScan scan = {state, args.corpus, context.runner.Upload(args.queries),
-                           args.metric == Metric::kCosine};
+  cuda::FilterScan scan = {state, args.corpus, context.runner.Upload(args.queries), args.metric};
   if (args.window.begin == 0) {
     const cuda::FilterScan sample = cuda::SampleOf(args, scan, context.multiprocessors);
-    context.Start(cuda::PrepareKernel, state.columns >> state.split, cuda::kThreads, 0, sample,
-                  args.metric);
+    context.Start(cuda::PrepareKernel, state.columns >> state.split, cuda::kThreads, 0, sample);
     cuda::LaunchScan(args, sample, context);
     context.Start(cuda::GateKernel, state.queries, cuda::kThreads, 0, sample);
   }
@@ -348,8 +317,7 @@ void Launch(const Filter& args, cuda::Context& context) {
   scan.tile_stride = 1;
   cuda::LaunchScan(args, scan, context);
   if (last) {
-    context.Start(cuda::ResolveKernel, state.queries, cuda::kThreads, 0, scan, args.metric,
-                  args.outcomes);
+    context.Start(cuda::ResolveKernel, state.queries, cuda::kThreads, 0, scan, args.outcomes);
   }
 }
 

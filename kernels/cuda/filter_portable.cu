@@ -53,6 +53,17 @@ __device__ __forceinline__ void CopyWords(uint4* to, const std::byte* from, int 
   }
 }
 
+// For rows that are aligned to 2 bytes only, which cp.async cannot copy.
+__device__ __forceinline__ uint4 LoadHalves(const std::byte* from, int bytes) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t half = 2 * i < bytes ? __ldg(reinterpret_cast<const uint16_t*>(from) + i) : 0;
+    words[i / 2] |= half << (i % 2 * 16);
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
 // Starts copying the bytes from `offset` on of a tile's rows and the block's columns.
 template <int kColumns>
 __device__ __forceinline__ void FillStage(const FilterScan& scan, int first_row, int first_column,
@@ -63,18 +74,21 @@ __device__ __forceinline__ void FillStage(const FilterScan& scan, int first_row,
   const int at = offset + 16 * packet;
   constexpr int kLinesAtOnce = kThreads / kStagePackets;
   if (offset < row_bytes) {
-#pragma unroll 1
-    for (int line = threadIdx.x / kStagePackets; line < kFilterTileRows; line += kLinesAtOnce) {
-      uint4* to = stage + PlaceOf(line, packet);
-      const std::byte* from = scan.corpus.data + int64_t{first_row + line} * row_bytes + at;
-      const int bytes = first_row + line < scan.corpus.count ? row_bytes - at : 0;
-      if (alignment % 16 == 0) {
-        CopyWords<uint4>(to, from, bytes);
-      } else if (alignment % 4 == 0) {
-        CopyWords<uint32_t>(to, from, bytes);
-      } else {
-        CopyWords<uint16_t>(to, from, bytes);
+    const auto for_each_row = [&](auto copy) {
+#pragma unroll
+      for (int i = 0; i < kFilterTileRows / kLinesAtOnce; ++i) {
+        const int line = i * kLinesAtOnce + threadIdx.x / kStagePackets;
+        copy(stage + PlaceOf(line, packet),
+             scan.corpus.data + int64_t{first_row + line} * row_bytes + at,
+             first_row + line < scan.corpus.count ? row_bytes - at : 0);
       }
+    };
+    if (alignment % 16 == 0) {
+      for_each_row([](auto... copy) { CopyWords<uint4>(copy...); });
+    } else if (alignment % 4 == 0) {
+      for_each_row([](auto... copy) { CopyWords<uint32_t>(copy...); });
+    } else {
+      for_each_row([](uint4* to, auto... from) { *to = LoadHalves(from...); });
     }
     for (int line = threadIdx.x / kStagePackets; line < kColumns; line += kLinesAtOnce) {
       CopyWords<uint4>(stage + PlaceOf(kFilterTileRows + line, packet),

@@ -18,7 +18,7 @@ struct FilterScan {
   FilterState state;
   Rows corpus;
   const SearchQuery* queries;
-  bool cosine;
+  Metric metric;
   // If not 0, the scan is a sample that fills this many seeds of each query, a power of two.
   // Otherwise it collects candidates.
   int seeds;
@@ -27,6 +27,7 @@ struct FilterScan {
   int first_tile;
   int tile_stride;
 
+  __device__ bool cosine() const { return metric == Metric::kCosine; }
   __device__ int FirstRow(int tile) const {
     return (first_tile + tile * tile_stride) * kFilterTileRows;
   }
@@ -203,7 +204,7 @@ class Sieve {
       for (int i = 0; i < 2; ++i) {
         if (low.open && norms[i] > 0 &&
             (!low.restricted || scan_.queries[query].Allows(row + 8 * i))) {
-          key = max(key, KeyOfBound(Bound(low, scan_.cosine, four[2 * i + j], norms[i])));
+          key = max(key, KeyOfBound(Bound(low, scan_.cosine(), four[2 * i + j], norms[i])));
         }
       }
 #pragma unroll

@@ -104,6 +104,15 @@ void Downloads::Send(Stream& stream) {
   }
 }
 
+bool Downloads::Preview(Stream& stream) {
+  for (const Range& range : small_) {
+    if (range.device != range.host->data()) {
+      stream.Copy(range.host->data(), range.device, range.bytes);
+    }
+  }
+  return large_.empty();
+}
+
 void Downloads::Clear() {
   first_chunk_in_use_ = false;
   blocks_.clear();

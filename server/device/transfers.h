@@ -53,6 +53,8 @@ class Downloads {
   Workspace::ResultMemory Add(Stream& stream, size_t bytes);
   // Enqueues whatever was added since the last time and is still wanted.
   void Send(Stream& stream);
+  // Enqueues the small results, and leaves them for Send too. True if there are no others.
+  bool Preview(Stream& stream);
   // Once the stream is idle.
   void Clear();
 

@@ -49,6 +49,7 @@ struct Workspace::State {
   // For enqueueing.
   Stream& Busy() {
     idle = false;
+    finished = false;
     return *stream;
   }
 
@@ -72,6 +73,7 @@ struct Workspace::State {
   size_t staged_upload_bytes = 0;
 
   bool idle = true;
+  bool finished = false;  // whether the host has every result as it is now
   bool launch_unchecked = false;
   int64_t launches = 0;
   std::atomic<int64_t> progress = 0;
@@ -215,7 +217,17 @@ void Workspace::Wait() {
   state_->WaitForAll();
 }
 
+void Workspace::WaitWithSmallResults() {
+  Stream& stream = state_->Busy();
+  state_->uploads.Send(stream);
+  stream.Record(kBeforeDownload);
+  const bool all = state_->downloads.Preview(stream);
+  state_->WaitForAll();
+  state_->finished = all;
+}
+
 void Workspace::Finish() {
+  if (std::exchange(state_->finished, false)) return;
   Stream& stream = state_->Busy();
   state_->uploads.Send(stream);
   stream.Record(kBeforeDownload);
@@ -244,6 +256,7 @@ void Workspace::Reset() {
   state.slices = {};
   state.staged_upload_bytes = 0;
   state.launches = 0;
+  state.finished = false;
 }
 
 int64_t Workspace::launches() const { return state_->launches; }

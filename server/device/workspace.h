@@ -105,6 +105,10 @@ class Workspace final : public kernels::Runner {
   // Returns when everything so far has happened.
   void Wait();
 
+  // Like Wait, and also downloads the small results, for a plan that has probably ended but must
+  // look at one to know. If it then enqueues nothing more, Finish need not wait again.
+  void WaitWithSmallResults();
+
   // Downloads the results and waits.
   void Finish();
 

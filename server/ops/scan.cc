@@ -6,6 +6,7 @@
 
 #include "kernels/row_stats.h"
 #include "kernels/search_filter.h"
+#include "server/device/transfers.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -16,8 +17,10 @@ using kernels::Interval;
 // Below these the exact scan is as fast as the filter.
 constexpr int64_t kMinFilteredRows = 4096;
 constexpr int64_t kMinQueriesWithoutStats = 16;
-// So few queries leave the tensor cores waiting for memory, even when split.
-constexpr size_t kMaxFreelySplit = 32;
+// So few queries fill the narrowest pass even when split.
+constexpr size_t kMaxFreelySplit = 8;
+// The outcomes of so few queries are a small result.
+constexpr int64_t kMaxPreviewed = device::kSmallBytes / sizeof(FilterOutcome);
 // Products of 16-bit terms in a slice.
 constexpr double kSliceProducts = 2.5e11;
 // Narrower windows of the exact scan would spend their time on selection.
@@ -85,15 +88,21 @@ class FilterRunner {
   void Attempt(const ScanGroup& group, bool split, ScanGroup* crowded, ScanGroup& declined) {
     const int64_t count = std::ssize(group.queries);
     const int64_t each = kernels::kFilterMaxColumns / (split ? 2 : 1);
-    auto* on_device = workspace_.Scratch<FilterOutcome>(count);
+    // Mostly every query is answered, and then one download should end the batch.
+    const bool preview = std::exchange(first_attempt_, false) && count <= kMaxPreviewed;
+    const size_t bytes = count * sizeof(FilterOutcome);
+    const auto memory = preview ? workspace_.Result(bytes)
+                                : device::Workspace::ResultMemory{workspace_.ScratchBytes(bytes)};
+    auto* on_device = reinterpret_cast<FilterOutcome*>(memory.device);
     for (int64_t first = 0; first < count; first += each) {
       const Interval some = {first, std::min(first + each, count)};
       if (!Pass(group, some, split, on_device + first)) {
         workspace_.Fill(on_device + first, 0, some.size() * sizeof(FilterOutcome));
       }
     }
-    const std::span<const FilterOutcome> outcomes = workspace_.Read(on_device, count);
-    workspace_.Wait();
+    const auto* outcomes = reinterpret_cast<const FilterOutcome*>(
+        preview ? memory.host.get() : workspace_.ReadBytes(on_device, bytes));
+    preview ? workspace_.WaitWithSmallResults() : workspace_.Wait();
 
     for (int64_t i = 0; i < count; ++i) {
       SimilarityJob* owner = group.owners[i];
@@ -145,6 +154,7 @@ class FilterRunner {
   device::Workspace& workspace_;
   Pacer& pacer_;
   const SearchPath path_;
+  bool first_attempt_ = true;
 };
 
 void ScanExactly(device::Workspace& workspace, Pacer& pacer, DType score_dtype,

@@ -3,7 +3,7 @@
 namespace vecreduce::ops {
 namespace {
 
-constexpr double kSliceTerms = 1.2e10;
+constexpr double kSliceTerms = 9.5e9;
 // The cost of a term whose row is read for one query alone.
 constexpr double kLoneTermCost = 12;
 

@@ -90,6 +90,14 @@ class SearchRig final : private engine::Receiver {
     for (const SearchJob& job : jobs) Check(job->status);
   }
 
+  // Summed over all batches so far: device time from the first launch to the end of the last.
+  double KernelSeconds() const {
+    const std::string text = metrics_.Text();
+    const std::string series =
+        R"(vecreduce_stage_seconds_sum{operation="Similarity",stage="kernel"})";
+    return std::stod(text.substr(text.find(series)).substr(series.size()));
+  }
+
  private:
   static void Check(const absl::Status& status) {
     if (!status.ok()) throw std::runtime_error(status.ToString());

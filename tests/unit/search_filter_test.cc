@@ -201,14 +201,17 @@ TEST_P(SearchFilterTest, SelfSearchLarge) {
 TEST_P(SearchFilterTest, FarFromTheOriginLarge) {
   const Elements shifted = [](int64_t row, int64_t column) { return 10 + Noise(row, column); };
   SetCorpus(DType::kFloat16, 20'000, 128, shifted);
-  SetQueries(4, shifted);
-  for (const Metric metric : kMetrics) ExpectPruned(Compare(metric, {Top(10)}), 40);
+  for (const int queries : {4, 40}) {
+    SetQueries(queries, shifted);
+    for (const Metric metric : kMetrics) ExpectPruned(Compare(metric, {Top(10)}), 40);
+  }
 
   // One BFLOAT16 cannot hold such a query closely enough, and two can.
-  SetCorpus(DType::kBFloat16, 20'000, 128, shifted);
-  SetQueries(40, shifted);
-  const SearchReport report = Compare(Metric::kEuclidean, {Top(10)});
-  ExpectPruned(report, 4096);
+  const Elements farther = [](int64_t row, int64_t column) { return 100 + Noise(row, column); };
+  SetCorpus(DType::kBFloat16, 20'000, 128, farther);
+  SetQueries(40, farther);
+  const SearchReport report = Compare(Metric::kDot, {Top(10)});
+  ExpectPruned(report, 40);
   EXPECT_EQ(report.retried > 0, HasTensorCores());
 }
 
@@ -241,6 +244,23 @@ TEST_P(SearchFilterTest, BoundsHoldWhenEveryRoundingGoesOneWay) {
       ExpectPruned(report, 3);
       EXPECT_EQ(report.survivors, 3 * report.filtered);
     }
+  }
+}
+
+// Rounding moves the query nearer to row 0 than to row 1, which is its best match.
+TEST_P(SearchFilterTest, RoundingTheQueryChangesTheClosestRow) {
+  const auto step = [](int64_t column) { return column % 2 == 0 ? 0x1p-7F : -0x1p-7F; };
+  SetCorpus(DType::kBFloat16, 2, 16, [&](int64_t row, int64_t column) {
+    if (row == 0) return 1.5F - (column < 14 ? 8 * step(column) : 0);
+    return 1.5F + 8 * step(column);
+  });
+  SetQueries(9, [&](int64_t, int64_t column) { return 1.5F + 0.49F * step(column); });
+  const Options within = [](ops::SimilarityJob& job) {
+    const double distance = 4 * 7.52 * 0x1p-7;
+    job.threshold = job.metric == Metric::kCosine ? 1 - distance * distance / 72 : distance;
+  };
+  for (const Metric metric : {Metric::kCosine, Metric::kEuclidean}) {
+    ExpectPruned(Compare(metric, {Top(1), within}), 2);
   }
 }
 
