@@ -34,7 +34,8 @@ void Describe(const store::TensorInfo& tensor, v1::TensorInfo& info) {
 }
 
 // A short request can name a huge tensor, so the memory for gathering it needs a limit of its own.
-absl::Status CheckScratch(const ops::Operand& operand, int64_t bytes, const Limits& limits) {
+absl::Status CheckScratch(const ops::Operand& operand, DType dtype, const Limits& limits) {
+  const int64_t bytes = ops::Inputs::ScratchBytes(operand, dtype);
   const int64_t limit = std::max(limits.max_queue_bytes, limits.max_message_bytes);
   if (!operand.resident || bytes <= limit) return absl::OkStatus();
   return absl::ResourceExhaustedError(
@@ -42,12 +43,16 @@ absl::Status CheckScratch(const ops::Operand& operand, int64_t bytes, const Limi
                    " that --max_queue_bytes allows; use fewer rows at a time"));
 }
 
+// Sets `hold`, which the call keeps for as long as the numbers.
 absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context,
-                                                    const ops::Operand& numbers,
-                                                    ops::IndexRule rule) {
-  const int64_t bytes = numbers.elements() * SizeOf(DType::kInt64) +
-                        ops::Inputs::ScratchBytes(numbers, DType::kInt64);
-  VR_RETURN_IF_ERROR(CheckScratch(numbers, bytes, context.limits));
+                                                    const v1::Tensor& tensor,
+                                                    absl::string_view field, ops::IndexRule rule,
+                                                    std::optional<store::Charge>& hold) {
+  VR_ASSIGN_OR_RETURN(const ops::Operand numbers,
+                      RequestReader(context).IntegerVector(tensor, field));
+  VR_ASSIGN_OR_RETURN(store::Charge charge,
+                      context.store.HoldRowNumbers(field, numbers.elements()));
+  hold.emplace(std::move(charge));
   std::vector<int64_t> rows;
   VR_RETURN_IF_ERROR(context.store.OnDevice([&](device::Workspace& workspace) -> absl::Status {
     VR_ASSIGN_OR_RETURN(rows, ops::FetchIndices(workspace, numbers, rule));
@@ -57,7 +62,8 @@ absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context
 }
 
 absl::StatusOr<store::WriteOptions> DecodeOptions(const v1::PutRequest& request,
-                                                  const DecodeContext& context) {
+                                                  const DecodeContext& context,
+                                                  std::optional<store::Charge>& hold) {
   store::WriteOptions options{
       .name = request.name(), .append = request.append(), .persist = request.persist()};
   if (request.has_if_rows()) options.if_rows = request.if_rows();
@@ -65,9 +71,8 @@ absl::StatusOr<store::WriteOptions> DecodeOptions(const v1::PutRequest& request,
     VR_ASSIGN_OR_RETURN(options.ttl, DecodeTtl(request.ttl(), "ttl"));
   }
   if (request.has_at_rows()) {
-    VR_ASSIGN_OR_RETURN(const ops::Operand numbers,
-                        RequestReader(context).IntegerVector(request.at_rows(), "at_rows"));
-    VR_ASSIGN_OR_RETURN(options.at_rows, ReadRowNumbers(context, numbers, ops::IndexRule::Any()));
+    VR_ASSIGN_OR_RETURN(options.at_rows, ReadRowNumbers(context, request.at_rows(), "at_rows",
+                                                        ops::IndexRule::Any(), hold));
   }
   return options;
 }
@@ -122,6 +127,7 @@ struct PutCall::State {
   const Limits limits;
   const DecodeContext context;
   v1::PutRequest first;  // without its rows
+  std::optional<store::Charge> hold;
   std::unique_ptr<store::Writer> writer;
 
   State(store::Store& store, const Limits& given)
@@ -130,7 +136,7 @@ struct PutCall::State {
   absl::Status AddRows(const v1::Tensor& tensor) const {
     VR_ASSIGN_OR_RETURN(const ops::Operand rows, RequestReader(context).Tensor(tensor, "rows"));
     const DType dtype = writer->DTypeFor(rows.dtype);
-    VR_RETURN_IF_ERROR(CheckScratch(rows, ops::Inputs::ScratchBytes(rows, dtype), limits));
+    VR_RETURN_IF_ERROR(CheckScratch(rows, dtype, limits));
     return writer->Add(dtype, rows.shape, [&](device::Workspace& workspace, std::byte* to) {
       return ops::Transfer(workspace, rows, dtype, to);
     });
@@ -146,7 +152,8 @@ absl::Status PutCall::Add(const v1::PutRequest& request) {
   State& state = *state_;
   VR_RETURN_IF_ERROR(CheckKnown(request));
   if (!state.writer) {
-    VR_ASSIGN_OR_RETURN(store::WriteOptions options, DecodeOptions(request, state.context));
+    VR_ASSIGN_OR_RETURN(store::WriteOptions options,
+                        DecodeOptions(request, state.context, state.hold));
     VR_ASSIGN_OR_RETURN(state.writer, store::Writer::Open(state.context.store, std::move(options)));
     state.first = WithoutRows(request);
   } else if (const char* field = Contradiction(state.first, request)) {
@@ -170,6 +177,7 @@ absl::StatusOr<v1::PutResponse> PutCall::Commit(const std::atomic<bool>& cancell
 struct GetCall::State {
   store::Store& store;
   const Limits limits;
+  std::optional<store::Charge> hold;
   std::unique_ptr<store::Reader> reader;  // null once done
   DType dtype = DType::kFloat32;
   Shape shape;  // of the last block
@@ -193,10 +201,8 @@ absl::Status GetCall::Start(const v1::GetRequest& request) {
   std::optional<std::vector<int64_t>> take;
   if (request.has_take()) {
     const DecodeContext context{state.store, state.limits, state.limits.max_message_bytes};
-    VR_ASSIGN_OR_RETURN(const ops::Operand numbers,
-                        RequestReader(context).IntegerVector(request.take(), "take"));
-    VR_ASSIGN_OR_RETURN(
-        take, ReadRowNumbers(context, numbers, ops::IndexRule::Range(0, version->shape[0])));
+    const auto rule = ops::IndexRule::Range(0, version->shape[0]);
+    VR_ASSIGN_OR_RETURN(take, ReadRowNumbers(context, request.take(), "take", rule, state.hold));
   }
   state.dtype = version->dtype;
   state.shape = version->shape;

@@ -38,7 +38,8 @@ struct Internals {
                                                   const Shape& shape, int64_t overdraft = 0);
 
   Budget resident;
-  Budget saved_rows;  // host memory for the old rows that slow Gets still need
+  Budget saved_rows;   // host memory for the old rows that slow Gets still need
+  Budget row_numbers;  // and for the lists of rows of Gets and Puts
   Allocator allocator;
   Workspaces workspaces;
   std::unique_ptr<Database> database;  // null without --data_dir

@@ -13,6 +13,16 @@
 #include "server/store/load.h"
 
 namespace vecreduce::store {
+namespace {
+
+// The list itself, a sorted copy, and a copy on its way to or from the device.
+constexpr int64_t kBytesPerRowNumber = 24;
+
+int64_t RowNumberBytes(int64_t max_resident_bytes) {
+  return std::max(int64_t{256} << 20, max_resident_bytes / 16);
+}
+
+}  // namespace
 
 absl::Status CheckName(absl::string_view field, absl::string_view name) {
   constexpr size_t kMaxLength = 128;
@@ -37,6 +47,7 @@ std::shared_ptr<const Snapshot> Draft::Finish() && {
 Internals::Internals(const Options& options, device::Device& device)
     : resident{options.max_resident_bytes},
       saved_rows{options.max_saved_row_bytes},
+      row_numbers{RowNumberBytes(options.max_resident_bytes)},
       allocator(device, options.max_resident_bytes),
       workspaces(device) {}
 
@@ -116,6 +127,19 @@ absl::Status Store::Delete(const std::string& name) {
   if (origin == Origin::kPersistent) VR_RETURN_IF_ERROR(internals_->database->Delete(name));
   claim->Publish({});
   return absl::OkStatus();
+}
+
+absl::StatusOr<Charge> Store::HoldRowNumbers(absl::string_view field, int64_t count) {
+  const int64_t most = internals_->row_numbers.limit / kBytesPerRowNumber;
+  if (count > most) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(field, " has ", count, " entries; this server takes ", most,
+                     " at a time, and more with a larger --max_resident_bytes"));
+  }
+  Charge charge(internals_->row_numbers);
+  if (charge.GrowTo(count * kBytesPerRowNumber)) return charge;
+  return absl::UnavailableError(absl::StrCat(
+      field, " has ", count, " entries, and other calls' lists of rows leave no room; retry"));
 }
 
 absl::Status Store::OnDevice(absl::FunctionRef<absl::Status(device::Workspace&)> work) {

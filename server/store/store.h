@@ -15,6 +15,7 @@
 #include "absl/strings/string_view.h"
 #include "kernels/dtype.h"
 #include "server/shape.h"
+#include "server/store/budget.h"
 #include "server/store/pin.h"
 
 namespace vecreduce::device {
@@ -120,6 +121,10 @@ class Store {
   // way, and old versions that calls still read.
   int64_t resident_bytes() const;
   int64_t max_resident_bytes() const;
+
+  // Accounts for the host memory of a Get's `take` or a Put's `at_rows`. A short request can name a
+  // long list, and a slow caller keeps it. UNAVAILABLE if other calls have the room for now.
+  absl::StatusOr<Charge> HoldRowNumbers(absl::string_view field, int64_t count);
 
   // Runs `work` on one of the store's own workspaces and waits for the device. A device::Error
   // becomes the status.

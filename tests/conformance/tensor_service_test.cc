@@ -277,6 +277,26 @@ TEST(TensorLimitsTest, PastTheLimitsCallsAreRefusedAndNothingIsLost) {
                     {"--max_message_bytes"}));
 }
 
+TEST(TensorLimitsTest, AShortRequestCannotNameAHugeListOrGather) {
+  ServerOptions options = TestServer::DefaultOptions();
+  options.limits = {
+      .max_message_bytes = 4 << 20, .max_queue_bytes = 16 << 20, .max_resident_bytes = 64 << 20};
+  TestServer server(options);
+  v1::Tensor million = RawInts(DType::kUint8, {1}, {0});
+  million.set_shape(0, 1'000'000);
+  million.mutable_data()->resize(1'000'000);
+  ASSERT_TRUE(IsOk(server.Put(std::vector(12, PutOf("zeros", million)))));
+
+  v1::GetRequest get = GetOf("zeros");
+  *get.mutable_take() = Named("zeros");
+  EXPECT_TRUE(Fails(server.Get(get), StatusCode::kResourceExhausted, {"take has 12000000"}));
+  v1::Tensor gathered = Named("zeros");
+  *gathered.mutable_take() = Named("zeros");
+  EXPECT_TRUE(
+      Fails(server.Put("copy", gathered), StatusCode::kResourceExhausted, {"--max_queue_bytes"}));
+  EXPECT_TRUE(IsOk(server.Put("copy", Named("zeros"))));
+}
+
 TEST(TensorPersistenceTest, APersistentTensorIsProtectedAndComesBack) {
   const TempFolder folder;
   ServerOptions options = TestServer::DefaultOptions();

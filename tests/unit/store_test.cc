@@ -161,6 +161,17 @@ TEST_F(StoreTest, TheLimitRefusesWhatDoesNotFitAndLosesNothing) {
   EXPECT_EQ(store_->resident_bytes(), options_.max_resident_bytes);
 }
 
+TEST_F(StoreTest, ListsOfRowsShareABoundedAmountOfHostMemory) {
+  const auto hold = [this](int64_t count) { return store_->HoldRowNumbers("take", count); };
+  EXPECT_TRUE(Refused(hold(12'000'000).status(), StatusCode::kResourceExhausted, "take has"));
+  {
+    const auto first = hold(10'000'000);
+    ASSERT_TRUE(Ok(first.status()));
+    EXPECT_TRUE(Refused(hold(2'000'000).status(), StatusCode::kUnavailable, "retry"));
+  }
+  EXPECT_TRUE(Ok(hold(2'000'000).status()));
+}
+
 TEST_F(StoreTest, ADeviceOutOfMemoryFailsOnlyThatPut) {
   const Matrix old = Matrix::Counting(3000, kWidth);
   ASSERT_TRUE(Ok(Put({.name = "x"}, old)));
