@@ -268,7 +268,10 @@ TEST(SimilarityTest, SmallRequestsForHugeRepliesAreRefused) {
     EXPECT_TRUE(Fails(Call(Paired(SimilarityOf(empty_rows, empty_rows), pairs)),
                       StatusCode::kResourceExhausted, {"--max_message_bytes"}));
   }
-  Request request = SimilarityOf(Floats({1}), Floats({1}, {1, 1}));
+  Request request = SimilarityOf(Raw(DType::kFloat32, {1, 0}, {}), empty_rows);
+  request.set_top_k(1);
+  EXPECT_TRUE(Fails(Call(request), StatusCode::kResourceExhausted, {"corpus", "without elements"}));
+  request = SimilarityOf(Floats({1}), Floats({1}, {1, 1}));
   request.set_top_k(65'537);
   EXPECT_TRUE(Fails(Call(request), StatusCode::kResourceExhausted, {"65537", "--max_k"}));
 }

@@ -149,6 +149,21 @@ TEST_P(WorkspaceTest, ManySmallPiecesTakeOneCopyEachWay) {
   }
 }
 
+TEST_P(WorkspaceTest, ResultsSeenEarlyAreDownloadedAgainOnlyIfMoreHappens) {
+  for (const bool more : {false, true}) {
+    const Workspace::ResultMemory result = workspace_->Result(8);
+    workspace_->Fill(result.device, 1, 8);
+    workspace_->WaitWithSmallResults();
+    EXPECT_TRUE(Holds(result.host.get(), std::vector(8, std::byte{1})));
+    const int64_t copies = faults_->copies;
+    if (more) workspace_->Fill(result.device, 2, 8);
+    workspace_->Finish();
+    EXPECT_TRUE(Holds(result.host.get(), std::vector(8, more ? std::byte{2} : std::byte{1})));
+    EXPECT_LE(faults_->copies - copies, more ? 1 : 0);
+    workspace_->Reset();
+  }
+}
+
 TEST_P(WorkspaceTest, ALargeResultThatNobodyHoldsStaysOnTheDevice) {
   workspace_->Result(1 << 20);
   workspace_->Finish();
