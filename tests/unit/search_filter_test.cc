@@ -143,6 +143,12 @@ TEST_P(SearchFilterTest, EveryDTypeAndMetric) {
   }
 }
 
+TEST_P(SearchFilterTest, AWidePassOverAnOddNumberOfTiles) {
+  SetCorpus(DType::kFloat16, 260, 328);
+  SetQueries(129);
+  ExpectPruned(Compare(Metric::kCosine, {Top(2)}), 4);
+}
+
 TEST_P(SearchFilterTest, EveryNumberOfColumnsLarge) {
   for (const DType dtype : kDTypes) {
     SetCorpus(dtype, 3001, 200);
