@@ -10,6 +10,7 @@
 #include <random>
 #include <thread>
 
+#include "grpcpp/generic/generic_stub.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/relay.h"
 #include "tests/support/server_process.h"
@@ -134,27 +135,39 @@ TEST(Overload, TenTimesTheCapacityTakesBoundedMemorySlow) {
   }
 }
 
-TEST(Overload, ABurstOfLargeRequestsTakesBoundedMemory) {
-  constexpr int64_t kRows = 1 << 19;  // 4 MiB
+TEST(Overload, AGibibyteOfRequestsAtOnceTakesBoundedMemory) {
+  struct Call {
+    Context context{2min};
+    grpc::ByteBuffer reply;
+    grpc::Status status;
+    std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+  };
   const ServerProcess server({"--max_queue_bytes=64MiB", "--max_message_bytes=8MiB"});
   const int64_t before = server.PeakMemoryBytes();
+  const grpc::Slice request(ThreeFour(1 << 19).SerializeAsString());  // 4 MiB, shared by all calls
+  grpc::GenericStub stub(Connect(server.address()));
+  grpc::CompletionQueue queue;
+  std::vector<Call> calls(256);
+  for (Call& call : calls) {
+    call.reader = stub.PrepareUnaryCall(&call.context, "/vecreduce.v1.ReductionService/Normalize",
+                                        {&request, 1}, &queue);
+    call.reader->StartCall();
+    call.reader->Finish(&call.reply, &call.status, &call);
+  }
   Tally tally;
-  {
-    std::vector<std::jthread> callers;
-    for (int i = 0; i < 48; ++i) {
-      callers.emplace_back([&] {
-        const Channel channel = Connect(server.address());
-        for (int call = 0; call < 4; ++call) tally.Add(CallThreeFour(channel, kRows));
-      });
-    }
+  void* tag = nullptr;
+  bool ok = false;
+  for (size_t i = 0; i < calls.size() && queue.Next(&tag, &ok); ++i) {
+    tally.Add(ToAbsl(static_cast<Call*>(tag)->status));
+    static_cast<Call*>(tag)->reply.Clear();
   }
   const int64_t growth = server.PeakMemoryBytes() - before;
   std::cout << "  peak memory grew by " << (growth >> 20) << " MiB\n";
-  tally.ExpectOnly({kOk, kUnavailable});
+  // gRPC itself answers RESOURCE_EXHAUSTED if unfinished messages use up its quota.
+  tally.ExpectOnly({kOk, kUnavailable, kResourceExhausted});
   EXPECT_GT(tally[kOk], 0);
-  // The queue, gRPC's quota for messages on their way, and the pools.
-  if (kMemoryIsMeasurable) {
-    EXPECT_LT(growth, int64_t{64 + 256 + 128} << 20);
+  if (kMemoryIsMeasurable) {  // the queue, gRPC's quota, and what pools and the allocator keep
+    EXPECT_LT(growth, int64_t{64 + 256 + 320} << 20);
   }
 }
 

@@ -65,8 +65,10 @@ void Relay::Run(const std::stop_token& stop) {
 void Relay::Carry(int client, int server, const std::stop_token& stop) {
   int64_t left = allowance_();
   while (!stop.stop_requested() && (left > 0 || fault_ == Fault::kStall)) {
-    std::array<pollfd, 2> ends = {{{left > 0 ? client : -1, POLLIN}, {server, POLLIN}}};
+    std::array<pollfd, 3> ends = {
+        {{left > 0 ? client : -1, POLLIN}, {server, POLLIN}, {listener_, POLLIN}}};
     poll(ends.data(), ends.size(), kPollMilliseconds);
+    if (ends[2].revents != 0) return;
     if (ends[0].revents != 0) {
       const int64_t moved = Move(client, server, left);
       if (moved == 0) return;

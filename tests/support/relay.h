@@ -8,7 +8,7 @@
 
 namespace vecreduce::test {
 
-// Carries one connection at a time.
+// Carries one connection at a time. A new one resets the last, which gRPC may have left open.
 class Relay {
  public:
   enum class Fault : uint8_t {
