@@ -1,0 +1,5 @@
+import sys
+
+from vecreduce.cli.main import main
+
+sys.exit(main())

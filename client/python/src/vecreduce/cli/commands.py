@@ -1,0 +1,277 @@
+"""Each command: loads its input, calls the server, and lays the result out as a sheet."""
+
+import math
+from argparse import Namespace
+from typing import cast
+
+import numpy as np
+
+from vecreduce import Client, Resident, SimilarityResult
+from vecreduce._arrays import Array
+from vecreduce.cli import plot
+from vecreduce.cli.console import UsageError, listed, note
+from vecreduce.cli.inputs import (
+    Input,
+    align_columns,
+    load,
+    load_input,
+    number_keys,
+    pick,
+    read_options,
+)
+from vecreduce.cli.read import read_table
+from vecreduce.cli.table import ReadOptions, Text
+from vecreduce.cli.write import Column, Sheet
+
+
+def normalize(client: Client, args: Namespace) -> Sheet:
+    source = load_input(client, args)
+    axis = _axis(args, source)
+    store = {"norms" if args.norms else "normalized": args.store} if args.store else None
+    result = client.normalize(
+        source.tensor, args.norm, axis=axis, norms_only=args.norms, store=store
+    )
+    if args.store:
+        return _describe([cast(Resident, result.norms if args.norms else result.normalized)])
+    if args.norms:
+        return _one_for_each_vector(source, axis, "norm", result.norms)
+    return _matrix(source.table.labels, source.names, result.normalized, source.has_header)
+
+
+def reduce(client: Client, args: Namespace) -> Sheet:
+    source = load_input(client, args)
+    axis = _axis(args, source)
+    result = client.reduce(
+        source.tensor, args.op, axis=axis, skip_nan=args.skip_nan, ddof=args.ddof
+    )
+    return _one_for_each_vector(source, axis, args.op, result.values)
+
+
+def reduce_by_key(client: Client, args: Namespace) -> Sheet:
+    source = load_input(client, args)
+    if args.group_size is not None and args.runs:
+        raise UsageError("--runs needs keys, not --group-size")
+    codes, keys = None, list[Text]()
+    if args.group_size is None:
+        codes, keys = number_keys(_keys(source, args))
+    result = client.reduce_by_key(
+        source.tensor,
+        None if args.runs else codes,
+        args.op,
+        run_keys=codes if args.runs else None,
+        group_size=args.group_size,
+        weights=source.table.weights,
+        skip_nan=args.skip_nan,
+        ddof=args.ddof,
+    )
+    labels = [Text(name, pick(cells, result.keys)) for name, cells in keys]
+    sheet = _matrix(labels, source.names, result.values, source.has_header)
+    if args.counts:
+        per_column = result.counts.ndim == 2
+        names = [f"count_{name}" for name in source.names] if per_column else ["count"]
+        sheet = Sheet(sheet.columns + _columns(names, result.counts), sheet.header)
+    return sheet
+
+
+def argmax(client: Client, args: Namespace) -> Sheet:
+    source = load_input(client, args)
+    axis = _axis(args, source)
+    k = 1 if args.k is None else args.k
+    result = client.argmax(
+        source.tensor, k, axis=axis, smallest=args.smallest, skip_nan=args.skip_nan
+    )
+    indices = result.indices.reshape(-1)
+    vectors, ranks = np.divmod(np.arange(len(indices)), k)
+    rows, columns = (vectors, indices) if axis == 1 else (indices, vectors)
+    if axis is None:
+        rows, columns = np.where(indices < 0, -1, np.divmod(indices, len(source.names)))
+    row_labels = source.labels_at(rows)
+    names: list[Column] = [("column", pick(source.names, columns))] if source.has_header else []
+    # First what the vector is called, and after the index what the element found is called.
+    before, after = {
+        1: (row_labels, names),
+        0: (names, row_labels),
+        None: ([], row_labels + names),
+    }[axis]
+    rank: list[Column] = [] if args.k is None else [("rank", ranks + 1)]
+    found = [("index", indices), *after, ("value", result.values.reshape(-1))]
+    return Sheet(before + rank + found, source.has_header)
+
+
+def similarity(client: Client, args: Namespace) -> Sheet:
+    selects = args.top_k is not None or args.threshold is not None
+    if args.plot and (selects or args.pairs != "all"):
+        raise UsageError("--plot draws all scores, so it takes no --top-k, --threshold or --pairs")
+    queries, corpus = _queries_and_corpus(client, args)
+    result = client.similarity(
+        queries.tensor,
+        None if args.corpus is None else corpus.tensor,
+        args.metric,
+        top_k=args.top_k,
+        threshold=args.threshold,
+        pairs=args.pairs,
+    )
+    header = queries.has_header or corpus.has_header
+    if selects or args.pairs != "all":
+        return Sheet(_matches(result, queries, corpus, args.pairs), header)
+    if args.plot:
+        plot.heat_map(
+            args.plot, result.scores, queries.row_names(), corpus.row_names(), args.metric
+        )
+    header = header or bool(corpus.table.labels)
+    return _matrix(queries.table.labels, corpus.row_names(), result.scores, header)
+
+
+def cluster(client: Client, args: Namespace) -> Sheet:
+    source = load_input(client, args)
+    result = client.cluster(
+        source.tensor.reshape(-1, 1) if len(source.shape) == 1 else source.tensor,
+        args.linkage,
+        args.metric,
+        num_clusters=args.clusters,
+        max_distance=args.max_distance,
+    )
+    if args.plot:
+        count = 1 if result.labels is None else int(result.labels.max()) + 1
+        metric = args.metric or ("euclidean" if args.linkage == "ward" else "cosine")
+        title = f"{args.linkage.capitalize()} linkage, {metric.replace('_', ' ')} distance"
+        plot.dendrogram(args.plot, result.merges, source.row_names(), count, title)
+    if result.labels is not None:
+        return Sheet([*source.table.labels, ("cluster", result.labels)], source.has_header)
+    left, right, _, size = result.merges.astype(np.int64).T
+    merges = [("left", left), ("right", right), ("distance", result.merges[:, 2]), ("size", size)]
+    leaves = source.labels_at(left, "left") + source.labels_at(right, "right")
+    return Sheet(merges + leaves, source.has_header, result.merges)
+
+
+def put(client: Client, args: Namespace) -> Sheet:
+    rows: Array | Resident = Resident(args.input[1:])
+    if not args.input.startswith("@"):
+        table = read_table(args.input, read_options(args))
+        rows = table.values
+        if table.labels:
+            note("the server keeps no labels; similarity --corpus-labels FILE brings them back")
+    stored = client.put(
+        args.name,
+        rows,
+        dtype=args.dtype,
+        append=args.append,
+        at_rows=args.at_rows,
+        if_rows=args.if_rows,
+        persist=args.persist,
+        ttl=args.ttl,
+    )
+    return _describe([stored])
+
+
+def get(client: Client, args: Namespace) -> Sheet:
+    array = client.get(client.tensor(args.name), take=args.take)
+    if args.format == "npy":
+        return Sheet([], False, array)
+    if array.ndim > 2:
+        note(f"{args.name} has shape {array.shape}: each row is flattened, which .npy would avoid")
+    return _matrix([], [""] * math.prod(array.shape[1:]), array, False)
+
+
+def list_tensors(client: Client, args: Namespace) -> Sheet:
+    return _describe(client.list())
+
+
+def delete(client: Client, args: Namespace) -> None:
+    present = {tensor.name for tensor in client.list()}
+    for name in args.names:
+        client.delete(name)
+    if absent := [name for name in args.names if name not in present]:
+        note(f"the server had no {listed(absent)}")
+
+
+def info(client: Client, args: Namespace) -> Sheet:
+    reply = client.get_info()
+    facts = {"version": reply.version, "backend": reply.backend, "device": reply.device}
+    facts |= {name: str(limit) for name, limit in reply.limits.items()}
+    return Sheet([("name", list(facts)), ("value", list(facts.values()))], True)
+
+
+def _axis(args: Namespace, source: Input) -> int | None:
+    """1 where each row is a vector, 0 where each column is, and None for the whole."""
+    if args.axis is None:  # a lone column is a list of numbers, not many vectors of one
+        return 0 if len(source.shape) == 1 or source.shape[1] == 1 else 1
+    axis = {"rows": 1, "columns": 0, "all": None}[args.axis]
+    return 0 if axis == 1 and len(source.shape) == 1 else axis
+
+
+def _columns(names: list[str], array: Array) -> list[Column]:
+    return list(zip(names, array.reshape(len(array), len(names)).T, strict=True))
+
+
+def _matrix(labels: list[Text], names: list[str], array: Array, header: bool) -> Sheet:
+    return Sheet([*labels, *_columns(names, array)], header, array)
+
+
+def _one_for_each_vector(source: Input, axis: int | None, name: str, values: Array) -> Sheet:
+    if axis == 0:
+        return Sheet(_columns(source.names, values[None]), source.has_header, values)
+    labels = source.table.labels if axis == 1 else []
+    return Sheet([*labels, (name, values)], source.has_header)
+
+
+def _describe(tensors: list[Resident]) -> Sheet:
+    columns: list[Column] = [
+        ("name", [tensor.name for tensor in tensors]),
+        ("dtype", [str(tensor.dtype) for tensor in tensors]),
+        ("shape", ["x".join(map(str, tensor.shape or ())) for tensor in tensors]),
+        ("size_bytes", np.array([tensor.size_bytes for tensor in tensors], np.int64)),
+        ("persistent", [str(tensor.persistent).lower() for tensor in tensors]),
+    ]
+    return Sheet(columns, True)
+
+
+def _keys(source: Input, args: Namespace) -> list[Text]:
+    if args.keys_from:
+        column = read_table(args.keys_from, ReadOptions()).values
+        if column.size != len(column) or len(column) != source.shape[0]:
+            needed = f"one key for each of {source.shape[0]} rows"
+            raise UsageError(f"{args.keys_from} has shape {column.shape}, but must have {needed}")
+        return [Text("key", [str(key).removesuffix(".0") for key in column.reshape(-1)])]
+    if not source.table.keys and len(source.table.labels) != 1:
+        raise UsageError("say how to group the rows: --key COLUMN, --keys-from or --group-size")
+    return source.table.keys or source.table.labels
+
+
+def _queries_and_corpus(client: Client, args: Namespace) -> tuple[Input, Input]:
+    if args.input == args.corpus == "-":
+        raise UsageError("standard input can be the queries or the corpus, but not both")
+    queries = corpus = load_input(client, args)
+    if args.corpus is not None:
+        corpus = load(client, args.corpus, read_options(args))
+    if args.corpus_labels:
+        table = read_table(args.corpus_labels, read_options(args))
+        if len(table.values) != corpus.shape[0]:
+            sizes = f"{len(table.values)} rows, but the corpus has {corpus.shape[0]}"
+            raise UsageError(f"{args.corpus_labels} has {sizes}")
+        corpus.table.labels, corpus.table.names = table.labels, table.names
+    align_columns(queries, corpus)
+    for side in (queries, corpus):
+        if len(side.shape) == 1:
+            side.tensor = side.tensor.reshape(1, -1)
+    return queries, corpus
+
+
+def _matches(result: SimilarityResult, queries: Input, corpus: Input, pairs: str) -> list[Column]:
+    """A line for each pair of a query and a row."""
+    scores, count = result.scores.reshape(-1), queries.shape[0]
+    rank: list[Column] = []
+    if pairs == "condensed":
+        asked, found = np.triu_indices(count, 1)
+    elif pairs == "row_by_row":
+        asked = found = np.arange(count)
+    else:
+        offsets = result.offsets
+        if offsets is None:
+            offsets = np.arange(count + 1) * result.indices.shape[1]
+        asked, found = np.repeat(np.arange(count), np.diff(offsets)), result.indices.reshape(-1)
+        ranks, real = np.arange(len(found)) - offsets[asked] + 1, found >= 0
+        asked, found, scores, rank = asked[real], found[real], scores[real], [("rank", ranks[real])]
+    query = [("query", asked), *queries.labels_at(asked, "query")]
+    match = [("match", found), *corpus.labels_at(found, "match")]
+    return query + rank + match + [("score", scores)]

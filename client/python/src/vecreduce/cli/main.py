@@ -1,0 +1,67 @@
+"""The entry point: runs one command, and turns any failure into one line and an exit status."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from vecreduce import Client, Error, Retry, Tls, UnauthenticatedError
+from vecreduce.cli.arguments import make_parser
+from vecreduce.cli.console import UsageError, progress_bar, say
+from vecreduce.cli.plot import check_plot
+from vecreduce.cli.write import choose_format, write_sheet
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    if "run" not in args:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        _run(args)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except UnauthenticatedError:
+        say("the server needs a valid token; set VECREDUCE_TOKEN, or pass --token-file")
+    except (Error, UsageError, ValueError) as error:
+        say(str(error))
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        say("there is not enough memory here for the input or the result")
+    else:
+        return 0
+    return 1
+
+
+def _run(args: Namespace) -> None:
+    if "format" in args:
+        args.format = choose_format(args.output, args.format)
+    if getattr(args, "plot", None):
+        check_plot(args.plot)
+    with _connect(args) as client:
+        client.get_info()  # before a large file is read in vain
+        with progress_bar(args.command) as progress:
+            sheet = args.run(client.with_options(progress=progress), args)
+    if sheet:
+        write_sheet(sheet, args.output, args.format)
+
+
+def _connect(args: Namespace) -> Client:
+    tls = Tls(args.tls_ca, args.tls_cert, args.tls_key, args.tls_server_name)
+    token = os.environ.get("VECREDUCE_TOKEN")
+    if args.token_file:
+        token = Path(args.token_file).read_text("utf-8-sig")
+    return Client(
+        args.server,
+        tls=tls if args.tls or tls != Tls() else False,
+        token=token,
+        route=args.route,
+        timeout=args.timeout,
+        retry=Retry(attempts=5),
+    )

@@ -1,0 +1,148 @@
+"""Writes a result as CSV, TSV, .npy or Parquet."""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+from vecreduce._arrays import Array
+from vecreduce.cli.console import UsageError, note, progress_bar, require
+
+FORMATS = ("csv", "tsv", "npy", "parquet")
+
+Column: TypeAlias = tuple[str, Array | Sequence[str]]
+
+
+@dataclass
+class Sheet:
+    columns: list[Column]
+    header: bool
+    array: Array | None = None
+    """What a .npy file gets, where that is not the numeric columns side by side."""
+
+
+def choose_format(path: str | None, chosen: str | None) -> str:
+    """Also finds what would stop the writing, before any work is done."""
+    if path is None or path == "-":
+        chosen = chosen or "csv"
+        if chosen in ("npy", "parquet") and sys.stdout.isatty():
+            raise UsageError(f"{chosen} is not for a terminal; pass -o FILE")
+    else:
+        check_folder(path)
+        suffix = Path(path).suffix.lower()[1:]
+        chosen = chosen or {"txt": "csv", "pq": "parquet"}.get(suffix, suffix)
+        if chosen not in FORMATS:
+            raise UsageError(
+                f"{path}: end the name in .csv, .tsv, .npy or .parquet, or set --format"
+            )
+    if chosen == "parquet":
+        require("Parquet", "pyarrow")
+    return chosen
+
+
+def check_folder(path: str) -> None:
+    if not Path(path).parent.is_dir():
+        raise UsageError(f"{path}: there is no folder {Path(path).parent}")
+
+
+def write_sheet(sheet: Sheet, path: str | None, format: str) -> None:
+    with _destination(path) as file:
+        if format == "npy":
+            _write_npy(sheet, file)
+        elif format == "parquet":
+            _write_parquet(sheet, file)
+        else:
+            _write_text(sheet, file, "\t" if format == "tsv" else ",")
+
+
+@contextlib.contextmanager
+def _destination(path: str | None) -> Iterator[BinaryIO]:
+    """A file is replaced only by a whole result: it may be the input."""
+    if path is None or path == "-":
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    elif Path(path).exists() and not Path(path).is_file():
+        with Path(path).open("wb") as file:
+            yield file
+    else:
+        target = Path(path).resolve()
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        try:
+            with partial.open("xb") as file:
+                if target.exists():
+                    partial.chmod(target.stat().st_mode)
+                yield file
+            partial.replace(target)
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _as_text(text: str) -> str:
+    """Keeps a spreadsheet from running the text as a formula."""
+    risky = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{text}" if risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", text) else text
+
+
+def _format(cells: Array | Sequence[str]) -> list[str]:
+    if not isinstance(cells, np.ndarray):
+        return [_as_text(cell) for cell in cells]
+    # The fewest digits that read back as the same number of that width.
+    texts = map(repr, cells.tolist()) if cells.dtype == np.float64 else map(str, cells)
+    return [text.removesuffix(".0") for text in texts]
+
+
+def _write_text(sheet: Sheet, file: BinaryIO, delimiter: str) -> None:
+    def write(rows: Iterator[Sequence[str]]) -> None:
+        text = io.StringIO()
+        plain = csv.writer(text, delimiter=delimiter, lineterminator="\n")
+        # Before Python 3.13 a lone carriage return is left unquoted, and so starts a new row.
+        quoting = csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=csv.QUOTE_ALL)
+        for row in rows:
+            (quoting if "\r" in "".join(row) else plain).writerow(row)
+        file.write(text.getvalue().encode())
+
+    if sheet.header:
+        write(iter([[_as_text(name) for name, _ in sheet.columns]]))
+    count = len(sheet.columns[0][1]) if sheet.columns else 0
+    step = max(16, 200_000 // max(len(sheet.columns), 1))
+    with progress_bar("writing") as progress:
+        for begin in range(0, count, step):
+            block = [_format(cells[begin : begin + step]) for _, cells in sheet.columns]
+            write(zip(*block, strict=True))
+            if not file.isatty():
+                progress(begin, count)
+
+
+def _write_npy(sheet: Sheet, file: BinaryIO) -> None:
+    numeric = [cells for _, cells in sheet.columns if isinstance(cells, np.ndarray)]
+    if len(numeric) < len(sheet.columns):
+        note(".npy holds no labels or keys; CSV and Parquet do")
+    array = sheet.array
+    if array is None:
+        array = numeric[0] if len(numeric) == 1 else np.column_stack(numeric)
+    header = np.lib.format.header_data_from_array_1_0(array := np.ascontiguousarray(array))
+    np.lib.format.write_array_header_1_0(file, header)  # numpy.save cannot write to a pipe
+    file.write(array.reshape(-1).view(np.uint8).data)
+
+
+def _write_parquet(sheet: Sheet, file: BinaryIO) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    columns = {}
+    for number, (name, cells) in enumerate(sheet.columns, 1):
+        name = name or f"column_{number}"
+        while name in columns:
+            name += f"_{number}"
+        columns[name] = pa.array(cells, None if isinstance(cells, np.ndarray) else pa.string())
+    pq.write_table(pa.table(columns), file)
