@@ -1,0 +1,60 @@
+import io
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import vecreduce
+from support import Server
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def small_server():
+    with Server("--max_message_bytes=64KiB") as started:
+        yield started
+
+
+@pytest.fixture
+def client(server):
+    with vecreduce.Client(server.address) as connected:
+        yield connected
+        for tensor in connected.list():
+            connected.delete(tensor)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(server, client, tmp_path, monkeypatch, capsys):
+    """Runs the command in this process, in an empty folder."""
+    from vecreduce.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VECREDUCE_ADDRESS", server.address)
+
+    def call(command, stdin=b""):
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        try:
+            status = main(command.split() if isinstance(command, str) else command)
+        except SystemExit as stop:
+            status = stop.code
+        return Outcome(status, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,80 @@
+"""Real servers and outside tools for the tests."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[3]
+PACKAGE = ROOT / "client/python"
+SERVER = Path(os.environ.get("VECREDUCE_SERVER", ROOT / "build/bin/vecreduce-server")).resolve()
+
+
+class Server:
+    """A server process on free loopback ports, stopped at the end of a `with` block."""
+
+    def __init__(self, *flags):
+        assert SERVER.exists(), f"{SERVER} is missing: use ./run test, or set VECREDUCE_SERVER"
+        backend = os.environ.get("VECREDUCE_TEST_BACKEND", "cpu")
+        defaults = [f"--backend={backend}", "--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
+        with tempfile.NamedTemporaryFile() as log:
+            self.process = subprocess.Popen([SERVER, *defaults, *flags], stderr=log)
+            self.address, self.metrics_address = self._await_ready(Path(log.name))
+
+    def _await_ready(self, log):
+        deadline = time.monotonic() + 60
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if ready := re.search(r"ready: listen=(\S+) metrics_listen=(\S+)\s", log.read_text()):
+                return ready.groups()
+            time.sleep(0.01)
+        self.kill()
+        pytest.fail(f"the server did not start: {log.read_text()}")
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.metrics_address}/metrics") as page:
+            lines = page.read().decode().splitlines()
+        wanted = [f'{label}="{value}"' for label, value in labels.items()]
+        series = [line for line in lines if re.match(rf"{name}\b", line)]
+        return sum(float(line.split()[-1]) for line in series if all(w in line for w in wanted))
+
+    def calls(self, method):
+        return self.metric("grpc_server_started_total", grpc_method=method)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def need(*programs):
+    """Skips the test where a program is missing. In CI that is a failure."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        stop(f"not installed: {', '.join(missing)}")
+
+
+def run(*command, **options):
+    """The standard output of a command that must succeed."""
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)

@@ -1,0 +1,79 @@
+"""A call made in pieces gives the bits of the same call made whole."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import vecreduce
+
+RNG = np.random.default_rng(3)
+X = RNG.standard_normal((701, 60), np.float32)
+CORPUS = RNG.standard_normal((90, 60), np.float32)
+
+CALLS = {
+    "rows": lambda c: c.normalize(X),
+    "columns": lambda c: c.normalize(X, axis=0, weights=X[:, 0]),
+    "fortran": lambda c: c.normalize(np.asfortranarray(X), weights=X),
+    "middle axis": lambda c: c.normalize(X.reshape(701, 6, 10), axis=1),
+    "first of three": lambda c: c.argmax(X.reshape(701, 6, 10), 2, axis=-3),
+    "reply alone too large": lambda c: c.normalize((X > 0).astype(np.uint8)),
+    "reduce": lambda c: c.reduce(X, "variance", weights=X[0] ** 2),
+    "all pairs": lambda c: c.similarity(X, CORPUS),
+    "top k": lambda c: c.similarity(X, CORPUS, top_k=3, mask=CORPUS[:, 0] > 0),
+    "threshold": lambda c: c.similarity(X, CORPUS, threshold=0.2),
+    "candidates": lambda c: c.similarity(X, CORPUS, candidates=np.arange(1402).reshape(-1, 2) % 90),
+    "row by row": lambda c: c.similarity(X, X[::-1], pairs="row_by_row"),
+}
+
+
+def assert_same(result, expected):
+    for field, array in vars(expected).items():
+        assert_array_equal(getattr(result, field), array, strict=True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_pieces_fit_a_small_server(client, small_server, name):
+    seen = []
+    with vecreduce.Client(small_server.address) as small:
+        result = CALLS[name](small.with_options(progress=lambda *rows: seen.append(rows)))
+    assert len(seen) > 1
+    assert_same(result, CALLS[name](client))
+
+
+def test_the_asyncio_client_splits_too(client, small_server):
+    async def call():
+        async with vecreduce.AsyncClient(small_server.address) as small:
+            return await CALLS["threshold"](small)
+
+    assert_same(asyncio.run(call()), CALLS["threshold"](client))
+
+
+def test_a_large_call_is_split_before_any_refusal(server, client):
+    x = np.ones((5000, 1000), np.float32)
+    before = server.calls("Normalize")
+    assert client.normalize(x, "max").normalized.sum(dtype=np.int64) == x.size
+    assert server.calls("Normalize") - before == 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda c: c.normalize(X, store={"normalized": "unit"}),
+        lambda c: c.reduce(X, axis=None),
+        lambda c: c.similarity(X, top_k=1),
+        lambda c: c.similarity(CORPUS, X),
+    ],
+)
+def test_what_cannot_be_split_points_to_put(small_server, call):
+    with (
+        vecreduce.Client(small_server.address) as small,
+        pytest.raises(vecreduce.ResourceExhaustedError, match=r"max_message_bytes.*with put"),
+    ):
+        call(small)
+
+
+def test_a_call_past_protobufs_limit_is_refused_without_a_copy(client):
+    with pytest.raises(vecreduce.ResourceExhaustedError, match="2 GiB"):
+        client.reduce(np.broadcast_to(1.0, 2**40))
