@@ -47,16 +47,11 @@ class NumPy:
         best = np.take_along_axis(rows, np.argpartition(rows, -k)[:, -k:], axis=1)
         return np.sort(best)[:, ::-1]
 
-    def score(
-        self, columns: Any, high: Any, low: Any, labels: Any, weights: Any
-    ) -> Any:
+    def score(self, columns: Any, high: Any, low: Any, labels: Any, weights: Any) -> Any:
         # A few features at a time stay in cache.
         parts = zip(np.array_split(high, 1000), np.array_split(low, 1000), strict=True)
         return np.concatenate(
-            [
-                ((columns[h].min(1) > columns[lo].max(1)) != labels) @ weights
-                for h, lo in parts
-            ]
+            [((columns[h].min(1) > columns[lo].max(1)) != labels) @ weights for h, lo in parts]
         )
 
 
@@ -88,12 +83,8 @@ class PyTorch:
     def top_k(self, rows: Any, k: int) -> Any:
         return rows.topk(k).values
 
-    def score(
-        self, columns: Any, high: Any, low: Any, labels: Any, weights: Any
-    ) -> Any:
-        return (
-            (columns[high].amin(1) > columns[low].amax(1)) != labels
-        ).float() @ weights
+    def score(self, columns: Any, high: Any, low: Any, labels: Any, weights: Any) -> Any:
+        return ((columns[high].amin(1) > columns[low].amax(1)) != labels).float() @ weights
 
 
 Peer = NumPy | PyTorch
@@ -117,9 +108,7 @@ def top_k_case(peer: Peer, values: Array, length: int, k: int) -> Case:
     return partial(peer.top_k, peer.put(values.reshape(-1, length)), k), best
 
 
-def by_key_case(
-    peer: Peer, rng: np.random.Generator, values: Array, groups: int
-) -> Case:
+def by_key_case(peer: Peer, rng: np.random.Generator, values: Array, groups: int) -> Case:
     keys = rng.integers(0, groups, VALUES)
     first = values[keys == 0].sum(dtype=np.float64)
     return partial(peer.sum_by_key, peer.put(values), peer.put(keys), groups), first
@@ -145,9 +134,7 @@ def milliseconds(peer: Peer, run: Callable[[], Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=["numpy", "pytorch"])
-    parser.add_argument(
-        "--only", default="", help="comma-separated parts of case names"
-    )
+    parser.add_argument("--only", default="", help="comma-separated parts of case names")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     peer: Peer = NumPy() if args.peer == "numpy" else PyTorch()

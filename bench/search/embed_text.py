@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
-import onnxruntime  # type: ignore[import-untyped]
+import onnxruntime
 from huggingface_hub import hf_hub_download
 from tokenizers import Padding, Tokenizer, Truncation
 
@@ -58,9 +58,7 @@ def embed(texts: list[str]) -> npt.NDArray[np.float32]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument(
-        "folders", type=Path, nargs="*", default=[Path("/usr/share/doc")]
-    )
+    parser.add_argument("folders", type=Path, nargs="*", default=[Path("/usr/share/doc")])
     parser.add_argument("--rows", type=int, default=5000)
     arguments = parser.parse_args()
     texts = sorted(set(sentences(arguments.folders)))

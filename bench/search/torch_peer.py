@@ -19,18 +19,13 @@ def search(queries: torch.Tensor, corpus: torch.Tensor) -> torch.Tensor:
 
 
 def median_seconds(function: Callable[[], object]) -> float:
-    events = [
-        [torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)
-    ]
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(9)]
     for start, stop in events:
         start.record()
         function()
         stop.record()
     torch.cuda.synchronize()
-    return (
-        float(statistics.median(start.elapsed_time(stop) for start, stop in events))
-        / 1e3
-    )
+    return float(statistics.median(start.elapsed_time(stop) for start, stop in events)) / 1e3
 
 
 def main() -> None:
