@@ -12,31 +12,30 @@ namespace vecreduce::kernels {
 namespace cuda {
 namespace {
 
-// A family is the folds that share a kernel, which are those of one operation.
-template <typename Accumulator>
-struct Norms {
+// A family is the folds that share a kernel.
+template <template <typename> class Op, typename Accumulator>
+struct Only {
   using Acc = Accumulator;
-  static constexpr bool kScales = true;
-  static __device__ void Visit(const PlannedTask& task, auto visit) { visit(NormFold<Acc>{task}); }
+  static constexpr bool kScales = std::is_same_v<Op<Acc>, NormFold<Acc>>;
+  static __device__ void Visit(const PlannedTask& task, auto visit) { visit(Op<Acc>{task}); }
 };
 
-template <typename Accumulator>
-struct ArgMaxes {
-  using Acc = Accumulator;
-  static constexpr bool kScales = false;
-  static __device__ void Visit(const PlannedTask& task, auto visit) {
-    visit(ArgMaxFold<Acc>{task});
-  }
-};
+__host__ __device__ bool IsSum(const PlannedTask& task) {
+  return task.fold == Fold::kSum ||
+         (task.fold == Fold::kMean && task.weights == nullptr && !task.skip_nan);
+}
+
+__host__ __device__ bool IsExtreme(const PlannedTask& task) {
+  return task.fold == Fold::kMin || task.fold == Fold::kMax;
+}
 
 template <typename Accumulator>
 struct Reductions {
   using Acc = Accumulator;
   static constexpr bool kScales = false;
   static __device__ void Visit(const PlannedTask& task, auto visit) {
-    const bool plain_mean = task.fold == Fold::kMean && task.weights == nullptr && !task.skip_nan;
-    if (task.fold == Fold::kSum || plain_mean) return visit(SumFold<Acc>{task});
-    if (task.fold == Fold::kMin || task.fold == Fold::kMax) return visit(ExtremeFold<Acc>{task});
+    if (IsSum(task)) return visit(SumFold<Acc>{task});
+    if (IsExtreme(task)) return visit(ExtremeFold<Acc>{task});
     if (task.fold == Fold::kProduct) return visit(ProductFold<Acc>{task});
     if constexpr (kIsFloat<Acc>) {
       if (task.fold == Fold::kMean) return visit(WeightedMeanFold<Acc>{task});
@@ -99,19 +98,49 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   });
 }
 
-using Kernel = void (*)(const PlannedTask*, int, PlannedTask);
+// Some threads for each block of the kernel above merge the partials that it left.
+constexpr int kMergersPerBlock = 8;
+static_assert(kMergersPerBlock >= kMaxChunksPerTile);
 
-template <typename Acc>
-Kernel KernelFor(Fold fold) {
-  if constexpr (kIsFloat<Acc>) {
-    if (fold >= Fold::kNormL2) return SegmentedKernel<Norms<Acc>>;
-  }
-  return fold >= Fold::kArgMax ? SegmentedKernel<ArgMaxes<Acc>> : SegmentedKernel<Reductions<Acc>>;
+template <typename Family>
+__global__ void MergeKernel(const PlannedTask* __restrict__ tasks, int count,
+                            const __grid_constant__ PlannedTask only) {
+  const int64_t block = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kMergersPerBlock;
+  const PlannedTask& task = count == 1 ? only : *FindTask(tasks, count, block);
+  const int within = static_cast<int>(threadIdx.x % kMergersPerBlock);
+  const int64_t number = (block - task.first_block) * task.per_tile + within;
+  if (!task.merges_later || within >= task.per_tile || number >= task.segments * task.chunks)
+    return;
+  Family::Visit(task, [&](const auto& op) { FinishChunk(op, Piece::Numbered(task, number), 0); });
 }
 
-Kernel KernelFor(DType accumulator, Fold fold) {
-  if (accumulator == DType::kFloat32) return KernelFor<float>(fold);
-  return accumulator == DType::kFloat64 ? KernelFor<double>(fold) : KernelFor<int64_t>(fold);
+struct Kernels {
+  void (*walk)(const PlannedTask*, int, PlannedTask);
+  void (*merge)(const PlannedTask*, int, PlannedTask);
+};
+
+template <typename Family>
+Kernels KernelsOf() {
+  return {SegmentedKernel<Family>, MergeKernel<Family>};
+}
+
+// A kernel with one fold is a fifth faster than one with all, so the commonest have their own.
+template <typename Acc>
+Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
+  const Fold fold = tasks.front().fold;
+  if constexpr (kIsFloat<Acc>) {
+    if (fold >= Fold::kNormL2) return KernelsOf<Only<NormFold, Acc>>();
+  }
+  if constexpr (std::is_same_v<Acc, float>) {
+    if (std::ranges::all_of(tasks, IsSum)) return KernelsOf<Only<SumFold, Acc>>();
+    if (std::ranges::all_of(tasks, IsExtreme)) return KernelsOf<Only<ExtremeFold, Acc>>();
+  }
+  return fold >= Fold::kArgMax ? KernelsOf<Only<ArgMaxFold, Acc>>() : KernelsOf<Reductions<Acc>>();
+}
+
+Kernels KernelsFor(DType accumulator, const std::vector<PlannedTask>& tasks) {
+  if (accumulator == DType::kFloat32) return KernelsFor<float>(tasks);
+  return accumulator == DType::kFloat64 ? KernelsFor<double>(tasks) : KernelsFor<int64_t>(tasks);
 }
 
 }  // namespace
@@ -126,11 +155,12 @@ void Launch(const Segmented& args, cuda::Context& context) {
   bool find_ahead = false;
   for (const SegmentedTask& given : args.tasks) {
     if (given.segments == 0 || given.inner == 0) continue;
-    cuda::PlannedTask& task = tasks.emplace_back(cuda::Plan(given, args.accumulator));
+    cuda::PlannedTask& task =
+        tasks.emplace_back(cuda::Plan(given, args.accumulator, context.multiprocessors));
     task.first_block = blocks;
     blocks += task.blocks();
     slots += task.slots;
-    if (task.offsets != nullptr && task.inner == 1 && task.tiles >= cuda::kTilesToFindAhead) {
+    if (task.offsets != nullptr && task.inner == 1 && task.tiles >= cuda::kTilesForExtraLaunch) {
       task.boundaries = context.runner.Scratch<cuda::Boundary>(task.tiles + 1);
       find_ahead = true;
     }
@@ -152,8 +182,13 @@ void Launch(const Segmented& args, cuda::Context& context) {
     context.Start(cuda::BoundariesKernel, CeilDiv(blocks * 32, cuda::kBlockThreads),
                   cuda::kBlockThreads, 0, table, count, tasks.front());
   }
-  context.Start(cuda::KernelFor(args.accumulator, tasks.front().fold), blocks, cuda::kBlockThreads,
-                shared_bytes, table, count, tasks.front());
+  const cuda::Kernels kernels = cuda::KernelsFor(args.accumulator, tasks);
+  context.Start(kernels.walk, blocks, cuda::kBlockThreads, shared_bytes, table, count,
+                tasks.front());
+  if (std::ranges::any_of(tasks, &cuda::PlannedTask::merges_later)) {
+    context.Start(kernels.merge, CeilDiv(blocks * cuda::kMergersPerBlock, cuda::kBlockThreads),
+                  cuda::kBlockThreads, 0, table, count, tasks.front());
+  }
 }
 
 }  // namespace vecreduce::kernels

@@ -79,7 +79,7 @@ template <typename Op>
 __device__ void FinishChunk(const Op& op, const Piece& piece, int64_t column) {
   const Partials partials = piece.PartialsOf(op.task, column);
   if (!partials.Arrive(op, piece.chunk, piece.chunks)) return;
-  if (op.task.scale_lag != 0) partials.AnnounceTotal();
+  if (op.task.normalized != nullptr) partials.AnnounceTotal();
   FinishVector(op, partials.Load<typename Op::State>(0), piece.segment, column, piece.length);
 }
 

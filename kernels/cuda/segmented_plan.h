@@ -35,9 +35,9 @@ inline constexpr int kStateBytes = 32;  // room for any fold's state
 // Tiles between reading a long vector for its norm and reading it again to scale it: enough for
 // the norm to be ready, and few enough that the second read finds it in the L2 cache.
 inline constexpr int kScaleLagTiles = 160;
-// From this many tiles on, a ragged task's boundaries are found by a launch of their own. Blocks
-// that search for their own leave the memory idle meanwhile.
-inline constexpr int kTilesToFindAhead = 2048;
+// A block leaves the memory idle while it searches offsets or merges partials. From this many
+// tiles on, a launch before or after does that for all of them.
+inline constexpr int kTilesForExtraLaunch = 2048;
 
 // Where a tile of a ragged task begins.
 struct Boundary {
@@ -60,7 +60,10 @@ struct PlannedTask : SegmentedTask {
   int32_t gap_factor = 0;
 
   int64_t tiles = 0;
-  // If not 0, every tile gets a second block, which scales long vectors, this many tiles later.
+  bool merges_later = false;  // in a launch of its own
+  // To scale a long vector, a block keeps its tile until the norm is known if that takes few other
+  // blocks. Otherwise every tile gets a second block, `scale_lag` tiles later.
+  bool holds_tile = false;
   int64_t scale_lag = 0;
   int64_t slots = 0;  // for partials
 
@@ -159,7 +162,7 @@ inline void PlanColumns(PlannedTask& task, int run) {
 }  // namespace plan_internal
 
 // Fills all but the task's place in its batch. The task has at least one vector.
-inline PlannedTask Plan(const SegmentedTask& given, DType accumulator) {
+inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multiprocessors) {
   PlannedTask task{given};
   task.length = std::min(task.length, task.rows);
   const int run = RunLength(SizeOf(accumulator));
@@ -168,11 +171,19 @@ inline PlannedTask Plan(const SegmentedTask& given, DType accumulator) {
   } else {
     plan_internal::PlanColumns(task, run);
   }
-  if (task.normalized != nullptr && task.slots > 0) {
+  if (task.slots == 0) return task;
+
+  const bool even_rows = task.inner == 1 && task.offsets == nullptr;
+  if (task.normalized == nullptr) {
+    task.merges_later = even_rows && task.tiles >= kTilesForExtraLaunch;
+  } else if (!even_rows) {
     task.scale_lag = task.tiles;
-    if (task.inner == 1 && task.offsets == nullptr) {
-      task.scale_lag = std::min(task.tiles, CeilDiv(task.chunks, task.per_tile) + kScaleLagTiles);
-    }
+  } else {
+    // Blocks that hold a tile may wait for blocks that have yet to start. Even eight kernels at
+    // once, with one block on each multiprocessor, must leave room for those.
+    const int64_t tiles_per_vector = CeilDiv(task.chunks, task.per_tile) + 1;
+    task.holds_tile = tiles_per_vector <= multiprocessors / 8;
+    if (!task.holds_tile) task.scale_lag = std::min(task.tiles, tiles_per_vector + kScaleLagTiles);
   }
   return task;
 }

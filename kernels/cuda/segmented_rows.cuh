@@ -69,21 +69,29 @@ class RowTile {
       if (longs == 0) return;
       StartLoad();
     }
-    const int thread = static_cast<int>(threadIdx.x);
-    if (turn.scales && thread < longs) shared_.longs[thread].PartialsOf(task_, 0).AwaitTotal();
-    __pipeline_wait_prior(0);
-    __syncthreads();
-
-    // A tile that holds part of a long vector is written, whole, by its second block.
+    const bool owns_long = static_cast<int>(threadIdx.x) < longs;
     const bool writes = Family::kScales && task_.normalized != nullptr;
-    const bool deferred = writes && longs > 0 && !turn.scales;
-    FoldPieces(longs, deferred || task_.chunks > 1 ? 0 : segments_, turn.scales);
+#pragma unroll 1
+    for (bool scales = turn.scales;; scales = true) {
+      if (scales && owns_long) shared_.longs[threadIdx.x].PartialsOf(task_, 0).AwaitTotal();
+      __pipeline_wait_prior(0);
+      __syncthreads();
 
-    if (longs > 0 || writes) __syncthreads();
-    if (!turn.scales && thread < longs) {
-      Family::Visit(task_, [&](const auto& op) { FinishChunk(op, shared_.longs[thread], 0); });
+      // A tile with part of a long vector is written whole, once that vector's norm is known.
+      const bool deferred = writes && longs > 0 && !scales;
+      FoldPieces(longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
+      if (task_.merges_later) return;
+
+      if (longs > 0 || writes) __syncthreads();
+      if (!scales && owns_long) {
+        Family::Visit(task_,
+                      [&](const auto& op) { FinishChunk(op, shared_.longs[threadIdx.x], 0); });
+      }
+      if (writes && !deferred) Store();
+      if (!deferred || !task_.holds_tile) return;
+      // No thread may start to wait while another of its warp has yet to report its chunk.
+      __syncwarp();
     }
-    if (writes && !deferred) Store();
   }
 
  private:

@@ -161,8 +161,8 @@ class PlainRun : public GeneralRun<Acc, Index> {
   }
 
  private:
-  // Device memory needs more in flight than shared memory does.
-  static constexpr int kBurst = std::is_same_v<Index, int> || sizeof(Acc) == 8 ? 8 : 16;
+  // Device memory needs more in flight than shared memory does: a whole run takes two bursts.
+  static constexpr int kBurst = std::is_same_v<Index, int> ? 8 : kRun<Acc> / 2 + 1;
 
   template <typename T>
   __device__ void ForBursts(auto body) const {
@@ -179,12 +179,16 @@ class PlainRun : public GeneralRun<Acc, Index> {
     };
 #pragma unroll 1
     while (at + kBurst <= place.count) burst(std::integral_constant<int, kBurst>());
-    if constexpr (kBurst > 8) {
-      if ((place.count & 8) != 0) burst(std::integral_constant<int, 8>());
+    const int rest = place.count - at;
+    if constexpr (kBurst > 16) {
+      if ((rest & 16) != 0) burst(std::integral_constant<int, 16>());
     }
-    if ((place.count & 4) != 0) burst(std::integral_constant<int, 4>());
-    if ((place.count & 2) != 0) burst(std::integral_constant<int, 2>());
-    if ((place.count & 1) != 0) burst(std::integral_constant<int, 1>());
+    if constexpr (kBurst > 8) {
+      if ((rest & 8) != 0) burst(std::integral_constant<int, 8>());
+    }
+    if ((rest & 4) != 0) burst(std::integral_constant<int, 4>());
+    if ((rest & 2) != 0) burst(std::integral_constant<int, 2>());
+    if ((rest & 1) != 0) burst(std::integral_constant<int, 1>());
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "kernels/cuda/segmented_plan.h"
 
@@ -88,7 +89,7 @@ class GroupMerger {
   int turn_ = 0;
 };
 
-// Across blocks: the partials of one long vector. The last of each eight to arrive merges them
+// Across blocks: the partials of one long vector. The last of each few to arrive merges them
 // and goes up a level. Which thread that is varies, and the tree does not.
 class Partials {
  public:
@@ -111,6 +112,7 @@ class Partials {
   // Reports that `chunk` was stored. One caller gets true, and the total is then partial 0.
   template <typename Op>
   __device__ __noinline__ bool Arrive(const Op op, int chunk, int chunks) const {
+    constexpr int kFanIn = std::is_arithmetic_v<typename Op::State> ? 32 : 8;
     for (int64_t span = 1; span < chunks; span *= kFanIn) {
       chunk &= static_cast<int>(-span * kFanIn);
       const int members = static_cast<int>(min(CeilDiv(chunks - chunk, span), int64_t{kFanIn}));
@@ -135,7 +137,6 @@ class Partials {
   }
 
  private:
-  static constexpr int kFanIn = 8;
   static constexpr uint32_t kTotalReady = ~0U;
 
   // Release and acquire, which is cheaper than the total order of __threadfence.

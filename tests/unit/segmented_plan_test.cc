@@ -9,6 +9,8 @@
 namespace vecreduce::kernels::cuda {
 namespace {
 
+constexpr int kMultiprocessors = 40;  // a T4
+
 constexpr std::pair<DType, DType> kDTypesAndAccumulators[] = {{DType::kFloat32, DType::kFloat32},
                                                               {DType::kFloat16, DType::kFloat32},
                                                               {DType::kFloat64, DType::kFloat64},
@@ -25,7 +27,7 @@ SegmentedTask Uniform(DType dtype, int64_t segments, int64_t length, int64_t inn
 TEST(SegmentedPlanTest, TilesOfRowsFitSharedMemoryAndCoverEveryPiece) {
   for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
     for (int64_t length = 0; length < 30'000; length += 1 + length / 200) {
-      const PlannedTask task = Plan(Uniform(dtype, 5000, length), accumulator);
+      const PlannedTask task = Plan(Uniform(dtype, 5000, length), accumulator, kMultiprocessors);
       const int64_t piece = std::min<int64_t>(length, task.chunk);
       SCOPED_TRACE(testing::Message() << NameOf(dtype) << " of length " << length);
       const int64_t vectors = std::min(task.per_tile * piece, task.rows) * SizeOf(dtype) / 16;
@@ -45,7 +47,8 @@ TEST(SegmentedPlanTest, AChunkOfColumnsIsAWholeSubtree) {
   for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
     for (const int64_t inner : {2, 7, 768, 1 << 20}) {
       for (const int64_t length : {0, 1, 300, 16'384, 1 << 22}) {
-        const PlannedTask task = Plan(Uniform(dtype, 3, length, inner), accumulator);
+        const PlannedTask task =
+            Plan(Uniform(dtype, 3, length, inner), accumulator, kMultiprocessors);
         const int run = RunLength(SizeOf(accumulator));
         EXPECT_EQ(task.chunk % run, 0);
         EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(task.chunk / run)));
@@ -57,10 +60,10 @@ TEST(SegmentedPlanTest, AChunkOfColumnsIsAWholeSubtree) {
 
 TEST(SegmentedPlanTest, ABlockThatScalesComesAfterAllThatItWaitsFor) {
   float somewhere = 0;
-  for (const int64_t length : {4353, 65'536, 5'000'000}) {
+  for (const int64_t length : {65'536, 300'000, 5'000'000}) {
     SegmentedTask given = Uniform(DType::kFloat32, 40'000'000 / length, length);
     given.normalized = &somewhere;
-    const PlannedTask task = Plan(given, DType::kFloat32);
+    const PlannedTask task = Plan(given, DType::kFloat32, kMultiprocessors);
     int64_t summed = 0;
     int64_t scaled = 0;
     for (int64_t block = 0; block < task.blocks(); ++block) {
@@ -80,7 +83,8 @@ TEST(SegmentedPlanTest, RaggedVectorsNeverShareASlot) {
   std::vector<int64_t> offsets{0};
   for (int i = 0; i < 2000; ++i) offsets.push_back(offsets.back() + 4000 + random() % 10'000);
   const PlannedTask task =
-      Plan({.rows = offsets.back(), .segments = 2000, .offsets = offsets.data()}, DType::kFloat32);
+      Plan({.rows = offsets.back(), .segments = 2000, .offsets = offsets.data()}, DType::kFloat32,
+           kMultiprocessors);
   int64_t next_free = 0;
   for (int segment = 0; segment < 2000; ++segment) {
     const int64_t length = offsets[segment + 1] - offsets[segment];
