@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Runs one set of built benchmarks beside its peers. Each checks its answers first.
+set -euo pipefail
+
+usage() {
+  cat <<'END'
+Usage: ./run bench SET [flags of the set's program]
+
+  SET      What                                    python3 needs
+  kernels  Normalize, ArgMax and sums on the GPU   torch
+  keys     ReduceByKey, top-k and ScoreFeatures    torch, numpy
+  search   Similarity on the GPU                   torch
+  cluster  Cluster                                 numpy, scipy, grpcio, protobuf
+  serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
+  store    Writes to resident tensors
+  cpu      The CPU backend                         numpy, faiss-cpu, threadpoolctl, grpcio, protobuf
+  python   The Python client's overhead            numpy, grpcio, protobuf
+
+Results go to build/bench. bench/charts.py draws the charts of docs/performance.md.
+END
+}
+
+set=${1:---help}
+shift || true
+bin=build/bin
+out=build/bench/$set
+mkdir -p build/bench
+
+# Runs a program of ours, then its peer.
+beside() {
+  local peer
+  read -ra peer <<<"$1"
+  { "${@:2}" && python3 "${peer[@]}"; } | tee "$out.jsonl"
+}
+
+case $set in
+  kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
+  keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys "$@" ;;
+  search) beside bench/search/torch_peer.py $bin/bench-search "$@" ;;
+  cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
+  serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
+  store) $bin/store_bench "$@" | tee "$out.json" ;;
+  python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
+  -h | --help) usage ;;
+  *)
+    usage >&2
+    exit 2
+    ;;
+esac
