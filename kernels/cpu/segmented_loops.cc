@@ -17,8 +17,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 // Vectors this short skip the lanes that would hold the identity.
 constexpr int kFewLanes = 4;
-constexpr int kLeavesInTwoStreams = 16;
-constexpr int kPrefetchRows = 4;  // ahead of a walk down columns
+constexpr int kTwoStreamTerms = 4096;  // a vector this long is read from two places at once
+constexpr int kGroupTerms = 64;        // a search for an extreme reads one such group twice
+constexpr int kPrefetchRows = 4;       // ahead of a walk down columns
 
 // For each position in a leaf, how far it is from the end.
 template <typename T>
@@ -143,29 +144,79 @@ HWY_INLINE void FoldSingleLeaves(Rows<T> rows, double* results, double* position
 }
 
 template <Op kOp, typename T>
-HWY_INLINE void FoldVector(const T* terms, int length, double* result, double* position) {
-  const auto leaf_length = [&](int begin) { return std::min(length - begin, kLeafTerms); };
+HWY_INLINE double FoldVector(const T* terms, int length) {
+  const int count = (length + kLeafTerms - 1) / kLeafTerms;
+  T leaves[kPieceTerms / kLeafTerms];
+  for (int i = 0; i < count; ++i) {
+    const int leaf = length < kTwoStreamTerms ? i : TakingTurns(i, count);
+    const int begin = leaf * kLeafTerms;
+    leaves[leaf] = FoldLeaf<kOp, kLanes>(terms + begin, std::min(length - begin, kLeafTerms));
+  }
   auto total = IdentityOf<double>(kOp);
-  int best = 0;
-  for (int piece = 0; piece < length; piece += kPieceTerms) {
-    const int count = (std::min(length - piece, kPieceTerms) + kLeafTerms - 1) / kLeafTerms;
-    T leaves[kPieceTerms / kLeafTerms];
-    for (int i = 0; i < count; ++i) {
-      const int leaf = count < kLeavesInTwoStreams ? i : TakingTurns(i, count);
-      const int begin = piece + leaf * kLeafTerms;
-      leaves[leaf] = FoldLeaf<kOp, kLanes>(terms + begin, leaf_length(begin));
-    }
-    for (int leaf = 0; leaf < count; ++leaf) {
-      // Arithmetic in place of a branch that could not be predicted.
-      best += (piece + leaf * kLeafTerms - best) * Beats<double>(kOp, leaves[leaf], total);
-      total = Merge<double>(kOp, total, leaves[leaf]);
-    }
+  for (int leaf = 0; leaf < count; ++leaf) total = Merge<double>(kOp, total, leaves[leaf]);
+  return total;
+}
+
+// Lane by lane, the extreme of some groups of terms and the first group that has it.
+template <Op kOp, typename T>
+struct Leaders {
+  using D = hn::CappedTag<T, kLanes>;
+  using V = hn::Vec<D>;
+
+  HWY_INLINE void Take(V other_values, V other_groups, V other_sum) {
+    const auto better =
+        kOp == Op::kMin ? hn::Lt(other_values, values) : hn::Gt(other_values, values);
+    groups = hn::IfThenElse(better, other_groups, groups);
+    values = Extreme<kOp>(values, other_values);
+    sum = hn::Add(sum, other_sum);
   }
-  *result = total;
-  if (kHasPosition<kOp> && position) {
-    *position = best + static_cast<double>(
-                           Find<kLanes>(terms + best, leaf_length(best), static_cast<T>(total)));
+
+  HWY_INLINE void Read(const T* terms, int group) {
+    V extreme = hn::LoadU(D(), terms);
+    V total = extreme;
+#pragma GCC unroll 16
+    for (int i = hn::MaxLanes(D()); i < kGroupTerms; i += hn::MaxLanes(D())) {
+      const V x = hn::LoadU(D(), terms + i);
+      extreme = Extreme<kOp>(extreme, x);
+      total = hn::Add(total, x);
+    }
+    Take(extreme, hn::Set(D(), static_cast<T>(group)), total);
   }
+
+  V values;
+  V groups;
+  V sum;  // NaN if any term is, which is cheaper than asking each
+};
+
+// The position of the first extreme of at least kGroupTerms terms.
+template <Op kOp, typename T>
+HWY_INLINE int Locate(const T* terms, int length) {
+  const hn::CappedTag<T, kLanes> d;
+  const int groups = (length + kGroupTerms - 1) / kGroupTerms;
+  // The last group may overlap the one before it.
+  const auto start_of = [&](int group) {
+    return std::min(group * kGroupTerms, length - kGroupTerms);
+  };
+  const int paired = length < kTwoStreamTerms ? 0 : groups / 2;
+  Leaders<kOp, T> early{hn::Set(d, IdentityOf<T>(kOp)), hn::Zero(d), hn::Zero(d)};
+  Leaders<kOp, T> late = early;
+  for (int group = 0; group < paired; ++group) {
+    early.Read(terms + start_of(group), group);
+    late.Read(terms + start_of(paired + group), paired + group);
+  }
+  early.Take(late.values, late.groups, late.sum);
+  for (int group = 2 * paired; group < groups; ++group) early.Read(terms + start_of(group), group);
+
+  if (HWY_UNLIKELY(!hn::AllFalse(d, hn::IsNaN(early.sum)))) {
+    const T* nan = std::find_if(terms, terms + length, IsNan<T>);
+    if (nan != terms + length) return static_cast<int>(nan - terms);
+  }
+  const auto best =
+      kOp == Op::kMin ? hn::MinOfLanes(d, early.values) : hn::MaxOfLanes(d, early.values);
+  const auto having =
+      hn::IfThenElse(hn::Eq(early.values, best), early.groups, hn::Set(d, static_cast<T>(groups)));
+  const int start = start_of(static_cast<int>(hn::GetLane(hn::MinOfLanes(d, having))));
+  return start + static_cast<int>(Find<kLanes>(terms + start, kGroupTerms, hn::GetLane(best)));
 }
 
 template <Op kOp, typename T>
@@ -174,8 +225,20 @@ void FoldRows(Rows<T> rows, double* results, double* positions) {
   if (rows.longest <= kLeafTerms) return FoldSingleLeaves<kOp, kLanes>(rows, results, positions);
   for (int i = 0; i < rows.count; ++i) {
     const int v = TakingTurns(i, rows.count);
-    FoldVector<kOp>(rows.terms + rows.bounds[v], rows.bounds[v + 1] - rows.bounds[v], results + v,
-                    positions ? positions + v : nullptr);
+    const T* terms = rows.terms + rows.bounds[v];
+    const int length = rows.bounds[v + 1] - rows.bounds[v];
+    if constexpr (kHasPosition<kOp>) {
+      if (positions && length >= kGroupTerms) {
+        const int position = Locate<kOp>(terms, length);
+        results[v] = terms[position];
+        positions[v] = position;
+        continue;
+      }
+    }
+    results[v] = FoldVector<kOp>(terms, length);
+    if (kHasPosition<kOp> && positions) {
+      positions[v] = Find<kLanes>(terms, length, static_cast<T>(results[v]));
+    }
   }
 }
 

@@ -86,7 +86,8 @@ struct Columns {
 template <typename T>
 struct SegmentedLoops {
   struct ForOp {
-    // For kMin and kMax, `positions` may be set: where each result first occurs, or -1.
+    // For kMin and kMax, `positions` may be set: where each result first occurs, or -1. Only
+    // then may a vector be longer than a piece.
     void (*fold_rows)(Rows<T> rows, Wide<T>* results, Wide<T>* positions);
     // Folds row r into row r % kLanes of `lanes`, [kLanes, width].
     void (*fold_columns)(Columns<T> columns, T* lanes);

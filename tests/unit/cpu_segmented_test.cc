@@ -223,6 +223,18 @@ TEST_P(CpuSegmented, TheFirstOfTiedZerosWins) {
   Check({Fold::kMax}, {0.0, -0.0, -0.0, 0.0, -0.0});
 }
 
+TEST_P(CpuSegmented, TheFirstOfTiedExtremesWinsWhereverItIs) {
+  for (const int length : {300, 4100}) {
+    for (const int first : {0, 63, 64, length / 2, length - 50, length - 2}) {
+      Values x = Gaussian(length);
+      x[first] = x[length - 1] = kInfinity;
+      x[first == 0 ? 16 : first - 16] = -kInfinity;
+      EXPECT_EQ(Check({Fold::kArgMax}, x).index, first);
+    }
+    EXPECT_EQ(Check({Fold::kArgMax}, Values(length, -kInfinity)).index, 0);
+  }
+}
+
 TEST_P(CpuSegmented, NormsKeepTheirRange) {
   for (const Fold fold : {Fold::kNormL2, Fold::kNormL1, Fold::kNormMax}) {
     for (const double size : {1e-30, 1e-15, 1e15, 5e37}) Check({fold}, Gaussian(100, 0, size));
