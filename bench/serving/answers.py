@@ -8,8 +8,9 @@ from typing import Any
 
 import grpc
 import numpy as np
-from api import NO_SIZE_LIMITS, Api, to_array, to_tensor
 from numpy.typing import NDArray
+
+from api import NO_SIZE_LIMITS, Api, to_array, to_tensor
 from programs import BenchmarkError
 
 K = 10

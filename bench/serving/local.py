@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from answers import Corpus, K
 from numpy.typing import NDArray
+
+from answers import Corpus, K
 from programs import BenchmarkError, Json
 
 

@@ -27,8 +27,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import answers
 import grpc
+
+import answers
 import local
 from api import Api
 from programs import BenchmarkError, Json, Load, Server, device_bytes, flags, serving

@@ -15,8 +15,9 @@ from typing import Any
 import grpc
 import numpy as np
 import torch
-from api import NO_SIZE_LIMITS, SERVICE, Api, to_array, to_tensor
 from numpy.typing import NDArray
+
+from api import NO_SIZE_LIMITS, SERVICE, Api, to_array, to_tensor
 
 Arrays = list[NDArray[Any]]
 Compute = Callable[[torch.Tensor], list[torch.Tensor]]
