@@ -74,6 +74,9 @@ struct RoutedService {
   RawService raw;
 };
 
+// Newer gRPCs deprecate these calls, but 1.51 lacks their successors.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 std::shared_ptr<grpc::ServerCredentials> Credentials(const ServerOptions& options) {
   if (options.tls_cert.empty()) return grpc::InsecureServerCredentials();
   namespace tls = grpc::experimental;
@@ -86,6 +89,7 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const ServerOptions& option
   }
   return tls::TlsServerCredentials(settings);
 }
+#pragma GCC diagnostic pop
 
 // Keeps reflection, which every builder gets, off the health port.
 class NoPlugins final : public grpc::ServerBuilderOption {

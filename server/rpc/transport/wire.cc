@@ -1,6 +1,7 @@
 #include "server/rpc/transport/wire.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -44,7 +45,7 @@ bool SkipScalar(CodedInputStream& in, uint32_t tag) {
 int64_t CountVarints(CodedInputStream& in) {
   int64_t count = 0;
   const void* data = nullptr;
-  for (int size = 0; in.GetDirectBufferPointer(&data, &size); in.Skip(size)) {
+  for (int size = 0; in.Skip(size) && in.GetDirectBufferPointer(&data, &size);) {
     const auto* bytes = static_cast<const uint8_t*>(data);
     count += std::count_if(bytes, bytes + size, [](uint8_t byte) { return byte < 0x80; });
   }
@@ -89,7 +90,7 @@ int64_t MessageBound(CodedInputStream& in, const Descriptor& type) {
     if (!in.ReadVarintSizeAsInt(&length)) break;
     const auto outer = in.PushLimit(std::min(length, in.BytesUntilLimit()));
     bound += DelimitedBound(in, field, in.BytesUntilLimit());
-    in.Skip(in.BytesUntilLimit());
+    std::ignore = in.Skip(in.BytesUntilLimit());  // the limit lies within the buffer
     in.PopLimit(outer);
   }
   return bound;
@@ -144,7 +145,7 @@ class AliasingWriter final : public google::protobuf::io::ZeroCopyOutputStream {
 // `size` is what ByteSizeLong has just returned.
 void SerializeSized(const Message& message, size_t size, grpc::ByteBuffer& bytes) {
   const grpc::Slice slice(size);
-  message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
+  std::ignore = message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
   grpc::ByteBuffer(&slice, 1).Swap(&bytes);
 }
 
@@ -153,7 +154,7 @@ void SerializeSized(const Message& message, size_t size, grpc::ByteBuffer& bytes
 int64_t ParsedBytesBound(grpc::ByteBuffer& bytes, const Descriptor& type) {
   grpc::ProtoBufferReader reader(&bytes);
   CodedInputStream in(&reader);
-  in.PushLimit(static_cast<int>(bytes.Length()));
+  std::ignore = in.PushLimit(static_cast<int>(bytes.Length()));
   return MessageBound(in, type);
 }
 
