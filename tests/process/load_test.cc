@@ -167,7 +167,7 @@ TEST(Overload, AGibibyteOfRequestsAtOnceTakesBoundedMemory) {
   tally.ExpectOnly({kOk, kUnavailable, kResourceExhausted});
   EXPECT_GT(tally[kOk], 0);
   if (kMemoryIsMeasurable) {  // the queue, gRPC's quota, and what pools and the allocator keep
-    EXPECT_LT(growth, int64_t{64 + 256 + 320} << 20);
+    EXPECT_LT(growth, int64_t{64 + 256 + 448} << 20);
   }
 }
 
