@@ -1,6 +1,6 @@
 """Finds the paragraphs of text files that answer a question, whatever words they use.
 
-Needs `pip install onnxruntime tokenizers huggingface_hub`. The first run downloads the
+Needs `pip install onnxruntime 'tokenizers>=1' huggingface_hub`. The first run downloads the
 sentence-embedding model all-MiniLM-L6-v2 from Hugging Face.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 import vecreduce
 
@@ -41,13 +41,14 @@ if not paragraphs:
     parser.error("name text files that have paragraphs of eight words or more")
 
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=256)
+encoder = tokenizer.compile()
 model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
 
 
 def embed(text: str) -> NDArray[np.float32]:
     """The mean of the model's vectors for the text's tokens."""
-    tokens = tokenizer.encode(text)
-    ids = np.array([tokens.ids], np.int64)[:, np.array(tokens.attention_mask, bool)][:, :256]
+    ids = np.array([encoder.encode(text).ids], np.int64)
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
     return np.asarray(model.run(None, inputs)[0][0].mean(axis=0))
 

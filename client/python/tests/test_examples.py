@@ -65,6 +65,7 @@ def test_grpcurl(client):
 @pytest.mark.parametrize(
     ("language", "programs"),
     [("go", "go protoc-gen-go protoc-gen-go-grpc"), ("java", "javac grpc_java_plugin")],
+    ids=["go", "java"],
 )
 def test_other_languages(client, language, programs):
     need("protoc", *programs.split())

@@ -163,15 +163,15 @@ def _without_title(source: str, rows: list[Row], delimiter: str, options: ReadOp
 def _is_title(row: Row, below: Row, width: int, delimiter: str) -> bool:
     if looks_numeric(row.cells[0]) or is_missing(row.cells[0]):
         return False
-    if any(map(looks_numeric, row.cells[1:])) and not row.cells[0].endswith(":"):
-        return False  # perhaps a row that lost some cells
-    if width == 1 or delimiter == " ":  # a title has the form of a header, but one follows it
-        header_follows = not any(looks_numeric(cell) or is_missing(cell) for cell in below.cells)
-        return header_follows and (width == 1 or len(row.cells) != width)
+    header_follows = not any(map(looks_numeric, below.cells)) and not is_missing(below.cells[-1])
+    if width == 1:
+        return header_follows
+    if delimiter == " ":
+        return header_follows and len(row.cells) != width
     if row.extent == 1 or row.cells[0].endswith(":"):
         return row.extent < width
-    # A short line directly above numbers is a header that lacks names, which is an error.
-    return row.extent < min(width, below.extent + 1) and not any(map(looks_numeric, below.cells))
+    # Directly above numbers, a short line is a header or a row that lost cells, which is an error.
+    return row.extent < width and not any(map(looks_numeric, below.cells))
 
 
 def _numeric_columns(rows: list[Row], width: int) -> list[bool]:
