@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the built test programs on the GPU, then the kernels' tests under compute-sanitizer.
+# Runs the built test programs on the GPU, then every kernel under compute-sanitizer.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
@@ -9,36 +9,64 @@ nvidia-smi -L || die "there is no GPU to check"
 have compute-sanitizer || die "compute-sanitizer, of the CUDA Toolkit, is missing"
 export VECREDUCE_TEST_BACKEND=cuda
 
+# racecheck slows a kernel a hundredfold, so these reach each kernel with few, small calls.
+small_conformance=(
+  ArgMaxTest.{RaggedAndEmptyVectors,RisingFallingAndEqualVectors,ShapesFollowTheAxisAndK}
+  ClusterTest.{RepliesWithALinkageMatrix,ResidentAndTransposedInputsGiveTheSameBits}
+  Each/{Normalize,Reduce}DTypeTest.Ragged/FLOAT{16,64}
+  Each/VectorBitsTest.{Normalize,Reduce}WhereverTheVectorLies/FLOAT32
+  ReduceByKeyTest.{KeysOfAnyRange,SortedAndEqualKeys}
+  ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WeighsMissesAndFalseAlarms}
+  SearchTest.{CandidatesCountOnce,KnownResults,ThresholdsAreInclusiveAndInDoublePrecision}
+  SimilarityTest.{Candidates,KnownScores,MixedRequestsMakeOneLaunch}
+  TensorServiceTest.RowsOfAnySizeAreOverwrittenAndTaken
+  TensorViewTest.{ShapeAndOrderReadTheStoredElementsAnew,TakeMayBeResidentNestedOrEmpty}
+)
+small_unit=('Paths/SearchFilterTest.'{AWidePass,UnusualRows}'*')
+filter() { IFS=: && echo "--gtest_filter=$*"; }
+
 logs=$root/build/gpu-check
 rm -rf "$logs"
 mkdir -p "$logs"
-declare -A running
 
-start() {
-  timeout 280 "${@:2}" >"$logs/$1.log" 2>&1 &
-  running[$1]=$!
+check() {
+  local log=$logs/$1.log start=$SECONDS
+  if ! timeout 280 "${@:2}" >"$log" 2>&1; then
+    tail -n 30 "$log"
+    echo "$1: FAILED; see $log"
+    return 1
+  fi
+  echo "$1 ($((SECONDS - start)) s): $(grep -E '^\[ +(PASSED|SKIPPED) +\] [0-9]|SUMMARY' "$log" | xargs)"
 }
 
-# The sanitizers slow a kernel a hundredfold, so they leave out the large and the repeated cases.
 # Poisoned pools would hide from initcheck what it looks for.
 sanitize() {
-  start "$1" env VECREDUCE_TEST_POISON=0 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    "$bin/conformance_test" --gtest_filter='-*Slow*:*Large*:*Client*:*Batching*:*Shuffled*'
+  local under=(env VECREDUCE_TEST_POISON=0 compute-sanitizer --tool "$1" --error-exitcode 1)
+  check "$1" "${under[@]}" "$bin/conformance_test" "$(filter "${small_conformance[@]}")" &&
+    check "$1-filter" "${under[@]}" "$bin/unit_test" "$(filter "${small_unit[@]}")"
 }
 
-start conformance "$bin/conformance_test" --gtest_filter='-*Slow*'
-start unit "$bin/unit_test" --gtest_filter='-*Slow*'
-start faults "$bin/gpu_fault_test"
-for tool in memcheck racecheck initcheck; do sanitize "$tool"; done
-
+# Processes take turns on a card, so only those that mostly wait for the host run side by side.
+running=()
 failed=0
-for name in "${!running[@]}"; do
-  if wait "${running[$name]}"; then
-    echo "$name: $(grep -F '[  PASSED  ]' "$logs/$name.log") $(grep -F '[  SKIPPED ]' "$logs/$name.log" | tail -n 1)"
-  else
-    tail -n 30 "$logs/$name.log"
-    echo "$name: FAILED; see $logs/$name.log"
-    failed=1
-  fi
+finish() {
+  for pid in "${running[@]}"; do wait "$pid" || failed=1; done
+  running=()
+}
+
+for shard in 0 1; do
+  GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=$shard \
+    check "conformance-$shard" "$bin/conformance_test" '--gtest_filter=-*Slow*' &
+  running+=($!)
 done
+check unit "$bin/unit_test" '--gtest_filter=-*Slow*:*Cpu*' &
+running+=($!)
+finish
+
+check faults "$bin/gpu_fault_test" || failed=1
+for tool in memcheck racecheck initcheck; do
+  sanitize "$tool" &
+  running+=($!)
+done
+finish
 exit "$failed"
