@@ -1,5 +1,5 @@
 // Reduces many vectors of any lengths: the one walk behind Normalize, Reduce, ReduceByKey and
-// ArgMax. Any number of tasks take one launch; long vectors may take up to two more.
+// ArgMax. Any number of tasks take one launch; long vectors may take up to three more.
 //
 // On each backend a vector's bits depend on its own elements, weights and length alone: not on
 // its neighbours, its alignment, `inner`, or whether `offsets` or `length` describes it.

@@ -20,6 +20,14 @@ struct Only {
   static __device__ void Visit(const PlannedTask& task, auto visit) { visit(Op<Acc>{task}); }
 };
 
+__host__ __device__ bool MergesLater(const PlannedTask& task) {
+  return task.long_vectors == LongVectors::kMergeLater;
+}
+
+__host__ __device__ bool ScalesLater(const PlannedTask& task) {
+  return MergesLater(task) && task.normalized != nullptr;
+}
+
 __host__ __device__ bool IsSum(const PlannedTask& task) {
   return task.fold == Fold::kSum ||
          (task.fold == Fold::kMean && task.weights == nullptr && !task.skip_nan);
@@ -68,11 +76,12 @@ __global__ void BoundariesKernel(const PlannedTask* __restrict__ tasks, int coun
   if (tile == 0) task.boundaries[0] = {};
 }
 
-// A lone task comes as `only`, which saves uploading a table.
+// A lone task comes as `only`, which saves uploading a table. `again` marks the launch that scales
+// what was merged later.
 template <typename Family>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     SegmentedKernel(const PlannedTask* __restrict__ tasks, int count,
-                    const __grid_constant__ PlannedTask only) {
+                    const __grid_constant__ PlannedTask only, bool again) {
   extern __shared__ uint4 buffer[];
   __shared__ RowShared row_shared;
   __shared__ uint64_t task_words[sizeof(PlannedTask) / 8];
@@ -84,7 +93,13 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   __syncthreads();
   const auto& task = *reinterpret_cast<const PlannedTask*>(task_words);
 
-  const Turn turn = TurnOf(task, blockIdx.x - task.first_block);
+  const int64_t block = blockIdx.x - task.first_block;
+  Turn turn{block, false};
+  if constexpr (Family::kScales) {
+    if (again && !ScalesLater(task)) return;
+    // Backwards, since the last tiles to be read are still in the L2 cache.
+    if (again || block >= task.tiles) turn = {(again ? 1 : 2) * task.tiles - 1 - block, true};
+  }
   if (task.inner == 1) {
     RowTile<Family>(task, row_shared, reinterpret_cast<std::byte*>(buffer)).Walk(turn);
     return;
@@ -109,13 +124,13 @@ __global__ void MergeKernel(const PlannedTask* __restrict__ tasks, int count,
   const PlannedTask& task = count == 1 ? only : *FindTask(tasks, count, block);
   const int within = static_cast<int>(threadIdx.x % kMergersPerBlock);
   const int64_t number = (block - task.first_block) * task.per_tile + within;
-  if (!task.merges_later || within >= task.per_tile || number >= task.segments * task.chunks)
+  if (!MergesLater(task) || within >= task.per_tile || number >= task.segments * task.chunks)
     return;
   Family::Visit(task, [&](const auto& op) { FinishChunk(op, Piece::Numbered(task, number), 0); });
 }
 
 struct Kernels {
-  void (*walk)(const PlannedTask*, int, PlannedTask);
+  void (*walk)(const PlannedTask*, int, PlannedTask, bool);
   void (*merge)(const PlannedTask*, int, PlannedTask);
 };
 
@@ -183,12 +198,16 @@ void Launch(const Segmented& args, cuda::Context& context) {
                   cuda::kBlockThreads, 0, table, count, tasks.front());
   }
   const cuda::Kernels kernels = cuda::KernelsFor(args.accumulator, tasks);
-  context.Start(kernels.walk, blocks, cuda::kBlockThreads, shared_bytes, table, count,
-                tasks.front());
-  if (std::ranges::any_of(tasks, &cuda::PlannedTask::merges_later)) {
+  const auto walk = [&](bool again) {
+    context.Start(kernels.walk, blocks, cuda::kBlockThreads, shared_bytes, table, count,
+                  tasks.front(), again);
+  };
+  walk(false);
+  if (std::ranges::any_of(tasks, cuda::MergesLater)) {
     context.Start(kernels.merge, CeilDiv(blocks * cuda::kMergersPerBlock, cuda::kBlockThreads),
                   cuda::kBlockThreads, 0, table, count, tasks.front());
   }
+  if (std::ranges::any_of(tasks, cuda::ScalesLater)) walk(true);
 }
 
 }  // namespace vecreduce::kernels

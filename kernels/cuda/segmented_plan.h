@@ -32,9 +32,6 @@ inline constexpr int kMaxChunksPerTile = 6;
 inline constexpr int kMaxPassesPerTile = 16;
 inline constexpr int kMaxRunsPerThreadLog2 = 4;
 inline constexpr int kStateBytes = 32;  // room for any fold's state
-// Tiles between reading a long vector for its norm and reading it again to scale it: enough for
-// the norm to be ready, and few enough that the second read finds it in the L2 cache.
-inline constexpr int kScaleLagTiles = 160;
 // A block leaves the memory idle while it searches offsets or merges partials. From this many
 // tiles on, a launch before or after does that for all of them.
 inline constexpr int kTilesForExtraLaunch = 2048;
@@ -46,8 +43,18 @@ struct Boundary {
   int64_t chunk;
 };
 
-// A vector longer than `chunk` is long. Its chunks are folded apart and their states, the
-// partials, are merged by whichever block finishes last. A piece is a short vector or a chunk.
+// How the states of a long vector's chunks, its partials, are merged, and how Normalize then gets
+// back to its elements.
+enum class LongVectors : uint8_t {
+  // The last block to arrive merges. Each tile has a second block, after all the first, to scale.
+  kMergeOnArrival,
+  // A launch of its own merges, and another scales.
+  kMergeLater,
+  // Each block keeps its tile until all partials are there, merges them for itself and scales.
+  kHoldTile,
+};
+
+// A vector longer than `chunk` is long. A piece is a short vector, or a chunk of a long one.
 struct PlannedTask : SegmentedTask {
   int32_t chunk = 0;
   int32_t chunks = 1;      // in each vector, without `offsets`
@@ -60,11 +67,7 @@ struct PlannedTask : SegmentedTask {
   int32_t gap_factor = 0;
 
   int64_t tiles = 0;
-  bool merges_later = false;  // in a launch of its own
-  // To scale a long vector, a block keeps its tile until the norm is known if that takes few other
-  // blocks. Otherwise every tile gets a second block, `scale_lag` tiles later.
-  bool holds_tile = false;
-  int64_t scale_lag = 0;
+  LongVectors long_vectors = LongVectors::kMergeOnArrival;
   int64_t slots = 0;  // for partials
 
   int64_t first_block = 0;
@@ -72,22 +75,12 @@ struct PlannedTask : SegmentedTask {
   void* partials = nullptr;
   uint32_t* arrivals = nullptr;  // one zeroed counter for each slot
 
-  int64_t blocks() const { return scale_lag == 0 ? tiles : 2 * tiles; }
+  int64_t blocks() const {
+    const bool twice =
+        normalized != nullptr && slots > 0 && long_vectors == LongVectors::kMergeOnArrival;
+    return twice ? 2 * tiles : tiles;
+  }
 };
-
-// A block's work. A block that scales waits only for blocks before it, which have started.
-struct Turn {
-  int64_t tile;
-  bool scales;
-};
-
-VR_HOST_DEVICE Turn TurnOf(const PlannedTask& task, int64_t block) {
-  if (task.scale_lag == 0 || block < task.scale_lag) return {block, false};
-  const int64_t rest = block - task.scale_lag;
-  const int64_t paired = task.tiles - task.scale_lag;
-  if (rest >= 2 * paired) return {rest - paired, true};
-  return rest % 2 == 0 ? Turn{task.scale_lag + rest / 2, false} : Turn{rest / 2, true};
-}
 
 // The slot of a long vector's first partial. With `offsets` it needs no prefix sum: a vector that
 // covers k whole chunks has at most 2k partials, and the next starts at least k chunks later.
@@ -171,19 +164,16 @@ inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multi
   } else {
     plan_internal::PlanColumns(task, run);
   }
-  if (task.slots == 0) return task;
+  if (task.slots == 0 || task.inner > 1 || task.offsets != nullptr) return task;
 
-  const bool even_rows = task.inner == 1 && task.offsets == nullptr;
-  if (task.normalized == nullptr) {
-    task.merges_later = even_rows && task.tiles >= kTilesForExtraLaunch;
-  } else if (!even_rows) {
-    task.scale_lag = task.tiles;
-  } else {
-    // Blocks that hold a tile may wait for blocks that have yet to start. Even eight kernels at
-    // once, with one block on each multiprocessor, must leave room for those.
-    const int64_t tiles_per_vector = CeilDiv(task.chunks, task.per_tile) + 1;
-    task.holds_tile = tiles_per_vector <= multiprocessors / 8;
-    if (!task.holds_tile) task.scale_lag = std::min(task.tiles, tiles_per_vector + kScaleLagTiles);
+  // Blocks that hold a tile may wait for blocks that have yet to start. Even eight kernels at once,
+  // with one block on each multiprocessor, must leave room for those.
+  const int64_t tiles_per_vector = CeilDiv(task.chunks, task.per_tile) + 1;
+  if (task.normalized != nullptr && tiles_per_vector <= multiprocessors / 8 &&
+      task.chunks <= 1 << kWidestGroupLog2) {
+    task.long_vectors = LongVectors::kHoldTile;
+  } else if (task.tiles >= kTilesForExtraLaunch) {
+    task.long_vectors = LongVectors::kMergeLater;
   }
   return task;
 }

@@ -29,6 +29,12 @@ __device__ inline Boundary FindBoundary(const PlannedTask& task, int64_t key) {
   return {low, begin + chunk * task.chunk, chunk};
 }
 
+// A block's work. One that scales waits only for blocks before it, which have started.
+struct Turn {
+  int64_t tile;
+  bool scales;
+};
+
 struct RowShared {
   struct Short {
     uint16_t begin;  // from the tile's
@@ -73,22 +79,19 @@ class RowTile {
     const bool writes = Family::kScales && task_.normalized != nullptr;
 #pragma unroll 1
     for (bool scales = turn.scales;; scales = true) {
-      if (scales && owns_long) shared_.longs[threadIdx.x].PartialsOf(task_, 0).AwaitTotal();
+      if (scales && owns_long) AwaitNorm(shared_.longs[threadIdx.x]);
       __pipeline_wait_prior(0);
       __syncthreads();
 
       // A tile with part of a long vector is written whole, once that vector's norm is known.
       const bool deferred = writes && longs > 0 && !scales;
       FoldPieces(longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
-      if (task_.merges_later) return;
+      if (!scales && task_.long_vectors == LongVectors::kMergeLater) return;
 
       if (longs > 0 || writes) __syncthreads();
-      if (!scales && owns_long) {
-        Family::Visit(task_,
-                      [&](const auto& op) { FinishChunk(op, shared_.longs[threadIdx.x], 0); });
-      }
+      if (!scales && owns_long) Report(shared_.longs[threadIdx.x]);
       if (writes && !deferred) Store();
-      if (!deferred || !task_.holds_tile) return;
+      if (!deferred || !Holds()) return;
       // No thread may start to wait while another of its warp has yet to report its chunk.
       __syncwarp();
     }
@@ -102,6 +105,32 @@ class RowTile {
     int count = 0;     // in the piece
     int lanes_log2 = 0;
   };
+
+  __device__ bool Holds() const {
+    return Family::kScales && task_.long_vectors == LongVectors::kHoldTile;
+  }
+
+  __device__ void Report(const Piece& chunk) const {
+    if (Holds()) return chunk.PartialsOf(task_, 0).CountStored();
+    Family::Visit(task_, [&](const auto& op) { FinishChunk(op, chunk, 0); });
+  }
+
+  __device__ void AwaitNorm(const Piece& chunk) const {
+    const Partials partials = chunk.PartialsOf(task_, 0);
+    Holds() ? partials.Await(chunk.chunks) : partials.AwaitTotal();
+  }
+
+  // Every thread of the block takes part, and gets the total of its group's vector.
+  template <typename Op, typename State = typename Op::State>
+  __device__ State TotalOf(const Op& op, const Piece& chunk, bool leads) {
+    const Partials partials = chunk.PartialsOf(task_, 0);
+    if (!Holds()) return partials.Load<State>(0);
+    const int lane = static_cast<int>(threadIdx.x) & ((1 << kWidestGroupLog2) - 1);
+    const State own = lane < chunk.chunks ? partials.Load<State>(lane) : op.Identity();
+    const State total = merger_.Merge(op, own, kWidestGroupLog2, kWidestGroupLog2);
+    if (leads && chunk.chunk == 0) FinishVector(op, total, chunk.segment, 0, chunk.length);
+    return total;
+  }
 
   __device__ void SetBounds(int64_t first_segment, int64_t end_segment, int64_t begin,
                             int64_t end) {
@@ -306,7 +335,7 @@ class RowTile {
     Family::Visit(task_, [&]<typename Op>(const Op& op) {
       typename Op::State total;
       if (Family::kScales && is_long && scales_longs) {
-        total = chunk.PartialsOf(task_, 0).template Load<typename Op::State>(0);
+        total = TotalOf(op, chunk, leads);
       } else {
         total = merger_.Merge(op, FoldRun<Acc>(op, place), share.lanes_log2, widest_log2);
         if (is_long) {

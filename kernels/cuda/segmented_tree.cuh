@@ -131,8 +131,16 @@ class Partials {
     atomicExch(Arrivals(0), kTotalReady);
   }
 
-  __device__ void AwaitTotal() const {
-    while (*static_cast<volatile uint32_t*>(Arrivals(0)) != kTotalReady) __nanosleep(100);
+  __device__ void AwaitTotal() const { Await(kTotalReady); }
+
+  // In place of all that, for blocks that merge the partials themselves.
+  __device__ void CountStored() const {
+    Fence();
+    atomicAdd(Arrivals(0), 1);
+  }
+
+  __device__ void Await(uint32_t count) const {
+    while (*static_cast<volatile uint32_t*>(Arrivals(0)) != count) __nanosleep(40);
     Fence();
   }
 

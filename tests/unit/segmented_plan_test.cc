@@ -58,24 +58,16 @@ TEST(SegmentedPlanTest, AChunkOfColumnsIsAWholeSubtree) {
   }
 }
 
-TEST(SegmentedPlanTest, ABlockThatScalesComesAfterAllThatItWaitsFor) {
+TEST(SegmentedPlanTest, OnlyAFewBlocksEverWaitForEachOther) {
   float somewhere = 0;
-  for (const int64_t length : {65'536, 300'000, 5'000'000}) {
+  const auto plan = [&](int64_t length, int multiprocessors) {
     SegmentedTask given = Uniform(DType::kFloat32, 40'000'000 / length, length);
     given.normalized = &somewhere;
-    const PlannedTask task = Plan(given, DType::kFloat32, kMultiprocessors);
-    int64_t summed = 0;
-    int64_t scaled = 0;
-    for (int64_t block = 0; block < task.blocks(); ++block) {
-      const Turn turn = TurnOf(task, block);
-      ASSERT_EQ(turn.tile, turn.scales ? scaled++ : summed++);
-      if (!turn.scales) continue;
-      const int64_t vectors = std::min(CeilDiv(scaled * task.per_tile, task.chunks), task.segments);
-      ASSERT_GE(summed * task.per_tile, vectors * task.chunks) << "block " << block;
-    }
-    EXPECT_EQ(summed, task.tiles);
-    EXPECT_EQ(scaled, task.tiles);
-  }
+    return Plan(given, DType::kFloat32, multiprocessors).long_vectors;
+  };
+  EXPECT_EQ(plan(65'536, 132), LongVectors::kHoldTile);
+  EXPECT_EQ(plan(65'536, kMultiprocessors), LongVectors::kMergeLater);
+  EXPECT_EQ(plan(5'000'000, 132), LongVectors::kMergeLater);
 }
 
 TEST(SegmentedPlanTest, RaggedVectorsNeverShareASlot) {
