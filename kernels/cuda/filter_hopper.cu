@@ -20,11 +20,6 @@ constexpr int kThreads = kConsumerThreads + 32;
 constexpr int kLineBytes = FilterState::kRowAlignment;
 constexpr int kSwizzleBytes = 8 * kLineBytes;
 
-// Each tile reads all columns again from L2, which cannot keep up with many of them. The blocks of
-// a cluster therefore read a part each, for all of them.
-template <DType kDType, int kColumns>
-constexpr int kClusterBlocks = kColumns >= 128 && kDType != DType::kBFloat16 ? 2 : 1;
-
 template <int kColumns>
 struct SharedMemory {
   struct Stage {
@@ -71,32 +66,19 @@ class Cursor {
   uint32_t parity_ = 0;
 };
 
-// The blocks of a cluster go in step, so one may have to go through a tile past the last.
-template <int kBlocks>
-__device__ bool ClusterHas(int tile, const FilterScan& scan) {
-  return tile / kBlocks * kBlocks < scan.tiles;
-}
-
-template <int kBlocks, int kColumns>
+template <int kColumns>
 __device__ void Produce(const FilterScan& scan, const CUtensorMap& rows, const CUtensorMap& columns,
                         SharedMemory<kColumns>& memory) {
   Cursor<kColumns> at(memory);
-  for (int tile = blockIdx.x; ClusterHas<kBlocks>(tile, scan); tile += gridDim.x) {
+  for (int tile = blockIdx.x; tile < scan.tiles; tile += gridDim.x) {
     for (int offset = 0; offset < scan.state.column_bytes; offset += kLineBytes, at.Advance()) {
       at.drained().WaitOrTrap(at.parity() ^ 1);  // at once, in the first turn
       at.filled().ArriveExpecting(sizeof(at.stage()));
-      CopyBox(at.stage().rows, rows, offset, scan.FirstRow(min(tile, scan.tiles - 1)), at.filled());
-      if constexpr (kBlocks == 1) {
-        CopyBox(at.stage().columns, columns, offset, 0, at.filled());
-      } else {
-        const int first = blockIdx.x % kBlocks * (kColumns / kBlocks);
-        BroadcastBox(at.stage().columns + first * kLineBytes, columns, offset, first, at.filled(),
-                     kBlocks);
-      }
+      CopyBox(at.stage().rows, rows, offset, scan.FirstRow(tile), at.filled());
+      CopyBox(at.stage().columns, columns, offset, 0, at.filled());
     }
   }
-  // Seeing every stage drained keeps the block alive for its cluster's arrivals. It also means that
-  // a stuck consumer cannot hang the card.
+  // This thread sees every stage drained, so a stuck consumer cannot hang the card either.
   for (int i = 0; i < SharedMemory<kColumns>::kStages; ++i, at.Advance()) {
     at.drained().WaitOrTrap(at.parity() ^ 1);
   }
@@ -108,19 +90,18 @@ __device__ __forceinline__ void Consume(const FilterScan& scan, SharedMemory<kCo
   asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory");
 
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  const int lane = threadIdx.x % 32;
-  constexpr int kBlocks = kClusterBlocks<kDType, kColumns>;
+  const bool leader = threadIdx.x % 32 == 0;
   const int steps = static_cast<int>(scan.state.column_bytes / kLineBytes);
   Cursor<kColumns> at(memory);
   Cursor<kColumns> behind(memory);
   const auto release = [&] {
-    if (lane < kBlocks) behind.drained().ArriveAt(lane);
+    if (leader) behind.drained().Arrive();
     behind.Advance();
   };
 
   float products[kColumns / 2] = {};
-  for (int tile = blockIdx.x; ClusterHas<kBlocks>(tile, scan); tile += gridDim.x) {
-    const auto norms = sieve.LoadNorms(min(tile, scan.tiles - 1), warp);
+  for (int tile = blockIdx.x; tile < scan.tiles; tile += gridDim.x) {
+    const auto norms = sieve.LoadNorms(tile, warp);
     Pin(products);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.Advance()) {
@@ -140,7 +121,7 @@ __device__ __forceinline__ void Consume(const FilterScan& scan, SharedMemory<kCo
     AwaitProducts<0>();
     Pin(products);
     release();
-    if (tile < scan.tiles) sieve.Sift(tile, warp, norms, products);
+    sieve.Sift(tile, warp, norms, products);
   }
   sieve.Finish();
 }
@@ -149,13 +130,13 @@ __device__ __forceinline__ void Consume(const FilterScan& scan, SharedMemory<kCo
 
 // Code for any other target is empty, and says so by taking a single thread.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define VR_LAUNCH_SHAPE(blocks) __launch_bounds__(kThreads, 1) __cluster_dims__(blocks, 1, 1)
+constexpr int kMaxThreads = kThreads;
 #else
-#define VR_LAUNCH_SHAPE(blocks) __launch_bounds__(1)
+constexpr int kMaxThreads = 1;
 #endif
 
 template <DType kDType, int kColumns>
-__global__ void VR_LAUNCH_SHAPE((kClusterBlocks<kDType, kColumns>))
+__global__ void __launch_bounds__(kMaxThreads, 1)
     HopperScanKernel(const __grid_constant__ FilterScan scan,
                      const __grid_constant__ CUtensorMap rows,
                      const __grid_constant__ CUtensorMap columns) {
@@ -166,15 +147,15 @@ __global__ void VR_LAUNCH_SHAPE((kClusterBlocks<kDType, kColumns>))
   if (threadIdx.x == 0) {
     for (Cursor<kColumns> at(memory); at.parity() == 0; at.Advance()) {
       at.filled().Init(1);
-      at.drained().Init(kClusterBlocks<kDType, kColumns> * kConsumerWarps);
+      at.drained().Init(kConsumerWarps);
     }
     PublishBarriers();
   }
-  MeetCluster();
+  __syncthreads();
   if (__shfl_sync(~0U, threadIdx.x / 32, 0) < kConsumerWarps) {
     Consume<kDType>(scan, memory);
   } else if (threadIdx.x == kConsumerThreads) {
-    Produce<kClusterBlocks<kDType, kColumns>>(scan, rows, columns, memory);
+    Produce(scan, rows, columns, memory);
   }
 #endif
 }
@@ -218,14 +199,11 @@ void LaunchWith(const FilterScan& scan, Context& context) {
   const auto kernel = dtype == DType::kFloat16    ? HopperScanKernel<DType::kFloat16, kColumns>
                       : dtype == DType::kBFloat16 ? HopperScanKernel<DType::kBFloat16, kColumns>
                                                   : HopperScanKernel<DType::kFloat32, kColumns>;
-  const int blocks = dtype == DType::kBFloat16 ? 1 : kClusterBlocks<DType::kFloat16, kColumns>;
-  const int64_t clusters =
-      std::min<int64_t>(CeilDiv(scan.tiles, blocks), context.multiprocessors / blocks);
-  context.Start(
-      kernel, clusters * blocks, kThreads, sizeof(SharedMemory<kColumns>) + kSwizzleBytes, scan,
-      MapLines(scan.corpus.data, scan.corpus.count, scan.corpus.width * SizeOf(dtype),
-               kFilterTileRows, context),
-      MapLines(scan.state.operand, kColumns, scan.state.column_bytes, kColumns / blocks, context));
+  context.Start(kernel, std::min(scan.tiles, context.multiprocessors), kThreads,
+                sizeof(SharedMemory<kColumns>) + kSwizzleBytes, scan,
+                MapLines(scan.corpus.data, scan.corpus.count, scan.corpus.width * SizeOf(dtype),
+                         kFilterTileRows, context),
+                MapLines(scan.state.operand, kColumns, scan.state.column_bytes, kColumns, context));
 }
 
 }  // namespace

@@ -18,13 +18,8 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives at the barrier that the cluster's block `rank` has in this one's place.
-  __device__ void ArriveAt(int rank) {
-    asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
-        "r"(rank)
-        : "memory");
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives, and keeps the phase open until copies have brought this many bytes.
@@ -67,14 +62,9 @@ class Barrier {
   uint64_t word_;
 };
 
-// Makes initialized barriers visible to the copy engine, and to the cluster once it has met.
+// Makes initialized barriers visible to the copy engine.
 __device__ inline void PublishBarriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// A barrier for all threads of the cluster.
-__device__ inline void MeetCluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // Starts copying the box of `map` whose corner is at byte `x` of line `y`.
@@ -83,17 +73,6 @@ __device__ inline void CopyBox(void* to, const CUtensorMap& map, int x, int y, B
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
       "l"(&map), "r"(x), "r"(y), "r"(barrier.address())
-      : "memory");
-}
-
-// The same, to that place and barrier in each of the cluster's `blocks`.
-__device__ inline void BroadcastBox(void* to, const CUtensorMap& map, int x, int y,
-                                    Barrier& barrier, int blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier.address()),
-      "h"(static_cast<uint16_t>((1 << blocks) - 1))
       : "memory");
 }
 
