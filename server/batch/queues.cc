@@ -32,17 +32,26 @@ bool Queues::Blocked(const LaneId& id) const {
     return std::ranges::count_if(running_, is_of_kind) < std::max(policy_.slots - free, 1);
   };
   if (std::ssize(running_) >= policy_.slots) return true;
-  if (id.key.scanned != nullptr && std::ranges::count(running_, id) > 0) return true;
   if (id.heavy && !leaves(2, [](const LaneId& other) { return other.heavy; })) return true;
   return TakesLong(id) && !leaves(1, TakesLong);
 }
 
+Clock::time_point Queues::ScanDue(const Lane& lane) const {
+  const auto scans = lane.id.key.scanned == nullptr ? 0 : std::ranges::count(running_, lane.id);
+  if (scans == 0) return Clock::time_point::min();
+  const bool overlap = scans == 1 && policy_.min_overlapped_requests > 0 &&
+                       lane.requests >= policy_.min_overlapped_requests &&
+                       last_scan_.id == lane.id && last_scan_.device_time.count() > 0;
+  return overlap ? last_scan_.began + last_scan_.device_time : Clock::time_point::max();
+}
+
 Clock::time_point Queues::Due(const Lane& lane) const {
   if (Blocked(lane.id)) return Clock::time_point::max();
-  if (policy_.max_delay.count() <= 0) return Clock::time_point::min();
+  const Clock::time_point scan_due = ScanDue(lane);
+  if (policy_.max_delay.count() <= 0) return scan_due;
   const bool full = lane.requests >= policy_.max_requests || lane.bytes >= policy_.max_bytes ||
                     lane.by_caller.at(lane.turns.front()).front()->task->demand.alone;
-  return full ? Clock::time_point::min() : lane.oldest + policy_.max_delay;
+  return full ? scan_due : std::max(scan_due, lane.oldest + policy_.max_delay);
 }
 
 Clock::time_point Queues::NextDue() const {
@@ -64,6 +73,10 @@ std::optional<LaneId> Queues::Pop(Clock::time_point now, std::vector<Entry*>& ba
     if (Tidy(lane)) lanes_.splice(lanes_.end(), lanes_, lane);
     if (batch.empty()) continue;
     running_.push_back(id);
+    if (id.key.scanned != nullptr) {
+      if (last_scan_.id != id) last_scan_ = {.id = id};
+      last_scan_.began = now;
+    }
     return id;
   }
   return std::nullopt;
@@ -123,7 +136,10 @@ bool Queues::Tidy(Lanes::iterator lane) {
   return true;
 }
 
-void Queues::Release(const LaneId& id) { running_.erase(std::ranges::find(running_, id)); }
+void Queues::Release(const LaneId& id, std::chrono::nanoseconds device_time) {
+  running_.erase(std::ranges::find(running_, id));
+  if (id == last_scan_.id) last_scan_.device_time = device_time;
+}
 
 template <typename Predicate>
 void Queues::RemoveIf(Predicate predicate, std::vector<Entry*>& removed) {

@@ -30,6 +30,11 @@ struct Policy {
   // Batches in flight. Heavy ones leave two of them free, and heavy ones and scans together one,
   // but each kind always gets at least one.
   int slots = 4;
+
+  // Scans of one tensor run one at a time, so that calls gather for the next. But packing a large
+  // batch takes long, and the device would stand idle meanwhile. So once this many calls wait, the
+  // next may begin one scan's device time after the last did, to be ready as that ends. 0: never.
+  int64_t min_overlapped_requests = 0;
 };
 
 // A waiting task. Whoever pushes it owns it.
@@ -67,8 +72,8 @@ class Queues {
   // that it comes across go to `dead`, even if there is no batch.
   std::optional<LaneId> Pop(Clock::time_point now, std::vector<Entry*>& batch,
                             std::vector<Entry*>& dead);
-  // The device has finished that batch.
-  void Release(const LaneId& id);
+  // The device has finished the lane's oldest batch, on which its kernels took `device_time`.
+  void Release(const LaneId& id, std::chrono::nanoseconds device_time = {});
 
   // Each appends what it removes.
   void RemoveDead(Clock::time_point now, std::vector<Entry*>& dead);
@@ -90,6 +95,7 @@ class Queues {
   using Lanes = std::list<Lane>;
 
   bool Blocked(const LaneId& id) const;
+  Clock::time_point ScanDue(const Lane& lane) const;
   Clock::time_point Due(const Lane& lane) const;
   void Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
             std::vector<Entry*>& dead);
@@ -103,6 +109,13 @@ class Queues {
   Lanes lanes_;  // the one served longest ago first
   absl::flat_hash_map<LaneId, Lanes::iterator> lane_by_id_;
   std::vector<LaneId> running_;
+
+  // Of the tensor that was scanned last. Scans of several tensors overlap each other anyway.
+  struct {
+    LaneId id;
+    Clock::time_point began;
+    std::chrono::nanoseconds device_time{0};  // 0: not known yet
+  } last_scan_;
   int64_t waiting_ = 0;
 };
 

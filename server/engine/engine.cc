@@ -1,5 +1,7 @@
 #include "server/engine/engine.h"
 
+#include <sys/prctl.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
@@ -32,6 +34,7 @@ batch::Policy PolicyFor(const device::Device& device, const EngineOptions& optio
   batch::Policy policy{.max_requests = options.max_batch_requests,
                        .max_delay = options.max_batch_delay,
                        .slots = options.slots};
+  if (device.on_gpu()) policy.min_overlapped_requests = 16;
   if (!device.on_gpu()) {  // which takes much longer over the same work
     policy.max_work_bytes /= 8;
     policy.heavy_work_bytes /= 8;
@@ -93,6 +96,7 @@ class Engine::State {
   int64_t unanswered_ = 0;
   Clock::time_point idle_since_;
   int sleepers_ = 0;
+  Clock::time_point alarm_ = Clock::time_point::max();  // some sleeper will look by then
   bool waking_ = false;  // a sleeper has been told to look, and has not yet
   bool paused_ = false;
   bool stopping_ = false;
@@ -159,6 +163,7 @@ void Engine::State::RunInline(Call& call, Lock& lock) {
 }
 
 void Engine::State::Work(Slot& slot) {
+  prctl(PR_SET_TIMERSLACK, 1);  // by default, a timed wait may end 50 µs late
   Calls calls;
   Calls dead;
   while (true) {
@@ -176,7 +181,7 @@ void Engine::State::Work(Slot& slot) {
 
     // The next scan of a corpus starts while this one's callers are answered.
     lock.lock();
-    queues_.Release(*lane);
+    queues_.Release(*lane, slot.kernel_time());
     UnlockAndWake(lock);
     Answer(calls);
   }
@@ -188,16 +193,17 @@ void Engine::State::Sleep(Lock& lock) {
   if (due == Clock::time_point::max()) {
     work_arrived_.wait(lock);
   } else {
+    alarm_ = std::min(alarm_, due);
     work_arrived_.wait_until(lock, std::max(due, Clock::now()));
   }
   --sleepers_;
+  alarm_ = Clock::time_point::max();
   waking_ = false;
 }
 
 // One sleeper at a time is woken. It wakes the next if it leaves anything behind.
 void Engine::State::UnlockAndWake(Lock& lock) {
-  const bool wake =
-      sleepers_ > 0 && !waking_ && !paused_ && queues_.NextDue() != Clock::time_point::max();
+  const bool wake = sleepers_ > 0 && !waking_ && !paused_ && queues_.NextDue() < alarm_;
   if (wake) waking_ = true;
   lock.unlock();
   if (wake) work_arrived_.notify_one();

@@ -78,6 +78,7 @@ void Slot::Execute(std::span<batch::Entry* const> calls, device::Workspace& work
   // Planning and packing overlap the copies, so all that is left over counts as the upload.
   const std::chrono::nanoseconds total = batch::Clock::now() - start;
   const auto [kernels, download] = workspace.timing();
+  kernel_time_ = kernels;
   metrics_.Observe(operation, metrics::Stage::kUpload,
                    std::max(total - kernels - download, std::chrono::nanoseconds()));
   metrics_.Observe(operation, metrics::Stage::kKernel, kernels);

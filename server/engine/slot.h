@@ -26,6 +26,9 @@ class Slot {
   // thread may call it.
   std::optional<int64_t> pulse() const;
 
+  // What the kernels of the last batch took.
+  std::chrono::nanoseconds kernel_time() const { return kernel_time_; }
+
  private:
   // The error that is to be every job's, if any.
   absl::Status Try(std::span<batch::Entry* const> calls, device::Workspace& workspace);
@@ -37,6 +40,7 @@ class Slot {
   metrics::Metrics& metrics_;
   device::Workspace urgent_;
   device::Workspace background_;
+  std::chrono::nanoseconds kernel_time_{0};
   std::atomic<bool> executing_ = false;
   std::atomic<int64_t> executions_ = 0;
 };

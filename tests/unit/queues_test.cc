@@ -51,8 +51,8 @@ class Line {
     return Numbers(batch);
   }
 
-  void FinishOldest() {
-    queues.Release(running_.front());
+  void FinishOldest(milliseconds device_time = {}) {
+    queues.Release(running_.front(), device_time);
     running_.pop_front();
   }
 
@@ -148,6 +148,32 @@ TEST(QueuesTest, LightSearchesPassAHeavyOneOfTheSameCorpus) {
   line.Push({.scanned = &corpus});
   EXPECT_THAT(line.Start(), ElementsAre(0));
   EXPECT_THAT(line.Start(), ElementsAre(1));
+}
+
+TEST(QueuesTest, ALargeScanIsPackedWhileTheLastOneRuns) {
+  const int corpus = 0;
+  Line line({.min_overlapped_requests = 2});
+  const auto push = [&](int count) {
+    for (int i = 0; i < count; ++i) line.Push({.scanned = &corpus});
+  };
+  push(1);
+  EXPECT_THAT(line.Start(), ElementsAre(0));
+  push(2);
+  EXPECT_EQ(line.queues.NextDue(), Clock::time_point::max());  // no scan has been timed yet
+  line.FinishOldest(milliseconds(5));
+  EXPECT_THAT(line.Start(), ElementsAre(1, 2));
+
+  push(1);
+  EXPECT_EQ(line.queues.NextDue(), Clock::time_point::max());  // too few
+  push(1);
+  EXPECT_EQ(line.queues.NextDue(), kStart + milliseconds(5));
+  EXPECT_THAT(line.Start(kStart + milliseconds(4)), IsEmpty());
+  EXPECT_THAT(line.Start(kStart + milliseconds(5)), ElementsAre(3, 4));
+
+  push(2);
+  EXPECT_EQ(line.queues.NextDue(), Clock::time_point::max());  // never a third
+  line.FinishOldest(milliseconds(6));
+  EXPECT_EQ(line.queues.NextDue(), kStart + milliseconds(11));
 }
 
 TEST(QueuesTest, HeavyTasksAndScansLeaveASlotForSmallCalls) {
