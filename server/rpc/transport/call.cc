@@ -50,7 +50,7 @@ absl::Status TurnedAway(absl::Status status) {
 
 absl::Status Resize(batch::Ticket& ticket, int64_t bytes) {
   if (bytes > ticket.bytes()) return TurnedAway(ticket.Grow(bytes - ticket.bytes()));
-  ticket.ShrinkTo(bytes);
+  if (ticket.bytes() - bytes > 8 * kCallBytes) ticket.ShrinkTo(bytes);
   return absl::OkStatus();
 }
 

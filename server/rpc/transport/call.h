@@ -179,7 +179,8 @@ class Call {
 // pushback, from which clients know that even a write is safe to send again.
 absl::Status TurnedAway(absl::Status status);
 
-// Grows or shrinks `ticket` to `bytes`. A failure is TurnedAway.
+// Grows `ticket` to `bytes`, or shrinks it if that frees enough to be worth admission's lock. A
+// failure is TurnedAway.
 absl::Status Resize(batch::Ticket& ticket, int64_t bytes);
 
 }  // namespace vecreduce::rpc

@@ -158,8 +158,9 @@ absl::Status Computation::EncodeStep() {
     call_.services().metrics.Observe(plan_.operation->id, metrics::Stage::kEncode,
                                      Clock::now() - start);
   }
-  if (status.ok()) ticket_.ShrinkTo(kCallBytes + static_cast<int64_t>(bytes_.Length()));
-  return status;
+  VR_RETURN_IF_ERROR(status);
+  const auto reply_bytes = static_cast<int64_t>(bytes_.Length());
+  return Resize(ticket_, std::min(ticket_.bytes(), kCallBytes + reply_bytes));
 }
 
 absl::Status Computation::EncodeJob() {

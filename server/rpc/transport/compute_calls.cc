@@ -184,7 +184,10 @@ class StreamCall final : public Call {
 };
 
 void StreamCall::Item::Begin(grpc::ByteBuffer& message) {
-  auto ticket = stream_.services().admission.Admit(stream_.caller(), kCallBytes);
+  // All lanes share admission's lock, so a small call claims at once what parsing is likely to
+  // take.
+  const int64_t wire_bytes = std::min(static_cast<int64_t>(message.Length()), kCallBytes);
+  auto ticket = stream_.services().admission.Admit(stream_.caller(), kCallBytes + 4 * wire_bytes);
   if (!ticket.ok()) {
     bytes().Swap(&message);
     return OnParsed(stream_.Counted(TurnedAway(ticket.status())));
