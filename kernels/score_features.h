@@ -119,6 +119,9 @@ struct AddBlockErrorsTask {
   VR_HOST_DEVICE void Do(int64_t feature) const {
     if (of.errors_dtype == DType::kInt64) return AddIntegers(feature);
     auto [sum, lost] = of.running[feature].real;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16  // for loads in flight
+#endif
     for (int64_t block = 0; block < blocks; ++block) {
       const double term = static_cast<const double*>(partials)[block * of.features + feature];
       const double next = sum + term;
@@ -136,6 +139,9 @@ struct AddBlockErrorsTask {
 
   VR_HOST_DEVICE void AddIntegers(int64_t feature) const {
     uint64_t sum = of.running[feature].integer;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16
+#endif
     for (int64_t block = 0; block < blocks; ++block) {
       sum += static_cast<const uint64_t*>(partials)[block * of.features + feature];
     }

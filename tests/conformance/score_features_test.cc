@@ -111,6 +111,23 @@ TEST(ScoreFeaturesTest, EveryShapeOfFeatures) {
   Check(Scoring(AsColumnMajor(samples), 20));
 }
 
+// A GPU keeps such samples in shared memory, up to some width.
+TEST(ScoreFeaturesTest, WideSamplesOfBytes) {
+  for (const int64_t rows : {1, 16, 17, 64, 150}) {
+    Check(Scoring(Random(DType::kUint8, {rows, 1024}, rows), 20, 1, 1));
+  }
+  for (const int64_t width : {2, 8, 9, 17}) {
+    Request request = Scoring(Random(DType::kInt8, {130, 2051}, width), 100, width, 1);
+    Check(request);
+    request.mutable_high()->Swap(request.mutable_low());
+    *request.mutable_weights() = Random(DType::kFloat64, {130}, 2, /*mean=*/8);
+    Check(request, DType::kFloat64);
+  }
+  for (const int64_t columns : {9216, 15'000}) {
+    Check(Scoring(Random(DType::kUint8, {20, columns}, 1), 17'000, 1, 1));
+  }
+}
+
 TEST(ScoreFeaturesTest, ErrorsTakeTheWeightsDType) {
   for (const DType samples : {DType::kUint8, DType::kFloat32, DType::kInt64}) {
     for (const DType weights : kAllDTypes) {
@@ -165,7 +182,7 @@ TEST(ScoreFeaturesTest, LargeSumsKeepTheirDigits) {
 TEST(ScoreFeaturesTest, LargeCompanyAndResidenceChangeNoBits) {
   constexpr int64_t kFew = 50;
   constexpr int64_t kRepeats = 1401;
-  Request few = Scoring(Random(DType::kUint8, {5200, 40}, 1), kFew);
+  Request few = Scoring(Random(DType::kUint8, {5200, 1024}, 1), kFew);
   *few.mutable_weights() = Random(DType::kFloat64, {5200}, 2, /*mean=*/8);
   Check(few, DType::kFloat64);
   const auto alone = TestServer::Shared().Call(few);
