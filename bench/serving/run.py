@@ -36,7 +36,7 @@ from programs import BenchmarkError, Json, Load, Server, device_bytes, flags, se
 
 HERE = Path(__file__).resolve().parent
 ROWS = ["search", "stream", "lone", "large", "mixed", "curve"]
-PEERS = ["null", "torch", "numpy"]
+PEERS = ["null", "numpy", "torch"]
 
 # Points of the curve, as shares of the server's own peak.
 BATCHED_LOADS = [0.02, 0.2, 0.45, 0.7, 0.9]
@@ -181,11 +181,18 @@ class Benchmark:
             if row in self.loops:
                 self.record(row, "numpy", local.normalize(rows, self.sizes.dim, seconds))
 
-    def run(self) -> Json:
+    def run(self) -> None:
         self.run_ours()
         peers = {"null": self.run_null, "torch": self.run_torch, "numpy": self.run_numpy}
         for peer in self.arguments.peers:
+            self.save()  # so that a peer that fails loses only its own figures
             peers[peer]()
+        self.save()
+
+    def save(self) -> None:
+        self.arguments.output.write_text(json.dumps(self.results(), indent=1) + "\n")
+
+    def results(self) -> Json:
         return {
             "backend": self.arguments.backend,
             "machine": self.machine,
@@ -243,12 +250,12 @@ def main() -> None:
     arguments = parse_arguments()
     try:
         with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
-            results = Benchmark(arguments, Path(folder)).run()
-        arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+            benchmark = Benchmark(arguments, Path(folder))
+            benchmark.run()
     except (BenchmarkError, OSError, grpc.RpcError) as error:
         sys.exit(f"serving benchmark: {error}")
     print()
-    for name, value in results["summary"].items():
+    for name, value in summarize(benchmark.rows).items():
         print(f"{name:34} {value:.3f}")
     print(f"wrote {arguments.output}")
 
