@@ -98,6 +98,9 @@ class Metrics::State final : public prometheus::Collectable {
               {"backend", AbslUnparseFlag(device.backend())},
               {"device", device.name()}})
         .Set(1);
+    Gauges("process_start_time_seconds", "When the server started, in Unix time.")
+        .Add({})
+        .SetToCurrentTime();
   }
 
   std::vector<prometheus::MetricFamily> Collect() const override {
