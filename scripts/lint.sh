@@ -31,6 +31,7 @@ files '*.sh' run .ci/run | xargs shellcheck
 ruff format --check
 ruff check
 mypy
+scripts/deploy-lint.sh
 
 sources=$(files '*.cc' '*.cu')
 if ! have nvcc; then

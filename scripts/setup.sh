@@ -35,6 +35,17 @@ need_packages() {
     die "apt could not install: ${missing[*]}. Debian 12 and Ubuntu 24.04 are supported."
 }
 
+# Installs servers that tests start for themselves. Debian would also run each as a service.
+need_daemons() {
+  local name sudo=()
+  ((EUID == 0)) || sudo=(sudo)
+  for name in "$@"; do
+    have "$name" && continue
+    need_packages "$name"
+    [[ ! -d /run/systemd/system ]] || "${sudo[@]}" systemctl disable --quiet --now "$name"
+  done
+}
+
 # Installs the named conda-forge packages into build/tools. Fails if there is no micromamba.
 need_tools() {
   local package missing=() verb=create

@@ -1,0 +1,81 @@
+# Every selector names the job in the same words, which the chart narrows to its own release.
+groups:
+  - name: vecreduce
+    rules:
+      - alert: VecreduceDown
+        expr: up{job="vecreduce"} == 0 or absent(up{job="vecreduce"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A server cannot be scraped, or there is none.
+          description: Its last log line says why it did not start.
+
+      - alert: VecreduceRestarting
+        expr: changes(process_start_time_seconds{job="vecreduce"}[30m]) >= 2
+        labels: {severity: warning}
+        annotations:
+          summary: The server restarted {{ $value }} times in 30 minutes.
+          description: Exit status 3 is a lost GPU, and 137 is usually the container's memory limit.
+
+      # Callers' own mistakes do not count. Nor does Unavailable, which VecreduceShedding covers.
+      - alert: VecreduceErrors
+        expr: |
+          sum by (instance) (rate(grpc_server_handled_total{job="vecreduce",
+            grpc_code=~"Unknown|Internal|DataLoss|DeadlineExceeded"}[5m]))
+          / sum by (instance) (rate(grpc_server_handled_total{job="vecreduce"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls fail or time out."
+          description: The dashboard's Errors panel shows the codes.
+
+      # Cluster takes seconds by its nature.
+      - alert: VecreduceSlowCalls
+        expr: |
+          histogram_quantile(0.99, sum by (instance, grpc_method, le) (
+            rate(grpc_server_handling_seconds_bucket{job="vecreduce",
+              grpc_type="unary", grpc_method!="Cluster"}[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The p99 of {{ $labels.grpc_method }} is over a second.
+          description: The dashboard's stage panels show where the time goes.
+
+      - alert: VecreduceQueueing
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (
+            rate(vecreduce_stage_seconds_bucket{job="vecreduce", stage="queue"}[5m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The p99 of the wait for a batch is over 100 ms.
+          description: The device is saturated. Add replicas.
+
+      - alert: VecreduceShedding
+        expr: |
+          sum by (instance) (rate(vecreduce_rejected_total{job="vecreduce", reason="queue_full"}[2m]))
+          > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The queue is full, and {{ $value | humanize }} calls a second are refused.
+          description: Add replicas. If the load comes in bursts, raise --max_queue_bytes.
+
+      - alert: VecreduceResidentMemoryFull
+        expr: |
+          vecreduce_resident_bytes{job="vecreduce"}
+          / ignoring (flag) vecreduce_limit_bytes{job="vecreduce", flag="max_resident_bytes"} > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Resident tensors take {{ $value | humanizePercentage }} of their limit.
+          description: Delete tensors, give them a ttl, or raise --max_resident_bytes.
+
+      - alert: VecreduceOutOfMemory
+        expr: |
+          sum by (instance) (
+            increase(vecreduce_rejected_total{job="vecreduce", reason="out_of_memory"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Calls within the limits failed for lack of memory.
+          description: Lower --max_queue_bytes or --max_resident_bytes, or stop sharing the GPU.

@@ -1,0 +1,73 @@
+image:
+  repository: vecreduce  # where you pushed the image
+  tag: ""                # the chart's appVersion, with -cpu on the CPU backend
+  pullPolicy: IfNotPresent
+  pullSecrets: []        # names of Secrets
+
+# cuda gives each pod one GPU, and fails without it. cpu asks for none.
+backend: cuda
+# With autoscaling, this is the least number.
+replicas: 1
+# More of the server's flags, such as --max_resident_bytes=60GiB.
+extraArgs: []
+
+# The server sizes its queue, and on the CPU its resident tensors, from the memory limit.
+resources:
+  requests: {cpu: 4, memory: 16Gi}
+  limits: {memory: 16Gi}
+gpuResource: nvidia.com/gpu
+runtimeClassName: ""
+priorityClassName: ""
+nodeSelector: {}
+tolerations:
+  - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+affinity: {}
+topologySpreadConstraints: []
+podAnnotations: {}
+
+tls:
+  secretName: ""            # holds tls.crt and tls.key; also ca.crt for the proxy or the next value
+  requireClientCert: false
+tokens:
+  secretName: ""            # holds the token file, under the key `tokens`
+
+# A volume for each pod, as --data_dir.
+persistence:
+  enabled: false
+  size: 100Gi
+  storageClassName: ""
+# Any volume source, mounted read-only in every pod as --preload_dir.
+# For example: {persistentVolumeClaim: {claimName: corpora}}
+preloadVolume: {}
+
+startupSeconds: 600  # how long loading the tensors may take
+shutdown:
+  delaySeconds: 5    # calls are still taken, while balancers notice
+  graceSeconds: 25   # then accepted calls may finish
+maxUnavailable: 1    # pods that a node drain may take at once
+
+# HAProxy in front of the pods: it spreads calls, and hashes x-vecreduce-route.
+proxy:
+  enabled: false
+  image: haproxy:3.2
+  replicas: 2
+  service:
+    type: ClusterIP
+    annotations: {}
+  resources:
+    requests: {cpu: 1, memory: 512Mi}
+
+# These two need the Prometheus Operator. `labels` are those that your Prometheus selects.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+
+# Needs serviceMonitor, and prometheus-adapter with deploy/prometheus/adapter-values.yaml.
+autoscaling:
+  enabled: false
+  maxReplicas: 8
+  queueMilliseconds: 5  # the mean wait for a batch to aim for

@@ -1,0 +1,1 @@
+../helm/vecreduce/files/alerts.yaml

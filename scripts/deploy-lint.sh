@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# The quick checks of deploy/ and of the GitHub workflow. ./run lint calls this.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source "$(dirname "$0")/setup.sh"
+cd "$root"
+PATH=$PATH:/usr/sbin
+
+need_daemons haproxy prometheus
+need_tools actionlint docker-compose kubernetes-helm
+need_python requirements-dev.txt
+build vecreduce-server
+
+helm lint --quiet --strict deploy/helm/vecreduce
+helm lint --quiet --strict deploy/helm/vecreduce -f tests/deploy/every-option.yaml
+promtool check config deploy/prometheus/prometheus.yaml
+promtool test rules tests/deploy/alerts_test.yaml
+docker-compose -f deploy/compose/compose.yaml config -q
+docker-compose -f deploy/compose/compose.yaml -f deploy/compose/gpu.yaml config -q
+haproxy -c -f deploy/haproxy/policy.cfg -f deploy/haproxy/replicas.cfg
+actionlint
+pytest -q tests/deploy/test_files.py

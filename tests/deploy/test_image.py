@@ -1,0 +1,89 @@
+"""The Dockerfile, built and run by buildah. VECREDUCE_IMAGE_ARGS replaces its build arguments."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from deployment import daemon, free_port, write_secrets
+
+import vecreduce
+from support import ROOT, run
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="building the base images needs root")
+
+STORE = ROOT / "build/image"
+BUILDAH = ["buildah", f"--root={STORE}/root", f"--runroot={STORE}/run", "--storage-driver=vfs"]
+
+
+@pytest.fixture(scope="module")
+def image():
+    arguments = os.environ.get("VECREDUCE_IMAGE_ARGS", "CUDA=OFF").split()
+    options = [f"--build-arg={argument}" for argument in arguments]
+    subprocess.run([ROOT / "tests/deploy/build-image.sh", STORE, *options], check=True)
+    described = run(*BUILDAH, "inspect", "--type=image", "localhost/vecreduce")
+    return json.loads(described)["Docker"]["config"]
+
+
+@pytest.fixture
+def container(image):
+    name = run(*BUILDAH, "from", "--pull-never", "localhost/vecreduce").strip()
+    yield name
+    run(*BUILDAH, "rm", name)
+
+
+def inside(container, *options):
+    return [*BUILDAH, "run", "--isolation=chroot", *options, container, "--"]
+
+
+def server_process(marker):
+    """The /proc folder of the server that was given this flag."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            arguments = (process / "cmdline").read_text().split("\0")
+            if arguments[0] == "vecreduce-server" and marker in arguments:
+                return process
+    return pytest.fail("the server is not running")
+
+
+def test_it_serves_over_tls_as_non_root_and_reports_health(image, container, tmp_path):
+    tls, token = write_secrets(tmp_path)
+    run("chmod", "-R", "a+rX", tmp_path)
+    port, health = free_port(), f"127.0.0.1:{free_port()}"
+    flags = [
+        f"--listen=127.0.0.1:{port}",
+        f"--health_listen={health}",
+        "--metrics_listen=127.0.0.1:0",
+        "--data_dir=/var/lib/vecreduce",
+        "--tls_cert=/secrets/tls/tls.crt",
+        "--tls_key=/secrets/tls/tls.key",
+        "--token_file=/secrets/tokens/tokens",
+    ]
+    start = [*inside(container, f"--volume={tmp_path}:/secrets:ro"), *image["Entrypoint"], *flags]
+    # The container shares this host's ports, so its health check is moved to a free one.
+    (default,) = [a.split("=")[1] for a in image["Entrypoint"] if a.startswith("--health_listen")]
+    check = [word.replace(default, health) for word in image["Healthcheck"]["Test"][1:]]
+    assert check[-1].endswith(health)
+
+    with daemon(port, *start) as running:
+        process = server_process(flags[0])
+        try:
+            assert "Uid:\t10001\t10001" in (process / "status").read_text()
+            assert "/opt/vecreduce/lib/libgrpc.so" in (process / "maps").read_text()
+            address = f"127.0.0.1:{port}"
+            with vecreduce.Client(address, tls=vecreduce.Tls(**tls), token=token) as client:
+                assert client.normalize(client.put("kept", [3.0, 4.0], persist=True)).norms == 5
+            run(*inside(container), *check)
+        finally:
+            os.kill(int(process.name), signal.SIGTERM)
+        assert running.wait(60) == 0
+    assert subprocess.run([*inside(container), *check]).returncode != 0
+
+
+def test_it_holds_no_build_tools(container):
+    files = run(*inside(container), "find", "/opt", "/usr/local/bin", "-type", "f").split()
+    assert [file for file in files if ".so" not in file] == ["/usr/local/bin/vecreduce-server"]
+    assert "g++" not in run(*inside(container), "ls", "/usr/bin")
