@@ -92,6 +92,7 @@ class AsyncClient(Connection):
                 except Error as error:
                     request = steps.throw(error)
                 else:
+                    del request  # its memory can then hold the result
                     request = steps.send(reply)
         except StopIteration as finished:
             result: R = finished.value
