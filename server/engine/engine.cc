@@ -261,7 +261,9 @@ void Engine::State::AnswerDead(Calls& calls) {
 void Engine::State::Answer(Calls& calls) {
   if (calls.empty()) return;
   if (device_.lost()) supervisor_needed_.notify_one();
-  std::ranges::stable_sort(calls, {}, [](batch::Entry* call) { return Call::Of(call).receiver; });
+  std::ranges::sort(calls, {}, [](batch::Entry* call) {
+    return std::pair(reinterpret_cast<uintptr_t>(Call::Of(call).receiver), call->arrival);
+  });
   absl::InlinedVector<void*, 32> tags;
   for (size_t i = 0; i < calls.size(); ++i) {
     const std::unique_ptr<Call> call(&Call::Of(calls[i]));

@@ -58,7 +58,7 @@ auto WithRequest(uint8_t operation, Visitor visit) {
 
 void Require(bool holds, const std::string& what, const google::protobuf::Message& request) {
   if (holds) return;
-  std::cerr << what << "\n" << request.GetTypeName() << "\n" << request.DebugString();
+  std::cout << what << "\n" << request.GetTypeName() << "\n" << request.DebugString() << std::flush;
   std::abort();
 }
 
