@@ -4,6 +4,7 @@
 rows:
   search   top 10 of a resident FLOAT16 corpus, one query a call, many in flight
   stream   the same on streams
+  crowd    the same on streams, with four times as many in flight
   lone     Normalize of one vector, one caller
   large    Normalize of 4 MB messages
   mixed    small calls at a fixed rate beside a caller who sends 1,024-query searches
@@ -35,7 +36,7 @@ from api import Api
 from programs import BenchmarkError, Json, Load, Server, device_bytes, flags, serving
 
 HERE = Path(__file__).resolve().parent
-ROWS = ["search", "stream", "lone", "large", "mixed", "curve"]
+ROWS = ["search", "stream", "crowd", "lone", "large", "mixed", "curve"]
 PEERS = ["null", "numpy", "torch"]
 
 # Points of the curve, as shares of the server's own peak.
@@ -76,6 +77,7 @@ class Benchmark:
         closed_loops: dict[str, Json] = {
             "search": {**self.search, "in_flight": sizes.in_flight},
             "stream": {**self.search, "in_flight": sizes.in_flight, "stream": True},
+            "crowd": {**self.search, "in_flight": 4 * sizes.in_flight, "stream": True},
             "lone": {**self.normalize, "in_flight": 1},
             "large": {**self.normalize, "rows": sizes.large_rows, "in_flight": 16},
         }
@@ -168,7 +170,7 @@ class Benchmark:
         with self.checked("torch", command) as server:
             self.machine["torch"] = server.announced["torch"]
             for row, loop in self.loops.items():
-                if row != "stream":
+                if "stream" not in loop:
                     # It picks kernels and takes memory for each batch size that it meets.
                     warm = {"warmup": "1s"} if row == "search" else {}
                     self.record(row, "torch", self.load.run(server, {**loop, **warm}))
