@@ -16,7 +16,7 @@ small_conformance=(
   Each/{Normalize,Reduce}DTypeTest.Ragged/FLOAT{16,64}
   Each/VectorBitsTest.{Normalize,Reduce}WhereverTheVectorLies/FLOAT32
   ReduceByKeyTest.{KeysOfAnyRange,SortedAndEqualKeys}
-  ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WeighsMissesAndFalseAlarms}
+  ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WideSamplesOfBytes,WeighsMissesAndFalseAlarms}
   SearchTest.{CandidatesCountOnce,KnownResults,ThresholdsAreInclusiveAndInDoublePrecision}
   SimilarityTest.{Candidates,KnownScores,MixedRequestsMakeOneLaunch}
   TensorServiceTest.RowsOfAnySizeAreOverwrittenAndTaken
