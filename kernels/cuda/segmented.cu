@@ -148,6 +148,8 @@ Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
   }
   if constexpr (std::is_same_v<Acc, float>) {
     if (std::ranges::all_of(tasks, IsSum)) return KernelsOf<Only<SumFold, Acc>>();
+    const auto is_variance = [](const PlannedTask& task) { return task.fold == Fold::kVariance; };
+    if (std::ranges::all_of(tasks, is_variance)) return KernelsOf<Only<VarianceFold, Acc>>();
     if (std::ranges::all_of(tasks, IsExtreme)) return KernelsOf<Only<ExtremeFold, Acc>>();
   }
   return fold >= Fold::kArgMax ? KernelsOf<Only<ArgMaxFold, Acc>>() : KernelsOf<Reductions<Acc>>();

@@ -191,29 +191,33 @@ struct VarianceFold {
     if (Empty(right)) return left;
     if (Empty(left)) return right;
     const double weight = left.weight + right.weight;
-    const double pivot = Toward(left.pivot, (right.pivot - left.pivot) * (right.weight / weight));
+    // Any pivot near the mean will do, so a rough division does.
+    const float share = __fdividef(static_cast<float>(right.weight), static_cast<float>(weight));
+    const double pivot = Toward(left.pivot, (right.pivot - left.pivot) * share);
     left = About(left, pivot);
     right = About(right, pivot);
     return {weight, pivot, left.first + right.first, left.second + right.second};
   }
 
-  __device__ State Of(const auto& run) const {
+  template <typename Run>
+  __device__ State Of(const Run& run) const {
     // Starting from an element makes the pivot of constant data exact, and its variance zero.
     Acc start = 0;
     run.ForWeighted([&](Acc x, Acc w) { start = w != 0 ? x : start; });
-    State state = Identity();
-    double offset = 0;
-    run.ForWeighted([&](double x, double w) {
-      state.weight += w;
+    std::conditional_t<Run::kMaySkip, double, Acc> weight = 0;
+    Acc offset = 0;
+    run.ForWeighted([&](Acc x, Acc w) {
+      weight += w;
       offset = fma(w, x - start, offset);
     });
-    state.pivot = Toward(start, offset / state.weight);
-    run.ForWeighted([&](double x, double w) {
-      const double deviation = x - state.pivot;
-      state.first += w * deviation;
-      state.second = fma(w * deviation, deviation, state.second);
+    const Acc pivot = Toward(start, offset / static_cast<Acc>(weight));
+    Alternating<Acc> first;
+    Alternating<Acc> second;
+    run.ForWeighted([&](Acc x, Acc w) {
+      first.Add(w * (x - pivot));
+      second.Set(fma(w * (x - pivot), x - pivot, second.next));
     });
-    return state;
+    return {weight, pivot, first.Total(), second.Total()};
   }
 
   __device__ void Finish(State total, int64_t at, int64_t /*length*/) const {
@@ -229,7 +233,8 @@ struct VarianceFold {
   }
 
   // Weights that sum to zero have no mean to move toward.
-  static __device__ double Toward(double from, double step) {
+  template <typename T>
+  static __device__ T Toward(T from, T step) {
     return isfinite(step) ? from + step : from;
   }
 

@@ -65,6 +65,8 @@ struct PlannedTask : SegmentedTask {
   // If not 0, rows would all start in a few banks of shared memory, and each gets 16 bytes of gap
   // after it. The value is 2^20 over the 16-byte vectors in a row, rounded up: see Gapped.
   int32_t gap_factor = 0;
+  // If not 0, cards with a bulk copy engine load a tile with it, in copies of this size at most.
+  int32_t bulk_bytes = 0;
 
   int64_t tiles = 0;
   LongVectors long_vectors = LongVectors::kMergeOnArrival;
@@ -114,6 +116,7 @@ inline void PlanRows(PlannedTask& task, int run) {
   const int size = SizeOf(task.dtype);
   const int capacity = std::min(kTileBytes / size, kMaxChunksPerTile * task.chunk);
   int64_t bytes = std::min<int64_t>(capacity, task.rows) * size;
+  task.bulk_bytes = 2 * kTileBytes;
   if (task.offsets != nullptr) {
     task.per_tile = capacity - task.chunk;
     task.tiles = CeilDiv(task.rows + task.segments, task.per_tile);
@@ -121,7 +124,10 @@ inline void PlanRows(PlannedTask& task, int run) {
     const int piece = static_cast<int>(std::clamp<int64_t>(task.length, 1, task.chunk));
     task.lanes_log2 = CeilLog2(CeilDiv(piece, run));
     const bool gaps = piece * size % 32 == 0 && piece % 16 == 0 && task.lanes_log2 < 4;
-    if (gaps) task.gap_factor = static_cast<int32_t>(CeilDiv(1 << 20, piece * size / 16));
+    if (gaps) {
+      task.gap_factor = static_cast<int32_t>(CeilDiv(1 << 20, piece * size / 16));
+      task.bulk_bytes = piece * size >= 512 ? piece * size : 0;
+    }
     const int pitch = piece * size + (gaps ? 16 : 0);
     const int per_pass = kBlockThreads >> task.lanes_log2;
     task.per_tile = std::min(capacity * size / pitch, per_pass * kMaxPassesPerTile);
@@ -172,6 +178,7 @@ inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multi
   if (task.normalized != nullptr && tiles_per_vector <= multiprocessors / 8 &&
       task.chunks <= 1 << kWidestGroupLog2) {
     task.long_vectors = LongVectors::kHoldTile;
+    task.bulk_bytes = 0;  // a tenth slower here, unlike everywhere else
   } else if (task.tiles >= kTilesForExtraLaunch) {
     task.long_vectors = LongVectors::kMergeLater;
   }

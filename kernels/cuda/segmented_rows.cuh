@@ -3,9 +3,8 @@
 // threads, one for each run, and Normalize scales its runs in place and copies the stretch out.
 #pragma once
 
-#include <cuda_pipeline_primitives.h>
-
 #include "kernels/cuda/segmented_piece.cuh"
+#include "kernels/cuda/segmented_stretch.cuh"
 
 namespace vecreduce::kernels::cuda {
 
@@ -42,6 +41,7 @@ struct RowShared {
     uint16_t segment;  // from the round's first
   };
 
+  uint64_t load_barrier;
   GroupMerger::Shared merger;
   Boundary boundaries[2];
   Piece longs[2 * kMaxChunksPerTile + 2];
@@ -66,31 +66,31 @@ class RowTile {
     } else {
       FindUniform(turn.tile);
     }
+    const Stretch stretch(task_, buffer_, shared_.load_barrier, begin_, count_);
     // Most second blocks of a ragged task find nothing long, and should load nothing.
-    if (!(ragged && turn.scales)) StartLoad();
+    if (!(ragged && turn.scales)) stretch.StartLoad();
     const int longs = task_.slots == 0 ? 0
                       : ragged         ? ListRaggedLongs()
                                        : ListUniformLongs(turn.tile);
     if (ragged && turn.scales) {
       if (longs == 0) return;
-      StartLoad();
+      stretch.StartLoad();
     }
     const bool owns_long = static_cast<int>(threadIdx.x) < longs;
     const bool writes = Family::kScales && task_.normalized != nullptr;
 #pragma unroll 1
     for (bool scales = turn.scales;; scales = true) {
       if (scales && owns_long) AwaitNorm(shared_.longs[threadIdx.x]);
-      __pipeline_wait_prior(0);
-      __syncthreads();
+      stretch.AwaitLoad();
 
       // A tile with part of a long vector is written whole, once that vector's norm is known.
       const bool deferred = writes && longs > 0 && !scales;
-      FoldPieces(longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
+      FoldPieces(stretch.elements(), longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
       if (!scales && task_.long_vectors == LongVectors::kMergeLater) return;
 
       if (longs > 0 || writes) __syncthreads();
       if (!scales && owns_long) Report(shared_.longs[threadIdx.x]);
-      if (writes && !deferred) Store();
+      if (writes && !deferred) stretch.Store();
       if (!deferred || !Holds()) return;
       // No thread may start to wait while another of its warp has yet to report its chunk.
       __syncwarp();
@@ -187,53 +187,11 @@ class RowTile {
     return shared_.long_count;
   }
 
-  // The buffer starts at the 16-byte boundary before the tile; this many bytes before it.
-  __device__ int Lead() const { return static_cast<int>(begin_ * SizeOf(task_.dtype)) & 15; }
-
-  __device__ std::byte* Vector(int vector, int gap_factor) const {
-    return buffer_ + 16 * Gapped(vector, gap_factor);
-  }
-
-  __device__ void StartLoad() const {
-    const int size = SizeOf(task_.dtype);
-    const auto* source = static_cast<const std::byte*>(task_.input) + begin_ * size - Lead();
-    const int bytes = Lead() + count_ * size;
-    // Whole vectors may reach into the next tile, but not past the tensor's end.
-    const int64_t available = Lead() + (task_.rows - begin_) * size;
-    const int whole = static_cast<int>(min(int64_t{bytes + 15}, available)) & ~15;
-    const int thread = static_cast<int>(threadIdx.x);
-    const int gap_factor = task_.gap_factor;
-#pragma unroll 4
-    for (int vector = thread; vector < whole / 16; vector += kBlockThreads) {
-      __pipeline_memcpy_async(Vector(vector, gap_factor), source + 16 * vector, 16);
-    }
-    __pipeline_commit();
-    if (whole + thread < bytes) Vector(whole / 16, gap_factor)[thread] = source[whole + thread];
-  }
-
-  __device__ void Store() const {
-    const int size = SizeOf(task_.dtype);
-    auto* target = static_cast<std::byte*>(task_.normalized) + begin_ * size - Lead();
-    const int bytes = Lead() + count_ * size;
-    const int head = min((Lead() + 15) & ~15, bytes);
-    const int tail = max(bytes & ~15, head);
-    const int thread = static_cast<int>(threadIdx.x);
-    const int gap_factor = task_.gap_factor;
-#pragma unroll 4
-    for (int vector = head / 16 + thread; vector < tail / 16; vector += kBlockThreads) {
-      __stcs(reinterpret_cast<uint4*>(target) + vector,
-             *reinterpret_cast<const uint4*>(Vector(vector, gap_factor)));
-    }
-    if (Lead() + thread < head) target[Lead() + thread] = buffer_[Lead() + thread];
-    if (tail + thread < bytes) target[tail + thread] = Vector(tail / 16, gap_factor)[thread];
-  }
-
   // The long pieces are one round. Short vectors of one length are another; those of many lengths
   // are sorted a round at a time. All rounds share one loop, so that the folds are compiled once.
-  __device__ void FoldPieces(int longs, int segments, bool scales_longs) {
+  __device__ void FoldPieces(std::byte* elements, int longs, int segments, bool scales_longs) {
     const bool ragged = task_.offsets != nullptr;
     const int per_round = ragged ? kBlockThreads : task_.per_tile;
-    std::byte* const elements = buffer_ + Lead();
     const int gap = task_.gap_factor == 0 ? 0 : 16 / SizeOf(task_.dtype);
     for (int first = longs > 0 ? -per_round : 0; first < segments; first += per_round) {
       int lanes = segments << task_.lanes_log2;
