@@ -25,7 +25,7 @@ VR_HOST_DEVICE RankKeyOf<T> RankKey(T score, bool smallest) {
   using Key = RankKeyOf<T>;
   Key ascending = std::bit_cast<Key>(score + T{0});  // -0 becomes 0
   if constexpr (std::is_floating_point_v<T>) {
-    if (score != score) return 0;
+    if (score != score) return 0;  // NOLINT(misc-redundant-expression): NaN
     ascending ^= (Key{0} - (ascending >> (8 * sizeof(T) - 1))) | kSignBitOf<T>;
   } else {
     ascending ^= kSignBitOf<T>;

@@ -123,7 +123,7 @@ struct CutTask : SelectTask {
     const int64_t index = ids != nullptr ? ids[at] : at - in.vector_begin + index_base;
     uint64_t negative_zero = 0;
     if constexpr (std::is_floating_point_v<T>) {
-      if (skip_nan && score != score) return Entry::None();
+      if (skip_nan && score != score) return Entry::None();  // NOLINT(misc-redundant-expression)
       negative_zero = std::bit_cast<RankKeyOf<T>>(score) == kSignBitOf<T> ? 1 : 0;
     }
     if (index < 0) return Entry::None();

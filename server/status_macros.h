@@ -17,4 +17,4 @@
 #define VR_ASSIGN_OR_RETURN(target, expression)                                               \
   auto VR_CONCAT(vr_result_, __LINE__) = (expression);                                        \
   if (!VR_CONCAT(vr_result_, __LINE__).ok()) return VR_CONCAT(vr_result_, __LINE__).status(); \
-  target = *std::move(VR_CONCAT(vr_result_, __LINE__))
+  target = *std::move(VR_CONCAT(vr_result_, __LINE__))  // NOLINT(bugprone-macro-parentheses)

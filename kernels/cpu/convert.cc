@@ -11,7 +11,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
-namespace hn = hwy::HWY_NAMESPACE;
+namespace hn = hwy::HWY_NAMESPACE;  // NOLINT(misc-unused-alias-decls): on some targets
 
 // Highway's portable FLOAT16 conversions neither round to nearest nor keep infinities, so only
 // targets with instructions for them use it.

@@ -194,7 +194,7 @@ void BlockReader<T>::Stage(const Patch& patch, Op op, Quantity quantity, const T
   }
   const bool nan_matches = !task_.skip_nan;
   for (int row = 0, i = 0; row < patch.rows; ++row) {
-    const auto position = static_cast<T>(patch.begin + row);
+    const auto position = static_cast<T>(int64_t{patch.begin} + row);
     for (const int end = i + patch.width; i < end; ++i) {
       const T term = Times(terms_[i], weights_[i]);
       const bool matches = (term == parameters_[i]) | (nan_matches & IsNan(term));

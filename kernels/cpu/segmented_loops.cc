@@ -129,7 +129,7 @@ HWY_INLINE T Find(const T* terms, int count, T value) {
 HWY_INLINE int TakingTurns(int i, int count) { return i / 2 + i % 2 * ((count + 1) / 2); }
 
 template <Op kOp>
-constexpr bool kHasPosition = kOp == Op::kMin || kOp == Op::kMax;
+constexpr bool kHasPosition = kOp == Op::kMin || kOp == Op::kMax;  // NOLINT(*-casting): none
 
 template <Op kOp, int kUsed, typename T>
 HWY_INLINE void FoldSingleLeaves(Rows<T> rows, double* results, double* positions) {

@@ -49,11 +49,9 @@ __device__ void RaiseTo(uint64_t* shared_by_all, uint64_t value) {
   for (int flip = kLanes / 2; flip > 0; flip /= 2) {
     value = max(value, __shfl_xor_sync(kAllLanes, value, flip));
   }
+  auto* const word = reinterpret_cast<unsigned long long*>(shared_by_all);  // as atomicMax takes it
   // Looking first spares nearly every warp the atomic. A stale value is only too low.
-  if (Lane() == 0 && value > __ldcg(shared_by_all)) {
-    // NOLINTNEXTLINE(google-runtime-int): the type that atomicMax takes
-    atomicMax(reinterpret_cast<unsigned long long*>(shared_by_all), value);
-  }
+  if (Lane() == 0 && value > __ldcg(word)) atomicMax(word, value);
 }
 
 __global__ void __launch_bounds__(kThreads) Summarize(WorkList<Keys> tiles, KeySummary* summaries) {

@@ -307,7 +307,7 @@ struct NormFold {
   __device__ State Of(const auto& run) const {
     if (task.fold == Fold::kNormMax) {
       Acc most = 0;
-      run.ForTerms([&](int, Acc x) { most = Displaces(fabs(x), most) ? fabs(x) : most; });
+      run.ForTerms([&](int, Acc x) { most = Displaces<Acc>(fabs(x), most) ? fabs(x) : most; });
       return {most, 0};
     }
     const Acc sum = Sum(run, [](Acc x) { return x; });

@@ -18,8 +18,7 @@ struct Folding {
 
   // Of the task's `values`.
   DType result() const {
-    const bool counts =
-        fold == kernels::Fold::kCountNonzero || fold == kernels::Fold::kCountNotNan;
+    const bool counts = fold == kernels::Fold::kCountNonzero || fold == kernels::Fold::kCountNotNan;
     return counts ? DType::kInt64 : accumulator;
   }
 

@@ -50,6 +50,7 @@ struct TensorView {
 };
 
 template <Elements Range>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): `shape` is moved
 TensorView View(const Range& elements, std::vector<int64_t> shape = {}) {
   return {.dtype = kDataTypeOf<std::ranges::range_value_t<Range>>,
           .shape = std::move(shape),
