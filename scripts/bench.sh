@@ -39,7 +39,7 @@ case $set in
   search) beside bench/search/torch_peer.py $bin/bench-search "$@" ;;
   cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
-  store) $bin/store_bench "$@" | tee "$out.json" ;;
+  store) $bin/bench-store "$@" | tee "$out.json" ;;
   python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
   -h | --help) usage ;;
   *)

@@ -1,2 +1,2 @@
-add_executable(cpu_bench kernels.cc)
-target_link_libraries(cpu_bench PRIVATE vecreduce_engine absl::flags absl::flags_parse)
+add_executable(bench-cpu kernels.cc)
+target_link_libraries(bench-cpu PRIVATE vecreduce_engine absl::flags absl::flags_parse)

@@ -75,7 +75,7 @@ class Bench:
     ) -> tuple[Array, float, float]:
         """Runs our kernels on the folder's files. Returns their output, the peer's ms and ours."""
         options |= {"folder": self.folder, "repeats": self.repeats}
-        command = [str(self.programs / "cpu_bench"), *flags(options)]
+        command = [str(self.programs / "bench-cpu"), *flags(options)]
         peer_ms, ours_ms = [], []
         for _ in range(TURNS):
             ours_ms.append(float(subprocess.check_output(command)) * 1e3)

@@ -45,7 +45,7 @@ int main(int argc, char** argv) {
     std::cout << vecreduce::bench::Run().dump(2) << '\n';
     return 0;
   } catch (const std::exception& error) {
-    std::cerr << "store_bench: " << error.what() << '\n';
+    std::cerr << "bench-store: " << error.what() << '\n';
     return 1;
   }
 }
