@@ -1,7 +1,6 @@
 #include "tests/support/tensors.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -10,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "tests/support/test_server.h"
 
 namespace vecreduce::test {
 namespace {
@@ -168,13 +166,6 @@ v1::Tensor Named(const std::string& name) {
   v1::Tensor tensor;
   tensor.set_name(name);
   return tensor;
-}
-
-v1::Tensor Resident(const v1::Tensor& tensor) {
-  static std::atomic<int> count = 0;
-  const std::string name = absl::StrCat("resident-", count++);
-  EXPECT_TRUE(IsOk(TestServer::Shared().Put(name, tensor))) << Describe(tensor);
-  return Named(name);
 }
 
 DType DTypeOf(const v1::Tensor& tensor) {
