@@ -3,6 +3,7 @@ project(vecreduce VERSION 0.1.0 LANGUAGES C CXX)
 
 option(VECREDUCE_SERVER "Build the server; without it, only the client library and its tools" ON)
 option(VECREDUCE_TESTS "Build the tests and benchmarks" ON)
+option(VECREDUCE_PRECOMPILE "Precompile the libraries' headers" OFF)
 
 include(cmake/Compilers.cmake)
 include(cmake/Sanitizers.cmake)
@@ -20,3 +21,5 @@ if(VECREDUCE_SERVER)
     add_subdirectory(bench)
   endif()
 endif()
+
+include(cmake/Precompile.cmake)

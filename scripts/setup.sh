@@ -2,9 +2,11 @@
 # Installing and building, for ./run and the scripts beside this one.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034 # for the scripts that source this
 bin=$root/build/bin
 venv=$root/build/venv
 tools=$root/build/tools
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 PATH=$venv/bin:$tools/bin:$PATH:/usr/local/cuda/bin
 
 die() {
@@ -13,6 +15,9 @@ die() {
 }
 
 have() { command -v "$1" >/dev/null; }
+
+# Lists the project's files that match the patterns, committed or not.
+files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
 # Installs those of the named Debian packages that are missing.
 need_packages() {
@@ -29,6 +34,8 @@ need_packages() {
     sudo=(sudo)
   fi
   echo "run: installing ${missing[*]}" >&2
+  # After an interrupted install, apt refuses to go on until dpkg has finished that one.
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive dpkg --configure -a >/dev/null 2>&1 || true
   "${sudo[@]}" apt-get update -qq >&2
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null ||
@@ -57,14 +64,14 @@ need_tools() {
     echo "run: micromamba is needed to install ${missing[*]} from conda-forge" >&2
     return 1
   fi
-  [[ -d $tools/conda-meta ]] && verb=install
+  if [[ -f $tools/conda-meta/history ]]; then verb=install; else rm -rf "$tools"; fi
   micromamba "$verb" -q -y -p "$tools" --override-channels -c conda-forge "${missing[@]}" >&2
 }
 
 # Makes build/venv, with the packages of a requirements file.
 need_python() {
   need_packages python3-venv
-  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  [[ -x $venv/bin/pip ]] || python3 -m venv --clear "$venv"
   "$venv/bin/pip" install -q --disable-pip-version-check -r "$1"
 }
 
@@ -74,21 +81,28 @@ need_libraries() {
     libssl-dev zlib1g-dev nlohmann-json3-dev libgtest-dev libgmock-dev
 }
 
+# Configures a build folder, with more options. --fresh forgets what an interrupted attempt found.
+configure_in() {
+  local extra
+  read -ra extra <<<"${CMAKE_ARGS:-}"
+  cmake --fresh -S "$root" -B "$1" -G Ninja --log-level=WARNING -DVECREDUCE_PRECOMPILE=ON \
+    "${extra[@]}" "${@:2}" >&2
+}
+
 # Kernels are compiled for this machine's cards, if it has any.
 configure() {
-  local cards extra
+  local cards
   need_libraries
   if cards=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
     cards=$(tr -d . <<<"$cards" | sort -u | sed 's/^90$/90a/; s/$/-real/' | paste -sd ';')
     export CUDAARCHS=${CUDAARCHS:-$cards}
     have nvcc || echo "run: there is a GPU but no nvcc, so only the CPU backend is built" >&2
   fi
-  read -ra extra <<<"${CMAKE_ARGS:-}"
-  cmake -S "$root" -B "$root/build" -G Ninja --log-level=WARNING "${extra[@]}" >&2
+  configure_in "$root/build"
 }
 
 # Builds the named targets, or everything.
 build() {
   [[ -f $root/build/build.ninja ]] || configure
-  ninja -C "$root/build" -j "$(nproc)" "$@" >&2
+  ninja -C "$root/build" -j "$jobs" "$@" >&2
 }

@@ -1,0 +1,24 @@
+# Half of a clean build goes to parsing the libraries' headers again for every source. This is off
+# by default because ccache, clangd and other readers of compile_commands.json do better without.
+if(NOT VECREDUCE_PRECOMPILE)
+  return()
+endif()
+
+# Gives `target` precompiled/HEADER.h. Further targets, which must have the same flags, share it.
+function(precompile header target)
+  if(NOT TARGET ${target})
+    return()
+  endif()
+  target_precompile_headers(${target} PRIVATE ${PROJECT_SOURCE_DIR}/cmake/precompiled/${header}.h)
+  foreach(sharer IN LISTS ARGN)
+    target_precompile_headers(${sharer} REUSE_FROM ${target})
+  endforeach()
+endfunction()
+
+precompile(base vecreduce_engine)
+precompile(protobuf vecreduce_codec)
+precompile(grpc vecreduce_server)
+precompile(grpc vecreduce_client vecreduce-load vecreduce-demo)
+precompile(gtest unit_test)
+precompile(gtest_protobuf vecreduce_test_support)
+precompile(gtest_protobuf conformance_test process_test soak_test)

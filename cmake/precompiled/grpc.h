@@ -1,0 +1,5 @@
+#pragma once
+
+#include "cmake/precompiled/protobuf.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/grpcpp.h"

@@ -1,0 +1,4 @@
+#pragma once
+
+#include "cmake/precompiled/gtest.h"
+#include "cmake/precompiled/protobuf.h"
