@@ -65,6 +65,7 @@ struct RoutedService {
 
   std::vector<std::string> Paths() const {
     std::vector<std::string> paths;
+    paths.reserve(routes.size());
     for (const Route& route : routes) paths.push_back(absl::StrCat("/", name, "/", route.name));
     return paths;
   }
