@@ -35,7 +35,8 @@ Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ScoreFeaturesRequest& request, const DecodeContext& context);
 
-// Copies the results of a job that succeeded into the fields of its operation's response.
+// Copies the results of a job that succeeded into the fields of its operation's response. One
+// whose `host` has been taken away gets only its dtype and shape.
 void Encode(const ops::Job& job, google::protobuf::Message& response);
 
 }  // namespace vecreduce::rpc

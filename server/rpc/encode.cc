@@ -13,7 +13,7 @@ void Encode(const ops::Job& job, google::protobuf::Message& response) {
     // Every field of a response that a job answers is a Tensor.
     auto& tensor =
         static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(&response, field));
-    if (result.stored_as.empty()) {
+    if (result.host != nullptr) {
       EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
     } else {
       tensor.set_name(result.stored_as);

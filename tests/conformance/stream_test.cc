@@ -131,8 +131,41 @@ TEST(Stream, RepliesStayWithinMaxReplyBytesLarge) {
   EXPECT_TRUE(Fails(ErrorIn(call(kRows, 0)), kResourceExhausted, {"max_reply_bytes"}));
   EXPECT_TRUE(IsOk(ErrorIn(call(kRows, 5'000'000))));
 
-  const auto size = static_cast<int64_t>(call(1000, 0)->ByteSizeLong());
-  EXPECT_TRUE(Fails(ErrorIn(call(1000, size - 1)), kResourceExhausted, {"max_reply_bytes"}));
+  for (const int64_t rows : {1000, 100'000}) {
+    const auto size = static_cast<int64_t>(call(rows, 0)->ByteSizeLong());
+    EXPECT_TRUE(IsOk(ErrorIn(call(rows, size)))) << rows;
+    EXPECT_TRUE(Fails(ErrorIn(call(rows, size - 1)), kResourceExhausted, {"max_reply_bytes"}));
+  }
+}
+
+// Large results are sent from the pool's own blocks, which later calls must not get too soon.
+TEST(Stream, UnreadRepliesOutlastLaterCallsLarge) {
+  constexpr int64_t kRows = 100'000;
+  constexpr uint64_t kCalls = 16;
+  TestStream stream(Connect(TestServer::Shared().address()));
+  for (uint64_t id = 0; id < kCalls; ++id) stream.Send(id, ThreeFour(kRows + id));
+  const auto replies = Collect(stream);
+  ASSERT_EQ(replies.size(), kCalls);
+  for (const auto& [id, reply] : replies) {
+    EXPECT_TRUE(IsOk(CheckThreeFour(reply.normalize(), kRows + id))) << id;
+  }
+}
+
+TEST(Stream, AServerStopsWithRepliesUnreadLarge) {
+  ServerOptions options = TestServer::DefaultOptions();
+  options.shutdown_grace = {};
+  auto server = std::make_unique<TestServer>(options);
+  TestStream stream(Connect(server->address()));
+  for (uint64_t id = 0; id < 16; ++id) stream.Send(id, ThreeFour(300'000));
+  ASSERT_TRUE(Eventually([&] { return server->Metric("vecreduce_batch_requests_sum") == 16; }));
+  EXPECT_GT(server->Metric("vecreduce_queue_bytes"), 3 << 20);
+  server.reset();
+
+  absl::StatusOr<v1::StreamResponse> reply;
+  while ((reply = stream.Receive()).ok()) {
+    EXPECT_TRUE(IsOk(CheckThreeFour(reply->normalize(), 300'000)));
+  }
+  EXPECT_FALSE(absl::IsOutOfRange(reply.status()));
 }
 
 TEST(Stream, ACallSeesWhatEarlierOnesStored) {

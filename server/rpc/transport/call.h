@@ -40,6 +40,7 @@ struct Shared {
   std::atomic<Phase> phase = Phase::kServing;
   std::atomic<int64_t> accepted_calls = 0;  // not refused at their headers, and not yet over
   std::atomic<int64_t> call_objects = 0;    // those, and the ones that wait for a client
+  std::atomic<int64_t> lent_results = 0;    // that gRPC still points into
 };
 
 // One loop and the calls on it. The tags that it gives the engine are Events.

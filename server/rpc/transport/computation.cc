@@ -44,6 +44,35 @@ int64_t ActualEncodingBytes(const ops::Job& job) {
   return bytes;
 }
 
+// A slice that owns `host`. gRPC may keep it after its call has gone, and drop it on any thread.
+grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& shared) {
+  struct Loan {
+    std::shared_ptr<const std::byte> host;
+    Shared& shared;
+  };
+  const auto give_back = [](void* pointer) {
+    auto* loan = static_cast<Loan*>(pointer);
+    Shared& lender = loan->shared;
+    lender.codec_workers.Run([loan] { delete loan; });  // a full pool frees it, which is slow
+    --lender.lent_results;
+  };
+  ++shared.lent_results;
+  auto* data = const_cast<std::byte*>(host.get());
+  return {data, static_cast<size_t>(bytes), give_back, new Loan{std::move(host), shared}};
+}
+
+// Takes the elements of the large raw results out of the job, to be sent from where they lie.
+// Small ones are copied, since they share their memory with the rest of their batch.
+TensorData LendLargeResults(ops::Job& job, Shared& shared) {
+  TensorData lent;
+  for (ops::Result& result : job.results) {
+    const int64_t bytes = ElementsOf(result.shape) * SizeOf(result.dtype);
+    if (!job.output.raw || result.host == nullptr || bytes < kLargeBytes) continue;
+    lent.emplace(result.field, Lend(std::move(result.host), bytes, shared));
+  }
+  return lent;
+}
+
 }  // namespace
 
 const Operation& OperationFor(batch::Operation id) {
@@ -149,28 +178,28 @@ void Computation::Returned() {
 // The job goes as soon as it can: its pins hold up writers, and its results a whole batch's buffer.
 absl::Status Computation::EncodeStep() {
   request_.reset();
-  const auto start = Clock::now();
-  absl::Status status = EncodeJob();
-  job_.reset();
-  if (status.ok()) {
-    status = call_.Counted(Serialize(std::exchange(plan_.reply, nullptr), plan_.max_reply_bytes,
-                                     plan_.limit_name, bytes_));
-    call_.services().metrics.Observe(plan_.operation->id, metrics::Stage::kEncode,
-                                     Clock::now() - start);
-  }
-  VR_RETURN_IF_ERROR(status);
-  const auto reply_bytes = static_cast<int64_t>(bytes_.Length());
-  return Resize(ticket_, std::min(ticket_.bytes(), kCallBytes + reply_bytes));
-}
-
-absl::Status Computation::EncodeJob() {
-  VR_RETURN_IF_ERROR(job_->status);
+  std::unique_ptr<ops::Job> job = std::move(job_);
+  VR_RETURN_IF_ERROR(job->status);
   VR_RETURN_IF_ERROR(call_.Wanted());
-  if (const int64_t more = kCallBytes + ActualEncodingBytes(*job_) - ticket_.bytes(); more > 0) {
+  if (const int64_t more = kCallBytes + ActualEncodingBytes(*job) - ticket_.bytes(); more > 0) {
     VR_RETURN_IF_ERROR(call_.Counted(ticket_.Grow(more)));
   }
-  Encode(*job_, *plan_.response);
-  return absl::OkStatus();
+
+  const auto start = Clock::now();
+  const TensorData lent = LendLargeResults(*job, call_.lane().shared());
+  Encode(*job, *plan_.response);
+  job.reset();
+  const std::shared_ptr<google::protobuf::Message> reply = std::move(plan_.reply);
+  const absl::Status status =
+      lent.empty() ? Serialize(reply, plan_.max_reply_bytes, plan_.limit_name, bytes_)
+                   : Serialize(*reply, lent, plan_.max_reply_bytes, plan_.limit_name, bytes_);
+  call_.services().metrics.Observe(plan_.operation->id, metrics::Stage::kEncode,
+                                   Clock::now() - start);
+  VR_RETURN_IF_ERROR(call_.Counted(status));
+
+  // A lent result may lie in a pool's block of twice its size.
+  const auto reply_bytes = static_cast<int64_t>(bytes_.Length()) * (lent.empty() ? 1 : 2);
+  return Resize(ticket_, std::min(ticket_.bytes(), kCallBytes + reply_bytes));
 }
 
 }  // namespace vecreduce::rpc

@@ -77,7 +77,6 @@ class Computation {
   absl::Status ParseStep();
   absl::Status DecodeStep();
   absl::Status EncodeStep();
-  absl::Status EncodeJob();
   void Parsed() { OnParsed(absl::Status(status_)); }
   void Submit();
   void Returned();

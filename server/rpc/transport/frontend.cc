@@ -127,7 +127,7 @@ class GrpcFrontend final : public Frontend {
   ~GrpcFrontend() override {
     if (server_) Close(*server_);
     if (health_server_) Close(*health_server_);
-    while (shared_.call_objects > 0) std::this_thread::sleep_for(1ms);
+    while (shared_.call_objects > 0 || shared_.lent_results > 0) std::this_thread::sleep_for(1ms);
   }
 
   absl::Status Listen(const ServerOptions& options) {

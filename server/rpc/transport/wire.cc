@@ -1,6 +1,7 @@
 #include "server/rpc/transport/wire.h"
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream.h"
 #include "grpcpp/support/proto_buffer_reader.h"
+#include "server/status_macros.h"
+#include "vecreduce/v1/tensor.pb.h"
 
 namespace vecreduce::rpc {
 namespace {
@@ -149,6 +152,46 @@ void SerializeSized(const Message& message, size_t size, grpc::ByteBuffer& bytes
   grpc::ByteBuffer(&slice, 1).Swap(&bytes);
 }
 
+using Slices = std::vector<grpc::Slice>;
+
+void AppendField(int number, const Slices& contents, Slices& message) {
+  using google::protobuf::io::CodedOutputStream;
+  size_t length = 0;
+  for (const grpc::Slice& slice : contents) length += slice.size();
+  std::array<uint8_t, 16> head{};
+  uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kDelimited, head.data());
+  end = CodedOutputStream::WriteVarint64ToArray(length, end);
+  message.emplace_back(head.data(), end - head.data());
+  message.insert(message.end(), contents.begin(), contents.end());
+}
+
+// Each field is written once and whole: not every client merges a message that comes in parts.
+Slices Splice(Message& message, const TensorData& data) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  Slices slices;
+  for (const FieldDescriptor* field : fields) {
+    if (field->message_type() == nullptr || field->is_repeated()) continue;
+    Slices contents = Splice(*reflection.MutableMessage(&message, field), data);
+    if (const auto found = data.find(field->name());
+        found != data.end() && field->message_type() == v1::Tensor::descriptor()) {
+      AppendField(v1::Tensor::kDataFieldNumber, {found->second}, contents);
+    }
+    AppendField(field->number(), contents, slices);
+    reflection.ClearField(&message, field);
+  }
+  if (message.ByteSizeLong() > 0) slices.emplace(slices.begin(), message.SerializeAsString());
+  return slices;
+}
+
+absl::Status CheckReplySize(size_t size, int64_t limit, absl::string_view limit_name) {
+  if (std::cmp_less_equal(size, limit)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the reply takes %d bytes, and %s is %d; ask for less at a time, or use output.store", size,
+      limit_name, limit));
+}
+
 }  // namespace
 
 int64_t ParsedBytesBound(grpc::ByteBuffer& bytes, const Descriptor& type) {
@@ -192,11 +235,7 @@ absl::Status Serialize(const std::shared_ptr<const Message>& message, int64_t li
                        absl::string_view limit_name, grpc::ByteBuffer& bytes) {
   constexpr size_t kCopyBelowBytes = 32 << 10;
   const size_t size = message->ByteSizeLong();
-  if (std::cmp_greater(size, limit)) {
-    return absl::ResourceExhaustedError(absl::StrFormat(
-        "the reply takes %d bytes, and %s is %d; ask for less at a time, or use output.store", size,
-        limit_name, limit));
-  }
+  VR_RETURN_IF_ERROR(CheckReplySize(size, limit, limit_name));
   if (size < kCopyBelowBytes) {
     SerializeSized(*message, size, bytes);
     return absl::OkStatus();
@@ -208,6 +247,15 @@ absl::Status Serialize(const std::shared_ptr<const Message>& message, int64_t li
     message->SerializeWithCachedSizes(&out);
   }
   writer.Buffer().Swap(&bytes);
+  return absl::OkStatus();
+}
+
+absl::Status Serialize(Message& message, const TensorData& data, int64_t limit,
+                       absl::string_view limit_name, grpc::ByteBuffer& bytes) {
+  const Slices slices = Splice(message, data);
+  grpc::ByteBuffer whole(slices.data(), slices.size());
+  VR_RETURN_IF_ERROR(CheckReplySize(whole.Length(), limit, limit_name));
+  whole.Swap(&bytes);
   return absl::OkStatus();
 }
 

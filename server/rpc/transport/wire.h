@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "google/protobuf/message.h"
@@ -27,6 +28,14 @@ void Serialize(const google::protobuf::Message& message, grpc::ByteBuffer& bytes
 // RESOURCE_EXHAUSTED, naming `limit_name`, if the result would exceed `limit`.
 absl::Status Serialize(const std::shared_ptr<const google::protobuf::Message>& message,
                        int64_t limit, absl::string_view limit_name, grpc::ByteBuffer& bytes);
+
+// The `data` of Tensor fields, by the field's name.
+using TensorData = absl::flat_hash_map<absl::string_view, grpc::Slice>;
+
+// The same for a message whose tensors' `data` lies elsewhere, and is not copied. Takes `message`
+// apart.
+absl::Status Serialize(google::protobuf::Message& message, const TensorData& data, int64_t limit,
+                       absl::string_view limit_name, grpc::ByteBuffer& bytes);
 
 // An error's text as every client can take it: ASCII, and well within gRPC's limit on metadata.
 std::string Presentable(absl::string_view message);
