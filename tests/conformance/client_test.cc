@@ -130,7 +130,8 @@ TEST(ClientTest, GivesEachAsynchronousCallItsOwnReply) {
 TEST(ClientTest, ACallbackMayMakeABlockingCall) {
   std::promise<absl::Status> inner;
   const Client client = Connect();
-  client.Async(Triangle(), [&](auto) { inner.set_value(client.Normalize(Triangle()).status()); });
+  client.Async(Triangle(),
+               [&](const auto&) { inner.set_value(client.Normalize(Triangle()).status()); });
   EXPECT_TRUE(IsOk(inner.get_future().get()));
 }
 
@@ -223,8 +224,9 @@ TEST(ClientStoreTest, TheCallersErrorEndsATransferAndChangesNothing) {
     return MakeTensor({9});
   };
   EXPECT_TRUE(Fails(client.PutBlocks("client-kept", 3, block), StatusCode::kDataLoss));
-  EXPECT_TRUE(Fails(client.GetBlocks("client-kept", [](auto) { return absl::AbortedError("no"); }),
-                    StatusCode::kAborted));
+  EXPECT_TRUE(
+      Fails(client.GetBlocks("client-kept", [](const auto&) { return absl::AbortedError("no"); }),
+            StatusCode::kAborted));
   EXPECT_THAT(IntsOf(client.Get("client-kept").value()), ElementsAre(1, 2));
 }
 

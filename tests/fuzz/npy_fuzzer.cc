@@ -1,9 +1,9 @@
 // Any bytes as a .npy file. One that is accepted must yield as many bytes as its shape says, and
 // the same ones however they are sliced.
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
 #include <random>
 #include <string>
 #include <vector>
@@ -68,6 +68,6 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
   if (seed % 16 != 0) return LLVMFuzzerMutate(data, size, max_size);
   std::mt19937_64 random(seed);
   const std::string file = vecreduce::store::WellFormedFile(random).substr(0, max_size);
-  std::memcpy(data, file.data(), file.size());
+  std::ranges::copy(file, data);
   return file.size();
 }

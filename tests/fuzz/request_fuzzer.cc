@@ -3,13 +3,14 @@
 // An input is one byte that picks the operation, one whose bit i makes the tensor in field i + 1
 // resident first, and the request. Beside what the sanitizers find, it is a failure if a call ends
 // in INTERNAL, or if the same call made twice in one batch gets other bits than it does alone.
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 #include <memory>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "server/engine/engine.h"
@@ -189,9 +190,10 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
   if (random() % 32 == 0) data[0] = static_cast<uint8_t>(random());
   if (random() % 8 == 0) data[1] ^= 1U << (random() % 8);
   const std::string bytes = vecreduce::test::WithRequest(data[0], [&](auto request) {
-    return vecreduce::test::Mutated(request, {data + kHeaderBytes, size - kHeaderBytes}, random);
+    return vecreduce::test::Mutated(std::move(request), {data + kHeaderBytes, size - kHeaderBytes},
+                                    random);
   });
   if (kHeaderBytes + bytes.size() > max_size) return size;
-  std::memcpy(data + kHeaderBytes, bytes.data(), bytes.size());
+  std::ranges::copy(bytes, data + kHeaderBytes);
   return kHeaderBytes + bytes.size();
 }
