@@ -20,8 +20,7 @@ using testing::Not;
 TEST(TokenFile, ReadsAsPeopleSaveIt) {
   for (const char* text :
        {"alpha read\nbeta= write\n", "alpha read\r\nbeta= write", "alpha read\rbeta= write\r",
-        "\xEF\xBB\xBF"
-        "alpha read\nbeta= write\n",
+        "\uFEFFalpha read\nbeta= write\n",
         "# caf\xC3\xA9\n\n  alpha\tREAD  # dashboards\n \nbeta=  Write\n#x write"}) {
     const auto tokens = rpc::Tokens::FromText(text);
     ASSERT_TRUE(IsOk(tokens)) << text;

@@ -55,7 +55,9 @@ class FaultyStream final : public device::Stream {
   kernels::cuda::Context* cuda_context() override { return real_->cuda_context(); }
 
  private:
-  static bool Due(std::atomic<int64_t>& countdown) { return countdown >= 0 && countdown-- == 0; }
+  static bool Due(std::atomic<int64_t>& countdown) {
+    return countdown >= 0 && countdown.fetch_sub(1) == 0;
+  }
 
   device::Stream& Real() {
     if (faults_.lost) throw device::Error(device::Error::Kind::kLost, "injected device fault");
