@@ -78,6 +78,28 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
   return absl::OkStatus();
 }
 
+bool IsStored(const ops::Field& field, const ops::OutputOptions& options) {
+  return std::ranges::any_of(options.store,
+                             [&](const auto& kept) { return kept.first == field.name; });
+}
+
+// How much of `limit` the reply's elements may take. The exact size is known only once the reply
+// is encoded, which is too late to refuse a call that has stored something. Such a call therefore
+// leaves room for the longest encoding.
+int64_t RoomForElements(const ops::Fields& fields, const ops::OutputOptions& options,
+                        int64_t limit) {
+  if (options.store.empty()) return limit;
+  constexpr int64_t kEnvelopeBytes = 20;  // a stream's id, tag and length
+  constexpr int64_t kFieldBytes = 40;     // tags, lengths, the dtype, and a shape within 2^48
+  int64_t room = limit - kEnvelopeBytes - (std::ssize(fields) * kFieldBytes);
+  for (const auto& [field, name] : options.store) room -= std::ssize(name);
+  const bool lists_integers = !options.raw && std::ranges::any_of(fields, [&](const auto& field) {
+    return !IsFloat(field.dtype) && !IsStored(field, options);
+  });
+  // They count as 8 bytes each, and a negative one takes 10.
+  return lists_integers && room > 0 ? room - ((room + 4) / 5) : room;
+}
+
 // The memory that the results take on the device, if they are within the limits.
 absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::OutputOptions& options,
                                     const DecodeContext& context) {
@@ -86,21 +108,25 @@ absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::Output
   int64_t stored = 0;
   for (const ops::Field& field : fields) {
     const int size = SizeOf(field.dtype);
-    if (std::ranges::any_of(options.store,
-                            [&](const auto& kept) { return kept.first == field.name; })) {
+    if (IsStored(field, options)) {
       stored += field.elements * size;
     } else {
       downloaded += field.elements * size;
       replied += field.elements * ops::ReplyBytesPerElement(field.dtype, options.raw);
     }
   }
-  if (replied > context.max_reply_bytes) {
+  if (replied > options.max_reply_bytes) {
     const bool by_stream = context.max_reply_bytes < context.limits.max_message_bytes;
+    const std::string room =
+        options.store.empty()
+            ? ""
+            : absl::StrCat(", of which a call that stores has ",
+                           std::max<int64_t>(options.max_reply_bytes, 0), " for elements");
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "the reply would take %d bytes, and %s is %d; ask for less at a time, or keep the result "
+        "the reply would take %d bytes, and %s is %d%s; ask for less at a time, or keep the result "
         "on the server with output.store",
         replied, by_stream ? "the call's max_reply_bytes" : "--max_message_bytes",
-        context.max_reply_bytes));
+        context.max_reply_bytes, room));
   }
   if (stored > 0 && stored > context.store.max_resident_bytes()) {
     return absl::ResourceExhaustedError(
@@ -224,8 +250,8 @@ absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, con
 Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& output) {
   const ops::Fields fields = job->ReplyFields();
   job->output.raw = output.raw();
-  job->output.max_reply_bytes = context_.max_reply_bytes;
   VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
+  job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
   VR_ASSIGN_OR_RETURN(const int64_t result_bytes, ResultBytes(fields, job->output, context_));
 
   job->pins.reserve(pins_.size());

@@ -168,6 +168,37 @@ TEST(Stream, AServerStopsWithRepliesUnreadLarge) {
   EXPECT_FALSE(absl::IsOutOfRange(reply.status()));
 }
 
+TEST(Stream, ACallWhoseReplyIsTooLargeStoresNothing) {
+  TestServer server;
+  TestStream stream(server.channel());
+  v1::StreamRequest request;
+  request.set_id(~uint64_t{0});
+  v1::ReduceByKeyRequest& reduce = *request.mutable_reduce_by_key();
+  // Negative integers have the longest encoding, and the number of runs is found only by running.
+  *reduce.mutable_values() = Ints(RandomInts(100, -1000, -1, 1));
+  *reduce.mutable_run_keys() = Ints(RandomInts(100, -1000, -1, 2));
+  (*reduce.mutable_output()->mutable_store())["counts"] = "counts";
+  for (const bool by_runs : {true, false}) {
+    if (!by_runs) reduce.set_group_size(1);
+    for (const bool raw : {false, true}) {
+      reduce.mutable_output()->set_raw(raw);
+      // The least limit that is accepted comes right after those that are nearly enough.
+      for (int64_t limit = 700;; limit += 20) {
+        ASSERT_LT(limit, 2300);
+        request.set_max_reply_bytes(limit);
+        stream.Send(request);
+        const absl::Status status = ErrorIn(stream.Receive());
+        ASSERT_EQ(server.Call(v1::ListRequest())->tensors_size(), status.ok() ? 1 : 0) << status;
+        if (status.ok()) break;
+        ASSERT_TRUE(Fails(status, kResourceExhausted, {"max_reply_bytes"}));
+      }
+      v1::DeleteRequest remove;
+      remove.set_name("counts");
+      ASSERT_TRUE(IsOk(server.Call(remove)));
+    }
+  }
+}
+
 TEST(Stream, ACallSeesWhatEarlierOnesStored) {
   TestServer server;
   TestStream stream(server.channel());
