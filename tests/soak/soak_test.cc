@@ -45,7 +45,7 @@ ResponseOf<Request> Call(const Request& request) {
 using Repeat = std::function<void()>;
 
 template <typename Request>
-Repeat RepeatOf(Request request) {
+Repeat RepeatOf(const Request& request) {
   return [expected = Call(request).SerializeAsString(), request] {
     EXPECT_TRUE(Call(request).SerializeAsString() == expected) << request.GetTypeName();
   };
