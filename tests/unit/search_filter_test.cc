@@ -179,7 +179,7 @@ TEST_P(SearchFilterTest, MixedOptionsShareAPassLarge) {
   for (int64_t i = 0; i < kRows; i += 9001) sparse[i] = 0.25F;
   for (const Metric metric : kMetrics) {
     const double threshold = std::array{0.55, 19.0, 4.9, 24.0}[static_cast<int>(metric)];
-    const auto with = [](Options more, int64_t k) {
+    const auto with = [](const Options& more, int64_t k) {
       return [=](ops::SimilarityJob& job) { job.top_k = k, more(job); };
     };
     const Options close = [&](ops::SimilarityJob& job) { job.threshold = threshold; };
