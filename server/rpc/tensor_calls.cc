@@ -239,10 +239,11 @@ absl::StatusOr<v1::ListResponse> ListTensors(const v1::ListRequest& request, sto
 }
 
 absl::StatusOr<v1::DeleteResponse> DeleteTensor(const v1::DeleteRequest& request,
-                                                store::Store& store) {
+                                                store::Store& store,
+                                                const std::atomic<bool>& cancelled) {
   VR_RETURN_IF_ERROR(CheckKnown(request));
   VR_RETURN_IF_ERROR(store::CheckName("name", request.name()));
-  VR_RETURN_IF_ERROR(store.Delete(request.name()));
+  VR_RETURN_IF_ERROR(store.Delete(request.name(), cancelled));
   return v1::DeleteResponse();
 }
 

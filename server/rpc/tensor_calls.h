@@ -60,6 +60,7 @@ class GetCall {
 absl::StatusOr<v1::ListResponse> ListTensors(const v1::ListRequest& request, store::Store& store);
 
 absl::StatusOr<v1::DeleteResponse> DeleteTensor(const v1::DeleteRequest& request,
-                                                store::Store& store);
+                                                store::Store& store,
+                                                const std::atomic<bool>& cancelled);
 
 }  // namespace vecreduce::rpc

@@ -12,7 +12,8 @@ template <typename Predicate>
 bool AwaitUnlessCancelled(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
                           const std::atomic<bool>& cancelled, Predicate ready) {
   while (!cancelled.load()) {
-    if (changed.wait_for(lock, std::chrono::milliseconds(10), ready)) return true;
+    if (ready()) return true;
+    changed.wait_for(lock, std::chrono::milliseconds(10));
   }
   return false;
 }

@@ -119,9 +119,9 @@ absl::Status Store::Commit(std::span<PendingTensor> tensors, std::chrono::nanose
 
 std::vector<TensorInfo> Store::List() const { return internals_->catalog.List(); }
 
-absl::Status Store::Delete(const std::string& name) {
-  const std::atomic<bool> never_cancelled = false;
-  const auto claim = internals_->catalog.Acquire(name, /*persist=*/false, never_cancelled);
+absl::Status Store::Delete(const std::string& name, const std::atomic<bool>& cancelled) {
+  const auto claim = internals_->catalog.Acquire(name, /*persist=*/false, cancelled);
+  if (!claim) return absl::CancelledError("the Delete was cancelled and had no effect");
   const Origin origin = claim->entry().origin;
   VR_RETURN_IF_ERROR(CheckWritable(name, origin));
   if (origin == Origin::kPersistent) VR_RETURN_IF_ERROR(internals_->database->Delete(name));

@@ -1,6 +1,7 @@
 // Named tensors in device memory.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -114,8 +115,9 @@ class Store {
   // Sorted by name.
   std::vector<TensorInfo> List() const;
 
-  // Succeeds on a missing name. May wait for a write and for the disk.
-  absl::Status Delete(const std::string& name);
+  // Succeeds on a missing name. May wait for a write and for the disk. If `cancelled` is set before
+  // its turn comes, it has no effect.
+  absl::Status Delete(const std::string& name, const std::atomic<bool>& cancelled = false);
 
   // What counts against --max_resident_bytes: tensors with their row statistics, uploads under
   // way, and old versions that calls still read.

@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "server/store/internals.h"
 #include "tests/unit/store_fixture.h"
 
 namespace vecreduce::store {
@@ -191,6 +192,18 @@ TEST_F(StoreRaceTest, AWaitingPutCanBeCancelledAndDoesNotHoldUpResults) {
   shorter.reset();
   EXPECT_TRUE(Ok(put.get()));
   EXPECT_EQ(Read("x"), Matrix::Filled(1, 1, 7));
+}
+
+TEST_F(StoreRaceTest, AWaitingDeleteThatIsCancelledHasNoEffect) {
+  ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(2, 1, 7))));
+  std::atomic<bool> cancelled = false;
+  auto write = store_->internals().catalog.Acquire("x", /*persist=*/false, cancelled);
+  auto removal = std::async(std::launch::async, [&] { return store_->Delete("x", cancelled); });
+  EXPECT_TRUE(StillWaiting(removal));
+  cancelled = true;
+  write.reset();
+  EXPECT_EQ(removal.get().code(), absl::StatusCode::kCancelled);
+  EXPECT_EQ(Read("x"), Matrix::Filled(2, 1, 7));
 }
 
 TEST_F(StoreRaceTest, AStalledPutDelaysNobody) {

@@ -85,7 +85,7 @@ class WorkerCall : public Call {
 template <typename Request, typename Response>
 class SimpleCall final : public WorkerCall {
  public:
-  using Handler = absl::StatusOr<Response> (*)(const Request&, const Services&);
+  using Handler = absl::StatusOr<Response> (*)(const Request&, const Call&);
 
   SimpleCall(Lane& lane, WorkerPool& pool, Handler handler)
       : WorkerCall(lane, pool), handler_(handler) {}
@@ -94,8 +94,7 @@ class SimpleCall final : public WorkerCall {
   void OnRead(grpc::ByteBuffer* message) override {
     if (message == nullptr) return Finish(MissingRequest());
     DoWith<Request>(
-        *message,
-        [this](const Request& request) { return SetReply(handler_(request, services())); },
+        *message, [this](const Request& request) { return SetReply(handler_(request, *this)); },
         [this] { Finish(reply()); });
   }
 
@@ -182,19 +181,17 @@ class GetStream final : public WorkerCall {
   std::unique_ptr<GetCall> get_;
 };
 
-absl::StatusOr<v1::GetInfoResponse> GetInfo(const v1::GetInfoRequest& request,
-                                            const Services& services) {
+absl::StatusOr<v1::GetInfoResponse> GetInfo(const v1::GetInfoRequest& request, const Call& call) {
   VR_RETURN_IF_ERROR(CheckKnown(request));
-  return services.info;
+  return call.services().info;
 }
 
-absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request, const Services& services) {
-  return ListTensors(request, services.store);
+absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request, const Call& call) {
+  return ListTensors(request, call.services().store);
 }
 
-absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request,
-                                          const Services& services) {
-  return DeleteTensor(request, services.store);
+absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request, const Call& call) {
+  return DeleteTensor(request, call.services().store, call.cancelled());
 }
 
 }  // namespace
