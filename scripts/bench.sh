@@ -35,7 +35,7 @@ beside() {
 
 case $set in
   kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
-  keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys "$@" ;;
+  keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
   search) beside bench/search/torch_peer.py $bin/bench-search "$@" ;;
   cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
