@@ -43,7 +43,7 @@ def bandwidth_by_length(results: Path) -> Figure:
                 panel.plot(
                     list(LENGTHS.values()), shares, "o-", ms=4, lw=width, c=color, label=label
                 )
-        panel.set(title=title, xlabel="Vector length", ylim=(0, 112))
+        panel.set(title=title, xlabel="Vector length", ylim=(0, 125))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("% of copy bandwidth")
     figure.legend(*panels[-1].get_legend_handles_labels(), loc="outside right center")
@@ -55,7 +55,8 @@ def latency_by_load(results: Path) -> Figure:
     serving = json.loads(results.read_text())
     figure, panel = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     for name, (label, color) in SERVERS.items():
-        points = serving["rows"]["curve"][name]
+        # Fixed rates, and last all that the server can do.
+        points = [*serving["rows"]["curve"][name], serving["rows"]["search"][name]]
         rates = [point["calls_per_second"] for point in points]
         for quantile, style in (("p50", "o-"), ("p99", "o--")):
             latencies = [point["latency_ms"][quantile] for point in points]
@@ -67,8 +68,8 @@ def latency_by_load(results: Path) -> Figure:
         xlabel="Calls a second",
         ylabel="Latency, ms",
         xscale="log",
+        yscale="log",
     )
-    panel.set_ylim(bottom=0)
     panel.grid(alpha=0.25)
     figure.legend(loc="outside right center")
     return figure

@@ -25,12 +25,10 @@ build_with() {
 build_with address request_fuzzer npy_fuzzer
 ctest --test-dir build-address --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
 
-build_with thread unit_test
-threaded='Admission*:Queues*:Engine*:Pool*:*Workspace*:Store*'
-if $full; then threaded='*'; fi
-build-thread/bin/unit_test --gtest_brief=1 --gtest_filter="$threaded-*Slow*"
-
 if $full; then
+  build_with thread unit_test
+  build-thread/bin/unit_test --gtest_brief=1 --gtest_filter='-*Slow*'
+
   build_with address unit_test conformance_test process_test
   build-address/bin/unit_test --gtest_brief=1 --gtest_filter='-*Slow*'
   build-address/bin/conformance_test --gtest_brief=1 --gtest_filter='-*Slow*'
