@@ -33,7 +33,8 @@ jobs:
         run: |
           micromamba create -q -y -p /opt/cuda -c conda-forge -f deploy/image/cuda.txt
           echo /opt/cuda/bin >>"$GITHUB_PATH"
-          # clang-tidy looks for NVIDIA's own layout.
+          # clang-tidy needs cuRAND's headers, and NVIDIA's own layout.
+          micromamba install -q -y -p /opt/cuda -c conda-forge libcurand-dev cuda-version=13.0
           ln -s targets/x86_64-linux/include /opt/cuda/include
       - name: Run the checks
         run: |
