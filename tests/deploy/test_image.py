@@ -44,7 +44,7 @@ def server_process(marker):
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             arguments = (process / "cmdline").read_text().split("\0")
-            if arguments[0] == "vecreduce-server" and marker in arguments:
+            if arguments[0].endswith("vecreduce-server") and marker in arguments:
                 return process
     return pytest.fail("the server is not running")
 
