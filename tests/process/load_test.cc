@@ -110,14 +110,15 @@ class Searcher {
 };
 
 TEST(Overload, TenTimesTheCapacityTakesBoundedMemorySlow) {
-  constexpr int64_t kQueueBytes = 32 << 20;
+  constexpr int64_t kQueueBytes = 256 << 20;
   const ServerProcess server({"--max_queue_bytes=" + std::to_string(kQueueBytes)});
   ASSERT_TRUE(
       IsOk(PutOne(Connect(server.address()), "corpus", Random(DType::kFloat16, {30'000, 256}, 1))));
   Searcher searcher(server);
   Tally calm;
   const double peak =
-      searcher.Run(5s, [](int64_t, int64_t open, double) { return open < 8; }, calm);
+      searcher.Run(5s, [](int64_t, int64_t open, double) { return open < 4; }, calm);
+  calm.ExpectOnly({kOk});  // refusals would take CPU time, and lower the peak
   const int64_t before = server.PeakMemoryBytes();
 
   Tally flood;
