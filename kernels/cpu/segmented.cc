@@ -15,6 +15,7 @@ namespace {
 // Scheduling. Retune freely: no result depends on these.
 constexpr int64_t kTileElements = 1 << 16;
 constexpr int64_t kRowsPerSegment = 8;  // what a segment costs beyond its rows
+constexpr int kSegmentsInStep = 4;      // long ones that share a tile, as streams for the loops
 
 // The first row of a segment, or for `segments` the end of the last.
 int64_t StartOf(const SegmentedTask& task, int64_t segment) {
@@ -36,8 +37,10 @@ int64_t FirstWhere(int64_t begin, int64_t end, Predicate reached) {
 }
 
 // One thread's turn: some columns of either a run of short segments or some pieces of a long one.
+// With inner == 1, a long tile's `width` counts neighbouring segments of one length instead.
 struct Tile {
   const SegmentedTask* task;
+  bool in_place;  // FoldsInPlace
   int64_t first_column;
   int width;
   int64_t segment;
@@ -47,20 +50,28 @@ struct Tile {
   int64_t first_piece = 0;
 
   bool is_long() const { return partials >= 0; }
+  int segments_abreast() const { return task->inner == 1 ? width : 1; }
   int64_t rows() const { return StartOf(*task, segment + 1) - StartOf(*task, segment); }
   int64_t pieces() const { return CeilDiv(rows(), kPieceTerms); }
+
+  // The most rows that a block may span from `first_row` on, with inner == 1.
+  int64_t MostRows(int64_t first_row) const {
+    return std::max<int64_t>(in_place ? task->rows - kLanes - first_row : 0, kPieceTerms);
+  }
 };
 
 struct Plan {
+  DType accumulator;
   std::vector<Tile> tiles;
   int64_t partials = 0;
   int64_t work = 0;  // in elements
 
   void Add(const SegmentedTask& task) {
+    const bool in_place = FoldsInPlace(task, accumulator);
     for (int64_t column = 0; column < task.inner; column += kBlockVectors) {
       const auto width = static_cast<int>(std::min<int64_t>(kBlockVectors, task.inner - column));
       for (int64_t segment = 0; segment < task.segments;) {
-        const Tile tile{&task, column, width, segment, 1};
+        const Tile tile{&task, in_place, column, width, segment, 1};
         segment += tile.rows() > kPieceTerms ? AddLong(tile) : AddShort(tile);
       }
     }
@@ -69,6 +80,11 @@ struct Plan {
 
   // Each returns the number of segments that it took.
   int64_t AddLong(Tile tile) {
+    const SegmentedTask& task = *tile.task;
+    if (task.inner == 1 && !task.offsets &&
+        task.length <= tile.MostRows(StartOf(task, tile.segment)) / kSegmentsInStep) {
+      tile.width = kSegmentsInStep;
+    }
     const int64_t step = CeilDiv(kTileElements, int64_t{kPieceTerms} * tile.width);
     tile.partials = partials;
     partials += tile.pieces() * tile.width;
@@ -76,7 +92,7 @@ struct Plan {
       tile.count = std::min(step, tile.pieces() - tile.first_piece);
       tiles.push_back(tile);
     }
-    return 1;
+    return tile.segments_abreast();
   }
 
   int64_t AddShort(Tile tile) {
@@ -112,16 +128,9 @@ class TileWorker {
 
   void Run(Phase phase) {
     if (!tile_.is_long()) return FoldShortSegments();
+    if (phase == Phase::kRead) return ReadPieces();
     if (phase == Phase::kJoin) return JoinPieces();
-    for (int64_t piece = tile_.first_piece; piece < tile_.first_piece + tile_.count; ++piece) {
-      if (phase == Phase::kRead) {
-        folder_.Summarize(PieceBlock(piece));
-        for (int v = 0; v < tile_.width; ++v) PiecesOf(v)[piece] = folder_.Get(v);
-      } else {
-        for (int v = 0; v < tile_.width; ++v) folder_.Set(v, PiecesOf(v)[0]);
-        folder_.Normalize(PieceBlock(piece));
-      }
-    }
+    NormalizePieces();
   }
 
  private:
@@ -145,21 +154,58 @@ class TileWorker {
   int FillBounds(int64_t segment, int64_t available) {
     const int64_t first_row = StartOf(task_, segment);
     const auto most = static_cast<int>(std::min<int64_t>(available, kBlockVectors));
+    const int64_t most_rows = tile_.MostRows(first_row);
     const auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
-      return StartOf(task_, segment + s + 1) - first_row > kPieceTerms;
+      return StartOf(task_, segment + s + 1) - first_row > most_rows;
     }));
     if (task_.offsets) {
-      const int64_t* offsets = task_.offsets + segment;
-      for (int s = 0; s < count; ++s) bounds_[s] = static_cast<int32_t>(offsets[s] - first_row);
+      CopyBounds(task_.offsets + segment, count);
     } else {
-      const auto length = static_cast<int32_t>(StartOf(task_, segment + 1) - first_row);
-      for (int s = 0; s < count; ++s) bounds_[s] = s * length;
+      SpaceBounds(static_cast<int>(StartOf(task_, segment + count) - first_row), count);
     }
-    bounds_[count] = static_cast<int32_t>(StartOf(task_, segment + count) - first_row);
+    return count;
+  }
+
+  void CopyBounds(const int64_t* offsets, int count) {
+    for (int s = 0; s <= count; ++s) bounds_[s] = static_cast<int32_t>(offsets[s] - offsets[0]);
     int longest = 0;
     for (int s = 0; s < count; ++s) longest = std::max(longest, bounds_[s + 1] - bounds_[s]);
     longest_ = longest;
-    return count;
+  }
+
+  // Only a task's last segment may be short, so the bounds of one block serve the next.
+  void SpaceBounds(int rows, int count) {
+    const auto length = static_cast<int>(std::min<int64_t>(task_.length, rows));
+    for (int s = spaced_; s < count; ++s) bounds_[s] = s * length;
+    spaced_ = count;
+    bounds_[count] = rows;
+    longest_ = length;
+  }
+
+  void ReadPieces() {
+    const int64_t end = tile_.first_piece + tile_.count;
+    for (int64_t piece = tile_.first_piece; piece < end;) {
+      const int pieces = PiecesInStep(piece, end - piece);
+      folder_.Summarize(PieceBlock(piece, pieces));
+      for (int p = 0; p < pieces; ++p, ++piece) {
+        for (int v = 0; v < tile_.width; ++v) PiecesOf(v)[piece] = folder_.Get(p * tile_.width + v);
+      }
+    }
+  }
+
+  // A vector that has its tile to itself offers its whole pieces to the loops as streams.
+  int PiecesInStep(int64_t piece, int64_t available) const {
+    if (task_.inner > 1 || tile_.width > 1) return 1;
+    const int64_t begin = piece * kPieceTerms;
+    const int64_t rows =
+        std::min(tile_.rows() - begin, tile_.MostRows(StartOf(task_, tile_.segment) + begin));
+    return static_cast<int>(std::clamp<int64_t>(rows / kPieceTerms, 1, available));
+  }
+
+  void NormalizePieces() {
+    for (int v = 0; v < tile_.width; ++v) folder_.Set(v, PiecesOf(v)[0]);
+    for (int64_t p = 0; p < tile_.count; ++p)
+      folder_.Normalize(PieceBlock(tile_.first_piece + p, 1));
   }
 
   // Leaves each whole vector's result in place of its first piece's.
@@ -169,7 +215,7 @@ class TileWorker {
       folder_.Set(v, PiecesOf(v)[0]);
     }
     folder_.Finish(tile_.width, tile_.segment * task_.inner + tile_.first_column);
-    WriteLengths(tile_.segment, 1);
+    WriteLengths(tile_.segment, tile_.segments_abreast());
   }
 
   void WriteLengths(int64_t first, int count) const {
@@ -179,16 +225,15 @@ class TileWorker {
     }
   }
 
-  Block PieceBlock(int64_t piece) {
+  Block PieceBlock(int64_t piece, int pieces) {
     const int64_t begin = piece * kPieceTerms;
-    bounds_[0] = 0;
-    bounds_[1] = static_cast<int32_t>(std::min<int64_t>(kPieceTerms, tile_.rows() - begin));
-    return {StartOf(task_, tile_.segment) + begin,
-            tile_.first_column,
-            bounds_[1],
-            tile_.width,
-            bounds_,
-            longest_};
+    const int64_t first_row = StartOf(task_, tile_.segment) + begin;
+    const auto rows = static_cast<int>(std::min<int64_t>(kPieceTerms, tile_.rows() - begin));
+    if (task_.inner > 1) return {first_row, tile_.first_column, rows, tile_.width};
+    const int vectors = pieces * tile_.width;
+    for (int v = 0; v <= vectors; ++v) bounds_[v] = v * rows;
+    const int64_t gap = tile_.width > 1 ? tile_.rows() - rows : 0;
+    return {first_row, 0, vectors * rows, vectors, bounds_, rows, gap};
   }
 
   std::span<Partial<Wide<T>>> PiecesOf(int vector) const {
@@ -200,17 +245,16 @@ class TileWorker {
   const SegmentedTask& task_;
   Partial<Wide<T>>* partials_;
   BlockFolder<T> folder_;
-  int longest_ = kPieceTerms;
+  int longest_ = 0;
+  int spaced_ = 0;  // how many of `bounds_` SpaceBounds has set
   int32_t bounds_[kBlockVectors + 1];
 };
 
 void RunTile(const Tile& tile, Phase phase, DType accumulator, std::byte* partials) {
-  // In single precision, a variance loses data that lie close together, and a product's lanes can
-  // overflow where the whole does not.
-  const bool needs_double = tile.task->fold == Fold::kVariance || tile.task->fold == Fold::kProduct;
-  if (accumulator == DType::kInt64) {
+  const DType working = WorkingDType(*tile.task, accumulator);
+  if (working == DType::kInt64) {
     TileWorker<int64_t>(tile, accumulator, partials).Run(phase);
-  } else if (accumulator == DType::kFloat64 || needs_double) {
+  } else if (working == DType::kFloat64) {
     TileWorker<double>(tile, accumulator, partials).Run(phase);
   } else {
     TileWorker<float>(tile, accumulator, partials).Run(phase);
@@ -225,7 +269,7 @@ namespace vecreduce::kernels {
 void Launch(const Segmented& args, cpu::Context& context) {
   using cpu::Phase;
   using cpu::Tile;
-  cpu::Plan plan;
+  cpu::Plan plan{args.accumulator};
   for (const SegmentedTask& task : args.tasks) plan.Add(task);
   static_assert(sizeof(cpu::Partial<double>) == sizeof(cpu::Partial<int64_t>));
   std::byte* partials =

@@ -38,7 +38,7 @@ void BlockReader<T>::FindExtremes(const Block& block, Op op, Wide<T>* values, Wi
     const Rows<T> rows = ReadRows(block, op, Quantity::kTerm, nullptr);
     loops_[op].fold_rows(rows, values, positions);
     for (int v = 0; v < block.vectors; ++v) {
-      if (values[v] == 0) values[v] = rows.terms[rows.bounds[v] + static_cast<int>(positions[v])];
+      if (values[v] == 0) values[v] = rows.start(v)[static_cast<int>(positions[v])];
     }
     return;
   }
@@ -91,7 +91,7 @@ Rows<T> BlockReader<T>::ReadRows(const Block& block, Op op, Quantity quantity,
                                  const T* parameters) {
   if (IsPlain(quantity) && block.first_row + block.rows + kLanes <= task_.rows) {
     return {static_cast<const T*>(task_.input) + block.first_row, block.bounds, block.vectors,
-            block.longest};
+            block.longest, block.gap};
   }
   Stage({block, 0, block.rows, 1}, op, quantity, parameters);
   std::fill_n(terms_ + block.rows, kLanes, T{0});

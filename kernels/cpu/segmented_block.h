@@ -11,8 +11,9 @@ namespace vecreduce::kernels::cpu {
 // Scheduling only: a block's width never changes a result.
 inline constexpr int kBlockVectors = kPieceTerms / kLanes;
 
-// Up to one piece of each of up to kBlockVectors vectors. With inner == 1 they lie end to end, and
-// are a piece long in all. Otherwise they are neighbouring columns of one segment.
+// Up to one piece of each of up to kBlockVectors vectors. With inner == 1 they follow one another,
+// and only a task that FoldsInPlace may have a gap or more than a piece in all, and then not in its
+// last kLanes rows. Otherwise they are neighbouring columns of one segment.
 struct Block {
   int64_t first_row;
   int64_t first_column;
@@ -20,6 +21,7 @@ struct Block {
   int vectors;
   const int32_t* bounds;  // with inner == 1: [vectors + 1], in rows from `first_row`
   int longest;            // with inner == 1: no vector has more rows here
+  int64_t gap = 0;        // with inner == 1: the rows between vectors, which the others leave out
 };
 
 // What to fold of each element x, with weight w and its vector's parameter p. An element that

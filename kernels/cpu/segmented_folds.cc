@@ -108,6 +108,21 @@ T ScaledNorm(Op op, double total) {
 
 }  // namespace
 
+// In single precision, a variance loses data that lie close together, and a product's lanes can
+// overflow where the whole does not.
+DType WorkingDType(const SegmentedTask& task, DType accumulator) {
+  const bool needs_double = task.fold == Fold::kVariance || task.fold == Fold::kProduct;
+  return needs_double && accumulator == DType::kFloat32 ? DType::kFloat64 : accumulator;
+}
+
+bool FoldsInPlace(const SegmentedTask& task, DType accumulator) {
+  if (task.weights || task.skip_nan || task.order) return false;
+  if (task.dtype != WorkingDType(task, accumulator)) return false;
+  if (IsArg(task.fold)) return task.inner == 1;
+  return task.fold == Fold::kSum || task.fold == Fold::kMean || task.fold == Fold::kMin ||
+         task.fold == Fold::kMax || task.fold == Fold::kProduct;
+}
+
 template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in BlockReader
 BlockFolder<T>::BlockFolder(const SegmentedTask& task, DType accumulator)
     : task_(task), accumulator_(accumulator), op_(OpOf(task.fold)), reader_(task, accumulator) {}

@@ -19,7 +19,13 @@ struct Partial {
   W residual;  // variances: sum(w (x - center))
 };
 
-// Folds blocks of one task in T, which is its accumulator or wider. Meant to live on the stack.
+// The dtype that a task's terms are folded in.
+DType WorkingDType(const SegmentedTask& task, DType accumulator);
+
+// Whether the fold takes one pass over the input as it lies, so that no buffer limits its blocks.
+bool FoldsInPlace(const SegmentedTask& task, DType accumulator);
+
+// Folds blocks of one task in T, its WorkingDType. Meant to live on the stack.
 template <typename T>
 class BlockFolder {
  public:

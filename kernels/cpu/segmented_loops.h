@@ -64,14 +64,20 @@ constexpr T Merge(Op op, T earlier, T later) {
   return op == Op::kMin ? std::min(earlier, later) : std::max(earlier, later);
 }
 
-// Vectors that lie end to end: vector v is terms[bounds[v]] up to terms[bounds[v + 1]]. The kLanes
+// Vectors of up to a piece that lie end to end, or with `gap` elements between them. The kLanes
 // elements after the last must be readable, and do not count.
 template <typename T>
 struct Rows {
   const T* terms;
-  const int32_t* bounds;
+  const int32_t* bounds;  // [count + 1]: 0 and the running total of the lengths
   int count;
   int longest;  // no vector is longer
+  int64_t gap = 0;
+
+  const T* start(int v) const { return terms + bounds[v] + v * gap; }
+  int length(int v) const { return bounds[v + 1] - bounds[v]; }
+  bool all_longest() const { return bounds[count] == count * longest; }
+  bool has_lone_terms() const { return longest == 1 && gap == 0 && all_longest(); }
 };
 
 // Up to a leaf of each of `width` vectors that lie side by side.
@@ -86,8 +92,7 @@ struct Columns {
 template <typename T>
 struct SegmentedLoops {
   struct ForOp {
-    // For kMin and kMax, `positions` may be set: where each result first occurs, or -1. Only
-    // then may a vector be longer than a piece.
+    // For kMin and kMax, `positions` may be set: where each result first occurs, or -1.
     void (*fold_rows)(Rows<T> rows, Wide<T>* results, Wide<T>* positions);
     // Folds row r into row r % kLanes of `lanes`, [kLanes, width].
     void (*fold_columns)(Columns<T> columns, T* lanes);
@@ -96,7 +101,8 @@ struct SegmentedLoops {
   const ForOp& operator[](Op op) const { return ops[static_cast<int>(op)]; }
 
   std::array<ForOp, kOps> ops;
-  // Writes each vector over its divisor, laid out like the terms. Null for integers.
+  // Writes each vector over its divisor, laid out like the terms, which have no gap. Null for
+  // integers.
   void (*divide_rows)(Rows<T> rows, const T* divisors, T* out);
 };
 
