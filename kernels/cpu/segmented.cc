@@ -1,6 +1,6 @@
 // Shares the vectors of a segmented launch among threads. A vector of up to one piece is finished
-// where it is read. The pieces of longer ones are read apart, joined in a second launch and, for
-// Normalize, divided in a third.
+// where it is read, and so is one to normalize that fits a tile. The pieces of longer ones are read
+// apart, joined in a second launch and, for Normalize, divided in a third.
 #include "kernels/segmented.h"
 
 #include <algorithm>
@@ -50,6 +50,8 @@ struct Tile {
   int64_t first_piece = 0;
 
   bool is_long() const { return partials >= 0; }
+  // Dividing a vector while it is in the cache saves reading it from memory twice.
+  bool is_finished_at_once() const { return !is_long() || (task->normalized && count == pieces()); }
   int segments_abreast() const { return task->inner == 1 ? width : 1; }
   int64_t rows() const { return StartOf(*task, segment + 1) - StartOf(*task, segment); }
   int64_t pieces() const { return CeilDiv(rows(), kPieceTerms); }
@@ -81,7 +83,7 @@ struct Plan {
   // Each returns the number of segments that it took.
   int64_t AddLong(Tile tile) {
     const SegmentedTask& task = *tile.task;
-    if (task.inner == 1 && !task.offsets &&
+    if (task.inner == 1 && !task.offsets && !task.normalized &&
         task.length <= tile.MostRows(StartOf(task, tile.segment)) / kSegmentsInStep) {
       tile.width = kSegmentsInStep;
     }
@@ -128,9 +130,10 @@ class TileWorker {
 
   void Run(Phase phase) {
     if (!tile_.is_long()) return FoldShortSegments();
-    if (phase == Phase::kRead) return ReadPieces();
-    if (phase == Phase::kJoin) return JoinPieces();
-    NormalizePieces();
+    const bool at_once = tile_.is_finished_at_once();
+    if (at_once || phase == Phase::kRead) ReadPieces();
+    if (at_once || phase == Phase::kJoin) JoinPieces();
+    if (at_once || phase == Phase::kNormalize) NormalizePieces();
   }
 
  private:
@@ -154,7 +157,7 @@ class TileWorker {
   int FillBounds(int64_t segment, int64_t available) {
     const int64_t first_row = StartOf(task_, segment);
     const auto most = static_cast<int>(std::min<int64_t>(available, kBlockVectors));
-    const int64_t most_rows = tile_.MostRows(first_row);
+    const int64_t most_rows = task_.normalized ? kPieceTerms : tile_.MostRows(first_row);
     const auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
       return StartOf(task_, segment + s + 1) - first_row > most_rows;
     }));
@@ -288,7 +291,7 @@ void Launch(const Segmented& args, cpu::Context& context) {
   };
   run(Phase::kRead, plan.tiles);
 
-  std::erase_if(plan.tiles, [](const Tile& tile) { return !tile.is_long(); });
+  std::erase_if(plan.tiles, [](const Tile& tile) { return tile.is_finished_at_once(); });
   std::vector<Tile> firsts = plan.tiles;
   std::erase_if(firsts, [](const Tile& tile) { return tile.first_piece != 0; });
   run(Phase::kJoin, firsts);

@@ -25,12 +25,20 @@ struct Rescaling {
     const T down = op == Op::kSumSquares ? kDown : kDownUnsquared;
     const T up = op == Op::kSumSquares ? kUp : 1;
     const T unless_huge = total < T{kTiny} ? up : 1;
-    return op != Op::kMaxAbs && total > T{kHuge} ? down : unless_huge;
+    return total > T{kHuge} ? down : unless_huge;
   }
 };
 
-Op OpOf(Fold fold) {
-  switch (fold) {
+// Whether a norm may need Rescaling. The greatest magnitude is always in range.
+bool IsScaled(Op op) { return op == Op::kSumSquares || op == Op::kSumAbs; }
+
+bool IsArg(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
+bool IsNorm(Fold fold) { return fold >= Fold::kNormL2; }
+
+Op OpOf(const SegmentedTask& task) {
+  // Every norm of one term is exactly its magnitude, which needs no root and no scale.
+  if (IsNorm(task.fold) && !task.offsets && task.length == 1) return Op::kMaxAbs;
+  switch (task.fold) {
     case Fold::kMin:
     case Fold::kArgMin:
       return Op::kMin;
@@ -49,9 +57,6 @@ Op OpOf(Fold fold) {
       return Op::kSum;
   }
 }
-
-bool IsArg(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
-bool IsNorm(Fold fold) { return fold >= Fold::kNormL2; }
 
 // Pieces that weigh nothing have no mean, and any center serves them.
 double CenterOf(double sum, double weight) { return weight != 0 ? sum / weight : 0; }
@@ -118,14 +123,14 @@ DType WorkingDType(const SegmentedTask& task, DType accumulator) {
 bool FoldsInPlace(const SegmentedTask& task, DType accumulator) {
   if (task.weights || task.skip_nan || task.order) return false;
   if (task.dtype != WorkingDType(task, accumulator)) return false;
-  if (IsArg(task.fold)) return task.inner == 1;
+  if (IsArg(task.fold) || IsNorm(task.fold)) return task.inner == 1;
   return task.fold == Fold::kSum || task.fold == Fold::kMean || task.fold == Fold::kMin ||
          task.fold == Fold::kMax || task.fold == Fold::kProduct;
 }
 
 template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in BlockReader
 BlockFolder<T>::BlockFolder(const SegmentedTask& task, DType accumulator)
-    : task_(task), accumulator_(accumulator), op_(OpOf(task.fold)), reader_(task, accumulator) {}
+    : task_(task), accumulator_(accumulator), op_(OpOf(task)), reader_(task, accumulator) {}
 
 template <typename T>
 void BlockFolder<T>::Summarize(const Block& block) {
@@ -164,12 +169,27 @@ template <typename T>
 void BlockFolder<T>::SummarizeNorm(const Block& block) {
   if constexpr (std::is_floating_point_v<T>) {
     reader_.Fold(block, op_, Quantity::kTerm, nullptr, value_);
+    if (!IsScaled(op_)) return;
     T scales[kBlockVectors];
     for (int v = 0; v < block.vectors; ++v) {
       extra_[v] = scales[v] = Rescaling<T>::For(op_, static_cast<T>(value_[v]));
     }
-    if (AllOnes(scales, block.vectors)) return;
-    reader_.Fold(block, op_, Quantity::kScaledTerm, scales, value_);
+    if (!AllOnes(scales, block.vectors)) FoldScaled(block, scales);
+  }
+}
+
+// Scaled terms pass through a buffer, so a block that only suits reading in place is taken apart.
+template <typename T>
+void BlockFolder<T>::FoldScaled(const Block& block, const T* scales) {
+  if (block.rows <= kPieceTerms && block.gap == 0) {
+    return reader_.Fold(block, op_, Quantity::kScaledTerm, scales, value_);
+  }
+  for (int v = 0; v < block.vectors; ++v) {
+    if (scales[v] == 1) continue;
+    const int32_t bounds[] = {0, block.bounds[v + 1] - block.bounds[v]};
+    const int64_t first_row = block.first_row + block.bounds[v] + v * block.gap;
+    const Block alone{first_row, 0, bounds[1], 1, bounds, bounds[1]};
+    reader_.Fold(alone, op_, Quantity::kScaledTerm, scales + v, value_ + v);
   }
 }
 
@@ -186,7 +206,7 @@ Partial<Wide<T>> BlockFolder<T>::Get(int vector) const {
   if (task_.fold == Fold::kVariance) {
     return {value_[vector], extra_[vector], center_[vector], residual_[vector]};
   }
-  const bool has_extra = task_.fold == Fold::kMean || IsArg(task_.fold) || IsNorm(task_.fold);
+  const bool has_extra = task_.fold == Fold::kMean || IsArg(task_.fold) || IsScaled(op_);
   return {value_[vector], has_extra ? extra_[vector] : 0};
 }
 
@@ -204,7 +224,7 @@ Partial<Wide<T>> BlockFolder<T>::Join(std::span<Partial<W>> pieces) const {
   }
   if constexpr (std::is_floating_point_v<T>) {
     if (task_.fold == Fold::kVariance) ShareCenter(pieces);
-    if (IsNorm(task_.fold)) ShareScale(op_, pieces);
+    if (IsScaled(op_)) ShareScale(op_, pieces);
   }
   for (size_t step = 1; step < pieces.size(); step *= 2) {
     for (size_t i = 0; i + step < pieces.size(); i += 2 * step) {
@@ -255,7 +275,7 @@ void BlockFolder<T>::Finish(int vectors, int64_t first) {
         return VarianceOf(value_[v], residual_[v], extra_[v], task_.ddof);
       });
     }
-    if (IsNorm(task_.fold)) {
+    if (IsScaled(op_)) {
       return WriteValues(vectors, first, [&](int v) {
         return ScaledNorm<T>(op_, value_[v]) / static_cast<T>(extra_[v]);
       });
@@ -273,8 +293,9 @@ void BlockFolder<T>::Normalize(const Block& block) {
       const T norm = ScaledNorm<T>(op_, value_[v]);
       const T divisor = norm == 0 ? 1 : norm;
       divisors[v] = IsNan(norm) ? static_cast<T>(kNan) : divisor;
-      scales[v] = static_cast<T>(extra_[v]);
     }
+    if (!IsScaled(op_)) return reader_.Divide(block, nullptr, divisors);
+    std::copy_n(extra_, block.vectors, scales);
     if (AllOnes(scales, block.vectors)) return reader_.Divide(block, nullptr, divisors);
     for (int v = 0; v < block.vectors; ++v) {
       // Scaling a small term down could lose its bits, so only a norm out of range keeps a scale.

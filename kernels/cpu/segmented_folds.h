@@ -13,7 +13,7 @@ namespace vecreduce::kernels::cpu {
 template <typename W>
 struct Partial {
   W value;  // for a variance: sum(w (x - center)^2)
-  // Means and variances: sum(w). Extremes: the position. Norms: what the terms were multiplied by.
+  // Means and variances: sum(w). Extremes: the position. L1 and L2 norms: the terms' scale.
   W extra;
   W center;    // variances: near the mean
   W residual;  // variances: sum(w (x - center))
@@ -22,7 +22,7 @@ struct Partial {
 // The dtype that a task's terms are folded in.
 DType WorkingDType(const SegmentedTask& task, DType accumulator);
 
-// Whether the fold takes one pass over the input as it lies, so that no buffer limits its blocks.
+// Whether Summarize reads the input as it lies, so that no buffer limits its blocks.
 bool FoldsInPlace(const SegmentedTask& task, DType accumulator);
 
 // Folds blocks of one task in T, its WorkingDType. Meant to live on the stack.
@@ -52,6 +52,7 @@ class BlockFolder {
   void SummarizeMean(const Block& block);
   void SummarizeVariance(const Block& block);
   void SummarizeNorm(const Block& block);
+  void FoldScaled(const Block& block, const T* scales);
   template <typename Function>
   void WriteValues(int vectors, int64_t first, Function value_of);
 
