@@ -14,8 +14,10 @@ namespace {
 
 // Scheduling. Retune freely: no result depends on these.
 constexpr int64_t kTileElements = 1 << 16;
-constexpr int64_t kRowsPerSegment = 8;  // what a segment costs beyond its rows
-constexpr int kSegmentsInStep = 4;      // long ones that share a tile, as streams for the loops
+constexpr int64_t kRowsPerSegment = 8;   // what a segment costs beyond its rows
+constexpr int kSegmentsInStep = 4;       // long ones that share a tile, as streams for the loops
+constexpr int64_t kRowsOfWideTile = 64;  // at least, in an average segment
+constexpr int kBlockSegments = 1024;  // few enough for their results to stay in the nearest cache
 
 // The first row of a segment, or for `segments` the end of the last.
 int64_t StartOf(const SegmentedTask& task, int64_t segment) {
@@ -64,20 +66,33 @@ struct Tile {
 
 struct Plan {
   DType accumulator;
+  int threads;
   std::vector<Tile> tiles;
   int64_t partials = 0;
   int64_t work = 0;  // in elements
 
   void Add(const SegmentedTask& task) {
     const bool in_place = FoldsInPlace(task, accumulator);
-    for (int64_t column = 0; column < task.inner; column += kBlockVectors) {
-      const auto width = static_cast<int>(std::min<int64_t>(kBlockVectors, task.inner - column));
+    const int64_t columns = TileColumns(task, in_place);
+    for (int64_t column = 0; column < task.inner; column += columns) {
+      const auto width = static_cast<int>(std::min(columns, task.inner - column));
       for (int64_t segment = 0; segment < task.segments;) {
         const Tile tile{&task, in_place, column, width, segment, 1};
         segment += tile.rows() > kPieceTerms ? AddLong(tile) : AddShort(tile);
       }
     }
     work += (task.rows + task.segments * kRowsPerSegment) * task.inner;
+  }
+
+  // A tile's part of each row is a stream, so wider is faster while every thread has a tile. With
+  // few rows, it matters more that the lanes stay in the cache.
+  int64_t TileColumns(const SegmentedTask& task, bool in_place) const {
+    if (!in_place || task.rows < kRowsOfWideTile * task.segments) return kBufferedColumns;
+    const int64_t down = std::max(task.segments, CeilDiv(task.rows, kPieceTerms));
+    int64_t columns = kBlockVectors;
+    while (columns > kBufferedColumns && CeilDiv(task.inner, columns) * down < threads)
+      columns /= 2;
+    return columns;
   }
 
   // Each returns the number of segments that it took.
@@ -156,7 +171,7 @@ class TileWorker {
   // Takes as many of the `available` segments as fit a block.
   int FillBounds(int64_t segment, int64_t available) {
     const int64_t first_row = StartOf(task_, segment);
-    const auto most = static_cast<int>(std::min<int64_t>(available, kBlockVectors));
+    const auto most = static_cast<int>(std::min<int64_t>(available, kBlockSegments));
     const int64_t most_rows = task_.normalized ? kPieceTerms : tile_.MostRows(first_row);
     const auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
       return StartOf(task_, segment + s + 1) - first_row > most_rows;
@@ -250,7 +265,7 @@ class TileWorker {
   BlockFolder<T> folder_;
   int longest_ = 0;
   int spaced_ = 0;  // how many of `bounds_` SpaceBounds has set
-  int32_t bounds_[kBlockVectors + 1];
+  int32_t bounds_[kBlockSegments + 1];
 };
 
 void RunTile(const Tile& tile, Phase phase, DType accumulator, std::byte* partials) {
@@ -272,7 +287,7 @@ namespace vecreduce::kernels {
 void Launch(const Segmented& args, cpu::Context& context) {
   using cpu::Phase;
   using cpu::Tile;
-  cpu::Plan plan{args.accumulator};
+  cpu::Plan plan{args.accumulator, context.pool.threads()};
   for (const SegmentedTask& task : args.tasks) plan.Add(task);
   static_assert(sizeof(cpu::Partial<double>) == sizeof(cpu::Partial<int64_t>));
   std::byte* partials =

@@ -115,13 +115,14 @@ template <typename T>
 void BlockReader<T>::FoldColumns(const Block& block, Op op, Quantity quantity, const T* parameters,
                                  Wide<T>* results) {
   const int width = block.vectors;
+  const int patch_rows = IsPlain(quantity) ? kLeafTerms : PatchRows(width);
   if (block.rows == 0) std::fill_n(results, width, IdentityOf<T>(op));
   for (int leaf = 0; leaf < block.rows; leaf += kLeafTerms) {
     const int end = std::min(leaf + kLeafTerms, block.rows);
     const int used = std::min(end - leaf, kLanes);
     std::fill_n(lanes_, used * width, IdentityOf<T>(op));
-    for (int begin = leaf; begin < end; begin += PatchRows(width)) {
-      const Patch patch{block, begin, std::min(PatchRows(width), end - begin), width};
+    for (int begin = leaf; begin < end; begin += patch_rows) {
+      const Patch patch{block, begin, std::min(patch_rows, end - begin), width};
       loops_[op].fold_columns(ReadColumns(patch, op, quantity, parameters), lanes_);
     }
     MergeLanes(op, used, width);

@@ -9,7 +9,10 @@
 namespace vecreduce::kernels::cpu {
 
 // Scheduling only: a block's width never changes a result.
-inline constexpr int kBlockVectors = kPieceTerms / kLanes;
+inline constexpr int kBlockVectors = 2048;
+// The most columns that can pass through a buffer. A wider block's task must be one that
+// FoldsInPlace.
+inline constexpr int kBufferedColumns = kPieceTerms / kLanes;
 
 // Up to one piece of each of up to kBlockVectors vectors. With inner == 1 they follow one another,
 // and only a task that FoldsInPlace may have a gap or more than a piece in all, and then not in its

@@ -18,7 +18,10 @@ namespace {
 
 // Vectors this short skip the lanes that would hold the identity.
 constexpr int kFewLanes = 4;
-constexpr int kPrefetchRows = 4;  // ahead of a walk down columns
+constexpr int kLocatedTerms = 96;    // equal vectors shorter than this are cheaper to read twice
+constexpr int kColumnStreams = 8;    // rows read in step, more than kStreams since each is short
+constexpr int kStreamedStride = 32;  // rows closer than this are better read as one stream
+constexpr int kPrefetchRows = 4;     // ahead of a walk down columns that reads one row at a time
 
 // Number `i` of an order that takes turns between the two halves of `count` things. One core reads
 // two streams from memory faster than one.
@@ -113,7 +116,7 @@ template <Op kOp, typename T>
 void FoldEqualRows(EqualRows<T> rows, double* results, double* positions) {
   if (rows.length <= kFewLanes) return FoldEqualLeaves<kOp, kFewLanes>(rows, results, positions);
   if constexpr (kHasPosition<kOp>) {
-    if (positions && rows.length >= kGroupTerms) {
+    if (positions && rows.length >= kLocatedTerms) {
       return LocateInEqualRows<kOp>(rows, results, positions);
     }
   }
@@ -134,6 +137,8 @@ int FoldLoneTerms(Rows<T> rows, double* results, double* positions) {
   const hn::Rebind<T, decltype(wide)> d;
   int v = 0;
   for (constexpr int kStep = hn::MaxLanes(wide); v + kStep <= rows.count; v += kStep) {
+    // The caller's next block arrives while it writes the results of this one.
+    __builtin_prefetch(rows.terms + rows.count + v);
     const auto totals = Step<kOp>(d, hn::Set(d, IdentityOf<T>(kOp)), hn::LoadU(d, rows.terms + v));
     if constexpr (std::is_same_v<T, double>) {
       hn::StoreU(totals, wide, results + v);
@@ -174,11 +179,53 @@ HWY_INLINE void FoldInto(const T* terms, int count, int64_t ahead, T* totals) {
   }
 }
 
+// Folds kCount runs of `count` terms, each `stride` after the one before, into the same totals.
+template <Op kOp, int kCount, typename T>
+HWY_INLINE void FoldRunsInto(const T* terms, int64_t stride, int count, T* totals) {
+  const auto fold_at = [&](auto d, int i) HWY_ATTR {
+    auto total = hn::LoadU(d, totals + i);
+#pragma GCC unroll 8
+    for (int run = 0; run < kCount; ++run) {
+      total = Step<kOp>(d, total, hn::LoadU(d, terms + run * stride + i));
+    }
+    hn::StoreU(total, d, totals + i);
+  };
+  const hn::ScalableTag<T> d;
+  int i = 0;
+  for (constexpr int kStep = hn::MaxLanes(d); i + kStep <= count; i += kStep) fold_at(d, i);
+  for (; i < count; ++i) fold_at(hn::CappedTag<T, 1>(), i);
+}
+
+// Rows with no gap between them lie as the lanes do, which fills registers at any width.
+template <typename T>
+HWY_INLINE int RowsInRun(const Columns<T>& columns) {
+  return columns.stride == columns.width ? kLanes : 1;
+}
+
+// Reads in step kCount rows that go to one lane, as long as there are that many for every lane.
+// Returns the row that it reached.
+template <Op kOp, int kCount, typename T>
+HWY_INLINE int FoldColumnsInStep(Columns<T> columns, int row, T* lanes) {
+  const int together = RowsInRun(columns);
+  for (; row + kCount * kLanes <= columns.rows; row += kCount * kLanes) {
+    for (int lane = 0; lane < kLanes; lane += together) {
+      FoldRunsInto<kOp, kCount>(columns.terms + (row + lane) * columns.stride,
+                                kLanes * columns.stride, together * columns.width,
+                                lanes + lane * columns.width);
+    }
+  }
+  return row;
+}
+
 template <Op kOp, typename T>
 void FoldColumns(Columns<T> columns, T* lanes) {
-  // Rows with no gap between them lie as the lanes do, which fills registers at any width.
-  const int together = columns.stride == columns.width ? kLanes : 1;
-  for (int row = 0; row < columns.rows; row += together) {
+  int row = 0;
+  if (columns.stride >= kStreamedStride) {
+    row = FoldColumnsInStep<kOp, kColumnStreams>(columns, row, lanes);
+    row = FoldColumnsInStep<kOp, kColumnStreams / 2>(columns, row, lanes);
+    row = FoldColumnsInStep<kOp, kColumnStreams / 4>(columns, row, lanes);
+  }
+  for (const int together = RowsInRun(columns); row < columns.rows; row += together) {
     const T* terms = columns.terms + row * columns.stride;
     FoldInto<kOp>(terms, std::min(together, columns.rows - row) * columns.width,
                   together > 1 ? 0 : kPrefetchRows * columns.stride,
