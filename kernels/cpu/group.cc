@@ -1,15 +1,18 @@
 // A stable radix sort from the lowest digit. Each pass counts the digits of each tile of rows,
 // turns the counts into places, and scatters. Keys that lie close together need one pass, which
-// moves no keys and whose counts are the groups.
+// moves no keys and whose counts are the groups. Otherwise keys move as their distance from the
+// least, which often fits 32 bits.
 #include "kernels/group.h"
 
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <limits>
 #include <utility>
 #include <vector>
 
 #include "kernels/cpu/context.h"
+#include "kernels/cpu/group_scatter.h"
 #include "kernels/cpu/key_runs.h"
 #include "kernels/work_list.h"
 
@@ -21,6 +24,11 @@ constexpr int kMaxOnlyDigitBits = 15;
 constexpr int kMaxDigitBits = 12;
 constexpr int64_t kShortestTile = 64 << 10;
 constexpr int64_t kTilesPerThread = 2;
+// The least for which a scatter goes through buffers. The last also keeps them to about 4 bytes a
+// row, within kGroupScratchBytesPerRow.
+constexpr int64_t kBufferedRows = 1 << 23;
+constexpr int64_t kBufferedBuckets = 128;
+constexpr int64_t kBufferedRowsPerBucket = 64;  // for each thread
 
 struct Columns {
   void* keys = nullptr;
@@ -30,38 +38,38 @@ struct Columns {
 // One task's sort, as it stands before a pass.
 struct Sort {
   size_t task_number;
-  Keys keys;
-  int64_t low;
-  const void* payloads;  // null: the rows' numbers
-  int payload_bytes;
-
+  cpu::Scatter scatter;
   int passes;  // still to come
-  int shift = 0;
-  int digit_bits;
   int64_t tiles;
-  uint32_t* places;  // [tiles, buckets]
-  Columns to;
+  uint32_t* places;    // [tiles, buckets]
+  std::byte* buffers;  // one for each thread, or null
   Columns spare;
 
-  int64_t buckets() const { return int64_t{1} << digit_bits; }
-  int64_t TileBegin(int64_t tile) const { return keys.rows * tile / tiles; }
-
-  auto Digit() const {
-    return [low = static_cast<uint64_t>(low), shift = shift, mask = buckets() - 1](int64_t key) {
-      return ((static_cast<uint64_t>(key) - low) >> shift) & mask;
-    };
-  }
+  int64_t buckets() const { return scatter.digit.buckets(); }
+  int64_t TileBegin(int64_t tile) const { return scatter.keys.rows * tile / tiles; }
 
   void Advance() {
-    keys.data = to.keys;
-    payloads = to.payloads;
-    std::swap(to, spare);
-    shift += digit_bits;
+    const Columns written = {scatter.to_keys, scatter.to_payloads};
+    scatter.keys = {written.keys, scatter.to_key_dtype, scatter.keys.rows};
+    scatter.payloads = written.payloads;
+    scatter.to_keys = spare.keys;
+    scatter.to_payloads = spare.payloads;
+    spare = written;
+    scatter.digit.low = 0;  // it has been taken off the keys
+    scatter.digit.shift += scatter.digit.bits;
     --passes;
   }
 };
 
 bool Carries(const GroupTask& task) { return task.value_bytes >= 4; }
+
+std::byte* BuffersIfWorthwhile(const cpu::Scatter& scatter, cpu::Context& context) {
+  const int64_t threads = context.pool.threads();
+  const int64_t buckets = scatter.digit.buckets();
+  const int64_t least_rows = std::max(kBufferedRows, threads * buckets * kBufferedRowsPerBucket);
+  if (buckets < kBufferedBuckets || scatter.keys.rows < least_rows) return nullptr;
+  return context.runner.ScratchBytes(threads * cpu::ScatterBufferBytes(scatter.digit));
+}
 
 Sort PlanSort(const GroupTask& task, size_t task_number, cpu::Context& context) {
   const int64_t rows = task.keys.rows;
@@ -71,22 +79,25 @@ Sort PlanSort(const GroupTask& task, size_t task_number, cpu::Context& context) 
   const int passes = bits <= std::min(affordable, kMaxOnlyDigitBits)
                          ? 1
                          : static_cast<int>(CeilDiv(bits, std::min(affordable, kMaxDigitBits)));
+  const bool narrow = task.span() <= uint64_t{std::numeric_limits<int32_t>::max()};
   Sort sort = {
       .task_number = task_number,
-      .keys = task.keys,
-      .low = task.low,
-      .payloads = Carries(task) ? task.values : nullptr,
-      .payload_bytes = Carries(task) ? task.value_bytes : 8,
+      .scatter = {.keys = task.keys,
+                  .digit = {task.low, 0, static_cast<int>(CeilDiv(bits, passes))},
+                  .payloads = Carries(task) ? task.values : nullptr,
+                  .payload_bytes = Carries(task) ? task.value_bytes : 8,
+                  .to_key_dtype = narrow ? DType::kInt32 : DType::kInt64},
       .passes = passes,
-      .digit_bits = static_cast<int>(CeilDiv(bits, passes)),
       .tiles = std::min(CeilDiv(rows, kShortestTile), kTilesPerThread * context.pool.threads())};
   Runner& runner = context.runner;
   sort.places = runner.Scratch<uint32_t>(sort.tiles * sort.buckets());
-  sort.to.payloads = runner.ScratchBytes(rows * sort.payload_bytes);
+  sort.buffers = BuffersIfWorthwhile(sort.scatter, context);
+  const int64_t payload_bytes = rows * sort.scatter.payload_bytes;
+  sort.scatter.to_payloads = runner.ScratchBytes(payload_bytes);
   if (passes > 1) {
-    const int64_t key_bytes = rows * SizeOf(task.keys.dtype);
-    sort.to.keys = runner.ScratchBytes(key_bytes);
-    sort.spare = {runner.ScratchBytes(key_bytes), runner.ScratchBytes(rows * sort.payload_bytes)};
+    const int64_t key_bytes = rows * SizeOf(sort.scatter.to_key_dtype);
+    sort.scatter.to_keys = runner.ScratchBytes(key_bytes);
+    sort.spare = {runner.ScratchBytes(key_bytes), runner.ScratchBytes(payload_bytes)};
   }
   return sort;
 }
@@ -94,9 +105,18 @@ Sort PlanSort(const GroupTask& task, size_t task_number, cpu::Context& context) 
 void CountDigits(const Sort& sort, int64_t tile) {
   uint32_t* counts = sort.places + tile * sort.buckets();
   std::fill_n(counts, sort.buckets(), 0);
-  VisitKeys(sort.keys, [&, digit = sort.Digit()](const auto* keys) {
-    const int64_t end = sort.TileBegin(tile + 1);
-    for (int64_t row = sort.TileBegin(tile); row < end; ++row) ++counts[digit(keys[row])];
+  VisitKeys(sort.scatter.keys, [&](const auto* keys) {
+    const cpu::Digit digit = sort.scatter.digit;
+    // One core reads two streams from memory faster than one.
+    const int64_t rows = sort.TileBegin(tile + 1) - sort.TileBegin(tile);
+    const auto* early = keys + sort.TileBegin(tile);
+    const auto* late = early + rows / 2;
+    for (int64_t i = 0; i < rows / 2; ++i) {
+      const size_t buckets[] = {digit.Of(early[i]), digit.Of(late[i])};
+      ++counts[buckets[0]];
+      ++counts[buckets[1]];
+    }
+    if (rows % 2 != 0) ++counts[digit.Of(early[rows - 1])];
   });
 }
 
@@ -109,25 +129,11 @@ void PlaceDigits(const Sort& sort) {
   }
 }
 
-template <typename Payload, typename Key>
-void Scatter(const Sort& sort, int64_t tile, const Key* keys) {
-  // The hardware's prefetcher cannot follow this many streams.
-  constexpr int kLineBytes = 64;
-  uint32_t* places = sort.places + tile * sort.buckets();
-  const auto* payloads = static_cast<const Payload*>(sort.payloads);
-  auto* to_payloads = static_cast<Payload*>(sort.to.payloads);
-  auto* to_keys = static_cast<Key*>(sort.to.keys);
-  const auto digit = sort.Digit();
-  const int64_t end = sort.TileBegin(tile + 1);
-  for (int64_t row = sort.TileBegin(tile); row < end; ++row) {
-    const Key key = keys[row];
-    const size_t place = places[digit(key)]++;
-    to_payloads[place] = payloads != nullptr ? payloads[row] : static_cast<Payload>(row);
-    __builtin_prefetch(to_payloads + place + kLineBytes / sizeof(Payload), 1);
-    if (to_keys == nullptr) continue;
-    to_keys[place] = key;
-    __builtin_prefetch(to_keys + place + kLineBytes / sizeof(Key), 1);
-  }
+void ScatterTile(const Sort& sort, int64_t tile, int worker) {
+  std::byte* buffer =
+      sort.buffers ? sort.buffers + worker * cpu::ScatterBufferBytes(sort.scatter.digit) : nullptr;
+  cpu::ScatterRows(sort.scatter, sort.TileBegin(tile), sort.TileBegin(tile + 1),
+                   sort.places + tile * sort.buckets(), buffer);
 }
 
 void RunPass(std::span<const Sort> sorts, cpu::Context& context) {
@@ -139,23 +145,19 @@ void RunPass(std::span<const Sort> sorts, cpu::Context& context) {
   for (const Sort& sort : sorts) {
     if (sort.passes > 0) PlaceDigits(sort);
   }
-  context.Start(tiles.items, [&](int64_t tile, int /*worker*/) {
-    const auto found = tiles[tile];
-    VisitKeys(found.task.keys, [&](const auto* keys) {
-      if (found.task.payload_bytes == 4) return Scatter<uint32_t>(found.task, found.number, keys);
-      Scatter<int64_t>(found.task, found.number, keys);
-    });
+  context.Start(tiles.items, [&](int64_t tile, int worker) {
+    ScatterTile(tiles[tile].task, tiles[tile].number, worker);
   });
 }
 
 // After the only pass, the last tile's places are where the buckets end. Returns the count.
-int64_t ListBuckets(const Sort& sort, const Groups& groups) {
+int64_t ListBuckets(const Sort& sort, int64_t low, const Groups& groups) {
   const uint32_t* ends = sort.places + (sort.tiles - 1) * sort.buckets();
   int64_t count = 0;
   groups.offsets[0] = 0;
   for (int64_t bucket = 0; bucket < sort.buckets(); ++bucket) {
     if (ends[bucket] == groups.offsets[count]) continue;
-    groups.keys[count] = sort.low + bucket;
+    groups.keys[count] = low + bucket;
     groups.offsets[++count] = ends[bucket];
   }
   return count;
@@ -188,14 +190,14 @@ void Launch(const GroupRows& args, cpu::Context& context) {
   for (const Sort& sort : sorts) {
     const size_t i = sort.task_number;
     if (Carries(args.tasks[i])) {
-      args.groups[i].values = sort.payloads;
+      args.groups[i].values = sort.scatter.payloads;
     } else {
-      args.groups[i].order = static_cast<const int64_t*>(sort.payloads);
+      args.groups[i].order = static_cast<const int64_t*>(sort.scatter.payloads);
     }
-    if (sort.keys.data == nullptr) {
-      args.counts[i] = ListBuckets(sort, args.groups[i]);
+    if (sort.scatter.keys.data == nullptr) {
+      args.counts[i] = ListBuckets(sort, args.tasks[i].low, args.groups[i]);
     } else {
-      runs.push_back({sort.keys, args.groups[i], args.counts + i});
+      runs.push_back({sort.scatter.keys, args.groups[i], args.counts + i, args.tasks[i].low});
     }
   }
   cpu::FindRuns(runs, context);

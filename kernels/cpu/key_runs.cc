@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/key_summary.h"
 #include "kernels/work_list.h"
 
 namespace vecreduce::kernels {
@@ -14,7 +15,7 @@ constexpr int64_t kTileRows = 64 << 10;
 
 int64_t TilesOf(const Keys& keys) { return CeilDiv(keys.rows, kTileRows); }
 
-// Calls `visit(lane, row)` for the rows of a tile, but for row 0, which has none before it. Whole
+// Calls `visit(row)` for the rows of a tile, but for row 0, which has none before it. Whole
 // vectors of lanes come first, in a loop that the compiler can give to SIMD.
 constexpr int kLanes = 8;
 template <typename Visit>
@@ -23,44 +24,35 @@ void ForEachLaterRow(const Keys& keys, int64_t tile, const Visit& visit) {
   const int64_t end = std::min((tile + 1) * kTileRows, keys.rows);
   for (; row + kLanes <= end; row += kLanes) {
 #pragma GCC unroll kLanes
-    for (int lane = 0; lane < kLanes; ++lane) visit(lane, row + lane);
+    for (int lane = 0; lane < kLanes; ++lane) visit(row + lane);
   }
-  for (; row < end; ++row) visit(0, row);
+  for (; row < end; ++row) visit(row);
 }
 
 KeySummary SummarizeTile(const Keys& keys, int64_t tile) {
-  return VisitKeys(keys, [&]<typename Key>(const Key* data) {
-    Key lows[kLanes];
-    Key highs[kLanes];
-    Key falls[kLanes] = {};
-    std::ranges::fill(lows, data[0]);
-    std::ranges::fill(highs, data[0]);
-    ForEachLaterRow(keys, tile, [&](int lane, int64_t row) {
-      lows[lane] = std::min(lows[lane], data[row]);
-      highs[lane] = std::max(highs[lane], data[row]);
-      falls[lane] |= data[row] < data[row - 1] ? 1 : 0;
-    });
-    return KeySummary::Of(std::ranges::min(lows), std::ranges::max(highs),
-                          std::ranges::max(falls) != 0);
-  });
+  // From the row before the tile, to see a fall between the two.
+  const int64_t begin = std::max<int64_t>(tile * kTileRows - 1, 0);
+  return cpu::SummarizeRows(keys, begin, std::min((tile + 1) * kTileRows, keys.rows));
 }
 
 // These two leave out the run that row 0 begins.
 int64_t CountHeads(const Keys& keys, int64_t tile) {
   return VisitKeys(keys, [&](const auto* data) {
     int32_t heads = 0;
-    ForEachLaterRow(keys, tile, [&](int /*lane*/, int64_t row) {
-      heads += data[row] != data[row - 1] ? 1 : 0;
-    });
+    ForEachLaterRow(keys, tile, [&](int64_t row) { heads += data[row] != data[row - 1] ? 1 : 0; });
     return heads;
   });
 }
 
+int64_t Plus(int64_t base, int64_t key) {
+  return static_cast<int64_t>(static_cast<uint64_t>(base) + static_cast<uint64_t>(key));
+}
+
 void WriteRuns(const cpu::RunsTask& task, int64_t tile, int64_t run, int64_t end_run) {
-  VisitKeys(task.keys, [&, groups = task.groups](const auto* data) {
+  VisitKeys(task.keys, [&, groups = task.groups, base = task.base](const auto* data) {
     // Every row is written in the next run's place, and only a head keeps it: no branch to miss.
     for (int64_t row = std::max<int64_t>(tile * kTileRows, 1); run < end_run; ++row) {
-      groups.keys[run] = data[row];
+      groups.keys[run] = Plus(base, data[row]);
       groups.offsets[run] = row;
       run += data[row] != data[row - 1] ? 1 : 0;
     }
@@ -97,7 +89,8 @@ void cpu::FindRuns(std::span<const RunsTask> tasks, Context& context) {
   for (const RunsTask& task : tasks) {
     int64_t runs = 0;
     if (task.keys.rows > 0) {
-      task.groups.keys[0] = VisitKeys(task.keys, [](const auto* data) -> int64_t { return *data; });
+      task.groups.keys[0] =
+          VisitKeys(task.keys, [&](const auto* data) { return Plus(task.base, *data); });
       task.groups.offsets[runs++] = 0;
     }
     for (int64_t tile = 0; tile < TilesOf(task.keys); ++tile) {

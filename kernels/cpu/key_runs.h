@@ -13,6 +13,7 @@ struct RunsTask {
   Keys keys;
   Groups groups;  // gets the keys and offsets
   int64_t* count;
+  int64_t base = 0;  // added to the groups' keys, wrapping
 };
 
 // Two launches.

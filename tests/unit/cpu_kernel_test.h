@@ -2,8 +2,10 @@
 // supports. A server uses only the best one.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <random>
 #include <string>
 #include <vector>
@@ -63,19 +65,29 @@ class CpuKernelTest : public testing::TestWithParam<int64_t>, private kernels::R
   }
 
  private:
+  static constexpr std::align_val_t kAlignment{256};  // as a Runner promises
+  struct Free {
+    void operator()(std::byte* memory) const { operator delete(memory, kAlignment); }
+  };
+
   std::byte* ScratchBytes(size_t bytes) override {
-    std::byte* memory = memory_.emplace_back(new std::byte[bytes]).get();
+    std::byte* memory =
+        memory_.emplace_back(static_cast<std::byte*>(operator new(bytes, kAlignment))).get();
     Fill(memory, 0xa5, bytes);
     return memory;
   }
-  const std::byte* UploadBytes(std::span<const std::byte> bytes) override { return bytes.data(); }
+  const std::byte* UploadBytes(std::span<const std::byte> bytes) override {
+    std::byte* copy = ScratchBytes(bytes.size());
+    std::ranges::copy(bytes, copy);
+    return copy;
+  }
   void Fill(void* device, uint8_t value, size_t bytes) override {
     std::memset(device, value, bytes);
   }
   void BeginLaunch() override { ++launches_; }
 
   std::mt19937 random_{7};
-  std::vector<std::unique_ptr<std::byte[]>> memory_;
+  std::vector<std::unique_ptr<std::byte, Free>> memory_;
   int launches_ = 0;
 };
 
