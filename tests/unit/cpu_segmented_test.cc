@@ -183,6 +183,51 @@ class CpuSegmented : public CpuKernelTest {
     EXPECT_TRUE(SameBits(answer, FoldOne(options, x, w, x.size() < 40 ? 531 : 2, 1))) << "a column";
     return answer;
   }
+
+  // Folds all the vectors of `x`, [segments, length, inner], in one task.
+  std::vector<Answer> FoldAll(const Options& options, Values& x, int64_t length, int64_t inner) {
+    const int64_t vectors = std::ssize(x) / length;
+    const SegmentedTask task{
+        .fold = options.fold,
+        .input = Store(x, options.dtype),
+        .dtype = options.dtype,
+        .rows = std::ssize(x) / inner,
+        .inner = inner,
+        .segments = vectors / inner,
+        .length = length,
+        .values = Allocate<double>(vectors),
+        .indices = Allocate<int64_t>(vectors),
+        .normalized = IsNorm(options.fold) ? Allocate<double>(std::ssize(x)) : nullptr,
+        .lengths = Allocate<int64_t>(vectors / inner)};
+    Run(Segmented{options.accumulator(), {&task, 1}});
+    EXPECT_EQ(std::count(task.lengths, task.lengths + task.segments, length), task.segments);
+    std::vector<Answer> answers(vectors);
+    for (int64_t v = 0; v < vectors; ++v) {
+      answers[v].value = Load(task.values, options.accumulator(), v);
+      if (IsArg(task.fold)) answers[v].index = task.indices[v];
+      for (int64_t i = 0; task.normalized && i < length; ++i) {
+        answers[v].normalized.push_back(
+            Load(task.normalized, task.dtype, Place(v, i, length, inner)));
+      }
+    }
+    return answers;
+  }
+
+  static int64_t Place(int64_t vector, int64_t i, int64_t length, int64_t inner) {
+    return (vector / inner * length + i) * inner + vector % inner;
+  }
+
+  // Compares every `step`th vector of `x` with the same vector alone, and that with the reference.
+  void CheckAll(const Options& options, Values x, int64_t length, int64_t inner = 1, int step = 1) {
+    const std::vector<Answer> answers = FoldAll(options, x, length, inner);
+    for (int64_t v = std::ssize(answers) - 1; v >= 0; v -= step) {
+      Values alone(length);
+      for (int64_t i = 0; i < length; ++i) alone[i] = x[Place(v, i, length, inner)];
+      EXPECT_TRUE(SameBits(answers[v], Check(options, alone)))
+          << "vector " << v << " of length " << length << ", fold "
+          << static_cast<int>(options.fold);
+    }
+  }
 };
 
 TEST_P(CpuSegmented, EveryFoldIsRightAndHasTheSameBitsInEveryLayout) {
@@ -200,6 +245,67 @@ TEST_P(CpuSegmented, LongVectorsJoinTheirPieces) {
   const Values x = Gaussian(2 * 8192 + 1, 1, 0.05);
   for (const Fold fold : kFolds) Check({fold}, x);
   Check({Fold::kVariance, DType::kFloat64}, x, x);
+}
+
+TEST_P(CpuSegmented, EqualVectorsHaveTheBitsOfEachAlone) {
+  for (const int length : {1, 3, 17, 64, 100, 769}) {
+    Values x = Gaussian(int64_t{11} * length);
+    std::fill_n(x.begin() + length, length, -0.0);
+    x[4 * length - 1] = x[3 * length + length / 2] = kInfinity;
+    x[6 * length - 1] = kNan;
+    for (const Fold fold : {Fold::kSum, Fold::kMin, Fold::kArgMax}) {
+      CheckAll({fold}, x, length);
+      CheckAll({fold, DType::kFloat64}, x, length);
+    }
+    x = Gaussian(int64_t{11} * length);
+    x[0] = 1e30, x[length] = 1e-40;
+    CheckAll({Fold::kNormL2}, x, length);
+  }
+}
+
+TEST_P(CpuSegmented, LongEqualVectorsHaveTheBitsOfEachAlone) {
+  for (const int length : {4100, 8193, 8300}) {
+    Values x = Gaussian(int64_t{6} * length);
+    std::fill_n(x.begin() + int64_t{3} * length, length, -0.0);
+    for (const Fold fold : {Fold::kMean, Fold::kArgMin}) CheckAll({fold}, x, length, 1, 2);
+  }
+}
+
+TEST_P(CpuSegmented, PiecesReadInStepKeepTheirPlacesAndScales) {
+  Values x = Gaussian(9 * 8192 + 5);
+  Check({Fold::kSum}, x);
+  x[30'000] = x[50'000] = 1e30;
+  EXPECT_EQ(Check({Fold::kArgMax}, x).index, 30'000);
+  Check({Fold::kNormL2}, x);
+}
+
+TEST_P(CpuSegmented, NormsWithoutQuotientsRescaleEachOfManyVectors) {
+  for (const int length : {1000, 8200}) {
+    Values x = Gaussian(int64_t{13} * length);
+    x[3 * length - 1] = 1e30;
+    const SegmentedTask task{.fold = Fold::kNormL2,
+                             .input = Store(x, DType::kFloat32),
+                             .rows = std::ssize(x),
+                             .segments = 13,
+                             .length = length,
+                             .values = Allocate<float>(13)};
+    Run(Segmented{DType::kFloat32, {&task, 1}});
+    for (int64_t v = 0; v < task.segments; ++v) {
+      const Expected expected =
+          Reference({task.fold}, {x.begin() + v * length, x.begin() + (v + 1) * length}, {});
+      EXPECT_LE(std::abs(Load(task.values, DType::kFloat32, v) - expected.value),
+                expected.tolerance)
+          << v;
+    }
+  }
+}
+
+TEST_P(CpuSegmented, WideColumnsHaveTheBitsOfEachAlone) {
+  constexpr int64_t kRows = 128 + 64 + 32 + 19;  // every number of rows that is read in step
+  for (const int inner : {37, 2100}) {
+    const Values x = Gaussian(kRows * inner);
+    for (const Fold fold : {Fold::kSum, Fold::kMax}) CheckAll({fold}, x, kRows, inner, inner / 9);
+  }
 }
 
 TEST_P(CpuSegmented, NanPropagatesUnlessSkipped) {
