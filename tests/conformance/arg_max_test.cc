@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <random>
 #include <span>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tests/support/ranking.h"
 #include "tests/support/reference.h"
+#include "tests/support/shuffled_batches.h"
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
@@ -244,14 +244,7 @@ TEST(ArgMaxTest, BatchesChangeNoBits) {
       calls.emplace_back(request, *alone);
     }
   }
-  std::mt19937 random(1);
-  for (int round = 0; round < 20; ++round) {
-    std::ranges::shuffle(calls, random);
-    std::vector<Request> requests;
-    for (const auto& [request, alone] : calls) requests.push_back(request);
-    const auto replies = server.CallTogether(requests);
-    for (size_t i = 0; i < calls.size(); ++i) ExpectSame(replies[i], calls[i].second);
-  }
+  CallInShuffledBatches(server, calls, ExpectSame);
 }
 
 TEST(ArgMaxTest, LaunchesDoNotGrowWithRequests) {

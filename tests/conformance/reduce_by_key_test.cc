@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <limits>
-#include <random>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tests/support/grouping.h"
 #include "tests/support/reference.h"
+#include "tests/support/shuffled_batches.h"
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
@@ -291,18 +291,11 @@ TEST(ReduceByKeyTest, ResidentInputsAndBatchesChangeNoBits) {
       calls.emplace_back(request, *alone);
     }
   }
-  std::mt19937 random(1);
-  for (int round = 0; round < 20; ++round) {
-    std::ranges::shuffle(calls, random);
-    std::vector<Request> requests;
-    for (const auto& [request, alone] : calls) requests.push_back(request);
-    const auto replies = server.CallTogether(requests);
-    for (size_t i = 0; i < calls.size(); ++i) {
-      ASSERT_TRUE(IsOk(replies[i]));
-      EXPECT_TRUE(SameBits(replies[i]->values(), calls[i].second.values()));
-      EXPECT_TRUE(SameBits(replies[i]->counts(), calls[i].second.counts()));
-    }
-  }
+  CallInShuffledBatches(server, calls, [](const auto& reply, const auto& alone) {
+    ASSERT_TRUE(IsOk(reply));
+    EXPECT_TRUE(SameBits(reply->values(), alone.values()));
+    EXPECT_TRUE(SameBits(reply->counts(), alone.counts()));
+  });
 }
 
 TEST(ReduceByKeyTest, OffsetsAndSizesShareOneLaunch) {
