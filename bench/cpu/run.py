@@ -61,6 +61,7 @@ class Bench:
     folder: Path
     threads: int
     repeats: int
+    lengths: list[int]
 
     def best_ms(self, work: Callable[[], object]) -> float:
         times = []
@@ -123,9 +124,10 @@ def pareto_offsets(rng: np.random.Generator) -> Array:
 def folds(bench: Bench) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
     data = rng.standard_normal(ELEMENTS, np.float32)
+    data[data == 0] = 1  # at length 1, NumPy's Normalize would divide 0 by 0
     offsets = pareto_offsets(rng)
     offsets.tofile(bench.folder / "offsets")
-    for length in (*LENGTHS, 0):
+    for length in (*bench.lengths, 0):
         x = data[: ELEMENTS // length * length].reshape(-1, length) if length else data
         x.tofile(bench.folder / "input")
         jobs = numpy_uniform if length else lambda x: numpy_ragged(x, offsets)
@@ -225,12 +227,13 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("build/cpu.json"), help="file to write")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, help="for the folds")
     parser.add_argument("--only", choices=SETS, nargs="+", default=list(SETS))
     args = parser.parse_args()
 
     figures = []
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(args.threads):
-        bench = Bench(args.bin, Path(folder), args.threads, args.repeats)
+        bench = Bench(args.bin, Path(folder), args.threads, args.repeats, args.lengths)
         for name in args.only:
             for f in SETS[name](bench):
                 figures.append(asdict(f))
