@@ -90,8 +90,9 @@ struct Plan {
     if (!in_place || task.rows < kRowsOfWideTile * task.segments) return kBufferedColumns;
     const int64_t down = std::max(task.segments, CeilDiv(task.rows, kPieceTerms));
     int64_t columns = kBlockVectors;
-    while (columns > kBufferedColumns && CeilDiv(task.inner, columns) * down < threads)
+    while (columns > kBufferedColumns && CeilDiv(task.inner, columns) * down < threads) {
       columns /= 2;
+    }
     return columns;
   }
 
@@ -222,8 +223,9 @@ class TileWorker {
 
   void NormalizePieces() {
     for (int v = 0; v < tile_.width; ++v) folder_.Set(v, PiecesOf(v)[0]);
-    for (int64_t p = 0; p < tile_.count; ++p)
+    for (int64_t p = 0; p < tile_.count; ++p) {
       folder_.Normalize(PieceBlock(tile_.first_piece + p, 1));
+    }
   }
 
   // Leaves each whole vector's result in place of its first piece's.

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "hwy/highway.h"
@@ -81,12 +82,25 @@ class Leaders {
     const V having = hn::IfThenElse(hn::Eq(values_, best), groups_, hn::Set(d, T{kPieceTerms}));
     const int start =
         StartOfGroup(static_cast<int>(hn::GetLane(hn::MinOfLanes(d, having))), length);
-    return start + static_cast<int>(Find<kLanes>(terms + start, kGroupTerms, hn::GetLane(best)));
+    return start + FindInGroup(terms + start, best);
   }
 
  private:
   using D = hn::CappedTag<T, kLanes>;
   using V = hn::Vec<D>;
+
+  // The first term of a group that equals `value`, from a word with one bit for each.
+  static HWY_INLINE int FindInGroup(const T* terms, V value) {
+    static_assert(kGroupTerms <= 64 && kLanes <= 16);
+    uint64_t matches = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < kGroupTerms; i += hn::MaxLanes(D())) {
+      uint8_t bits[8] = {};
+      hn::StoreMaskBits(D(), hn::Eq(hn::LoadU(D(), terms + i), value), bits);
+      matches |= (bits[0] | uint64_t{bits[1]} << 8) << i;
+    }
+    return std::countr_zero(matches);
+  }
 
   HWY_INLINE void Take(V values, V groups, V sum) {
     const auto better = kOp == Op::kMin ? hn::Lt(values, values_) : hn::Gt(values, values_);

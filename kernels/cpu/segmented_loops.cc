@@ -30,11 +30,12 @@ HWY_INLINE int TakingTurns(int i, int count) { return i / 2 + i % 2 * ((count + 
 template <Op kOp>
 constexpr bool kHasPosition = kOp == Op::kMin || kOp == Op::kMax;  // NOLINT(*-casting): none
 
+// For rows with no gap, which saves the shortest a tenth of their time.
 template <Op kOp, int kUsed, typename T>
 HWY_INLINE void FoldSingleLeaves(Rows<T> rows, int first, double* results, double* positions) {
   for (int i = first; i < rows.count; ++i) {
     const int v = kUsed < kLanes ? i : first + TakingTurns(i - first, rows.count - first);
-    const T* terms = rows.start(v);
+    const T* terms = rows.terms + rows.bounds[v];
     const int length = rows.length(v);
     const T total = FoldLeaf<kOp, kUsed>(terms, length);
     results[v] = total;
@@ -45,10 +46,10 @@ HWY_INLINE void FoldSingleLeaves(Rows<T> rows, int first, double* results, doubl
 // Takes the vectors from `first` on one at a time, so that their lengths may differ.
 template <Op kOp, typename T>
 void FoldEachRow(Rows<T> rows, int first, double* results, double* positions) {
-  if (rows.longest <= kFewLanes) {
+  if (rows.gap == 0 && rows.longest <= kFewLanes) {
     return FoldSingleLeaves<kOp, kFewLanes>(rows, first, results, positions);
   }
-  if (rows.longest <= kLeafTerms) {
+  if (rows.gap == 0 && rows.longest <= kLeafTerms) {
     return FoldSingleLeaves<kOp, kLanes>(rows, first, results, positions);
   }
   for (int i = 0; i < rows.count - first; ++i) {
