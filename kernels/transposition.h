@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 
 #include "kernels/materialize.h"
@@ -76,10 +75,6 @@ class Transposition {
   }
 
  private:
-  static int CeilLog2(int64_t n) {
-    return static_cast<int>(std::bit_width(static_cast<uint64_t>(n - 1)));
-  }
-
   VR_HOST_DEVICE int64_t tiles_across() const { return ((columns_ - 1) >> tile_columns_log2_) + 1; }
 
   std::array<int64_t, 8> shape_ = {};

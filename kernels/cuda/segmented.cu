@@ -54,11 +54,12 @@ struct Reductions {
 };
 
 // The task that `block` belongs to.
-__device__ const PlannedTask* FindTask(const PlannedTask* tasks, int count, int64_t block) {
+__device__ const PlannedTask* FindTask(const PlannedTask* tasks, int count, int64_t block,
+                                       int64_t PlannedTask::* first = &PlannedTask::first_block) {
   int low = 0;
   for (int high = count; high - low > 1;) {
     const int middle = (low + high) / 2;
-    (tasks[middle].first_block <= block ? low : high) = middle;
+    (tasks[middle].*first <= block ? low : high) = middle;
   }
   return tasks + low;
 }
@@ -82,7 +83,7 @@ template <typename Family>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     SegmentedKernel(const PlannedTask* __restrict__ tasks, int count,
                     const __grid_constant__ PlannedTask only, bool again) {
-  extern __shared__ uint4 buffer[];
+  extern __shared__ __align__(kLineBytes) uint4 buffer[];
   __shared__ RowShared row_shared;
   __shared__ uint64_t task_words[sizeof(PlannedTask) / 8];
 
@@ -101,7 +102,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     if (again || block >= task.tiles) turn = {(again ? 1 : 2) * task.tiles - 1 - block, true};
   }
   if (task.inner == 1) {
-    RowTile<Family>(task, row_shared, reinterpret_cast<std::byte*>(buffer)).Walk(turn);
+    RowTile<Family, /*kLean=*/false>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
+        .Walk(turn);
     return;
   }
   const ColumnTile<Family> tile(task, turn.tile);
@@ -113,20 +115,51 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   });
 }
 
-// Some threads for each block of the kernel above merge the partials that it left.
-constexpr int kMergersPerBlock = 8;
-static_assert(kMergersPerBlock >= kMaxChunksPerTile);
-
+// The same walk for a lean task. The compiler drops the code for what is set here, and reads the
+// rest of the task from constant memory.
 template <typename Family>
-__global__ void MergeKernel(const PlannedTask* __restrict__ tasks, int count,
-                            const __grid_constant__ PlannedTask only) {
-  const int64_t block = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kMergersPerBlock;
-  const PlannedTask& task = count == 1 ? only : *FindTask(tasks, count, block);
-  const int within = static_cast<int>(threadIdx.x % kMergersPerBlock);
-  const int64_t number = (block - task.first_block) * task.per_tile + within;
-  if (!MergesLater(task) || within >= task.per_tile || number >= task.segments * task.chunks)
-    return;
-  Family::Visit(task, [&](const auto& op) { FinishChunk(op, Piece::Numbered(task, number), 0); });
+__global__ void __launch_bounds__(kBlockThreads, 4)
+    LeanKernel(const PlannedTask* /*tasks*/, int /*count*/,
+               const __grid_constant__ PlannedTask only, bool again) {
+  extern __shared__ __align__(kLineBytes) uint4 buffer[];
+  __shared__ RowShared row_shared;
+  PlannedTask task = only;
+  task.inner = 1;
+  task.offsets = nullptr;
+  task.order = nullptr;
+  task.weights = nullptr;
+  task.skip_nan = false;
+  const bool scales = Family::kScales && again;
+  RowTile<Family, /*kLean=*/true>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
+      .Walk({scales ? task.tiles - 1 - blockIdx.x : blockIdx.x, scales});
+}
+
+// Merges the partials that the walk has left.
+template <typename Family>
+__global__ void __launch_bounds__(kBlockThreads)
+    MergeKernel(const PlannedTask* __restrict__ tasks, int count,
+                const __grid_constant__ PlannedTask only) {
+  __shared__ GroupMerger::Shared shared;
+  const PlannedTask& task =
+      count == 1 ? only : *FindTask(tasks, count, blockIdx.x, &PlannedTask::first_merge_block);
+  const int team_log2 = task.team_log2();
+  const int64_t thread = (blockIdx.x - task.first_merge_block) * kBlockThreads + threadIdx.x;
+  const int64_t team = thread >> team_log2;
+  const int member = static_cast<int>(thread - (team << team_log2));
+  const int64_t segment = team / task.teams_per_vector();
+  const int first = static_cast<int>(team - segment * task.teams_per_vector()) * task.team_span() +
+                    member * kPartialsPerMerger;
+  const bool active = segment < task.segments;
+  const Piece piece = Piece::Of(task, segment, first);
+  const Partials partials = piece.PartialsOf(task, 0);
+  Family::Visit(task, [&](const auto& op) {
+    auto total =
+        partials.MergeSome<kPartialsPerMerger>(op, first, 1, active ? task.chunks - first : 0);
+    total = GroupMerger(shared).Merge(op, total, team_log2, team_log2);
+    if (!active || member != 0) return;
+    partials.Store(first, total);
+    FinishChunk(op, piece, 0, task.team_span());
+  });
 }
 
 struct Kernels {
@@ -135,24 +168,28 @@ struct Kernels {
 };
 
 template <typename Family>
-Kernels KernelsOf() {
+Kernels KernelsOf(const PlannedTask& first) {
+  if constexpr (std::is_same_v<typename Family::Acc, float>) {
+    if (first.lean) return {LeanKernel<Family>, MergeKernel<Family>};
+  }
   return {SegmentedKernel<Family>, MergeKernel<Family>};
 }
 
 // A kernel with one fold is a fifth faster than one with all, so the commonest have their own.
 template <typename Acc>
 Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
-  const Fold fold = tasks.front().fold;
+  const PlannedTask& first = tasks.front();
   if constexpr (kIsFloat<Acc>) {
-    if (fold >= Fold::kNormL2) return KernelsOf<Only<NormFold, Acc>>();
+    if (first.fold >= Fold::kNormL2) return KernelsOf<Only<NormFold, Acc>>(first);
   }
   if constexpr (std::is_same_v<Acc, float>) {
-    if (std::ranges::all_of(tasks, IsSum)) return KernelsOf<Only<SumFold, Acc>>();
+    if (std::ranges::all_of(tasks, IsSum)) return KernelsOf<Only<SumFold, Acc>>(first);
     const auto is_variance = [](const PlannedTask& task) { return task.fold == Fold::kVariance; };
-    if (std::ranges::all_of(tasks, is_variance)) return KernelsOf<Only<VarianceFold, Acc>>();
-    if (std::ranges::all_of(tasks, IsExtreme)) return KernelsOf<Only<ExtremeFold, Acc>>();
+    if (std::ranges::all_of(tasks, is_variance)) return KernelsOf<Only<VarianceFold, Acc>>(first);
+    if (std::ranges::all_of(tasks, IsExtreme)) return KernelsOf<Only<ExtremeFold, Acc>>(first);
   }
-  return fold >= Fold::kArgMax ? KernelsOf<Only<ArgMaxFold, Acc>>() : KernelsOf<Reductions<Acc>>();
+  return first.fold >= Fold::kArgMax ? KernelsOf<Only<ArgMaxFold, Acc>>(first)
+                                     : KernelsOf<Reductions<Acc>>(first);
 }
 
 Kernels KernelsFor(DType accumulator, const std::vector<PlannedTask>& tasks) {
@@ -167,15 +204,18 @@ void Launch(const Segmented& args, cuda::Context& context) {
   std::vector<cuda::PlannedTask> tasks;
   tasks.reserve(args.tasks.size());
   int64_t blocks = 0;
+  int64_t merge_blocks = 0;
   int64_t slots = 0;
   int shared_bytes = 0;
   bool find_ahead = false;
   for (const SegmentedTask& given : args.tasks) {
     if (given.segments == 0 || given.inner == 0) continue;
-    cuda::PlannedTask& task =
-        tasks.emplace_back(cuda::Plan(given, args.accumulator, context.multiprocessors));
+    cuda::PlannedTask& task = tasks.emplace_back(cuda::Plan(
+        given, args.accumulator, context.multiprocessors, /*alone=*/args.tasks.size() == 1));
     task.first_block = blocks;
     blocks += task.blocks();
+    task.first_merge_block = merge_blocks;
+    merge_blocks += task.merge_blocks();
     slots += task.slots;
     if (task.offsets != nullptr && task.inner == 1 && task.tiles >= cuda::kTilesForExtraLaunch) {
       task.boundaries = context.runner.Scratch<cuda::Boundary>(task.tiles + 1);
@@ -187,7 +227,10 @@ void Launch(const Segmented& args, cuda::Context& context) {
 
   if (slots > 0) {
     std::byte* partials = context.runner.ScratchBytes(slots * cuda::kStateBytes);
-    auto* arrivals = context.runner.ZeroedScratch<uint32_t>(slots);
+    const bool counts_at_once = std::ranges::any_of(
+        tasks, [](const auto& task) { return task.slots > 0 && !cuda::MergesLater(task); });
+    auto* arrivals = counts_at_once ? context.runner.ZeroedScratch<uint32_t>(slots)
+                                    : context.runner.Scratch<uint32_t>(slots);
     for (cuda::PlannedTask& task : tasks) {
       task.partials = std::exchange(partials, partials + task.slots * cuda::kStateBytes);
       task.arrivals = std::exchange(arrivals, arrivals + task.slots);
@@ -205,10 +248,7 @@ void Launch(const Segmented& args, cuda::Context& context) {
                   tasks.front(), again);
   };
   walk(false);
-  if (std::ranges::any_of(tasks, cuda::MergesLater)) {
-    context.Start(kernels.merge, CeilDiv(blocks * cuda::kMergersPerBlock, cuda::kBlockThreads),
-                  cuda::kBlockThreads, 0, table, count, tasks.front());
-  }
+  context.Start(kernels.merge, merge_blocks, cuda::kBlockThreads, 0, table, count, tasks.front());
   if (std::ranges::any_of(tasks, cuda::ScalesLater)) walk(true);
 }
 

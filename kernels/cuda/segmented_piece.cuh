@@ -26,8 +26,6 @@ __device__ void ScaleRun(const NormFold<Acc>& op, typename NormFold<Acc>::State 
   }
 }
 
-__device__ inline int CeilLog2(int n) { return n <= 1 ? 0 : 32 - __clz(n - 1); }
-
 // A short vector, or one chunk of a long one; when inner > 1, of any column.
 struct Piece {
   int64_t segment;
@@ -74,11 +72,11 @@ __device__ void FinishVector(const Op& op, typename Op::State total, int64_t seg
   if (op.task.lengths != nullptr && column == 0) op.task.lengths[segment] = length;
 }
 
-// For one thread, once the chunk's partial is stored.
+// For one thread, once the chunk's partial is stored. It may stand for `span` chunks.
 template <typename Op>
-__device__ void FinishChunk(const Op& op, const Piece& piece, int64_t column) {
+__device__ void FinishChunk(const Op& op, const Piece& piece, int64_t column, int span = 1) {
   const Partials partials = piece.PartialsOf(op.task, column);
-  if (!partials.Arrive(op, piece.chunk, piece.chunks)) return;
+  if (!partials.Arrive(op, piece.chunk, piece.chunks, span)) return;
   if (op.task.normalized != nullptr) partials.AnnounceTotal();
   FinishVector(op, partials.Load<typename Op::State>(0), piece.segment, column, piece.length);
 }

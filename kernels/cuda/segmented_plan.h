@@ -8,7 +8,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "kernels/portable.h"
@@ -28,6 +27,10 @@ inline constexpr int kBlockThreads = 1 << kBlockThreadsLog2;
 inline constexpr int kWidestGroupLog2 = 7;
 // Four tiles fit a multiprocessor of an H100, and one fits a T4's.
 inline constexpr int kTileBytes = 53 << 10;
+// The lean kernel keeps up with memory on less, and memory is faster with fewer reads in flight.
+inline constexpr int kLeanTileBytes = 34 << 10;
+// A tile is held from the start of its first cache line, so that warps move whole lines.
+inline constexpr int kLineBytes = 128;
 inline constexpr int kMaxChunksPerTile = 6;
 inline constexpr int kMaxPassesPerTile = 16;
 inline constexpr int kMaxRunsPerThreadLog2 = 4;
@@ -35,6 +38,8 @@ inline constexpr int kStateBytes = 32;  // room for any fold's state
 // A block leaves the memory idle while it searches offsets or merges partials. From this many
 // tiles on, a launch before or after does that for all of them.
 inline constexpr int kTilesForExtraLaunch = 2048;
+
+inline constexpr int kPartialsPerMerger = 16;  // for each thread of such a launch
 
 // Where a tile of a ragged task begins.
 struct Boundary {
@@ -65,22 +70,37 @@ struct PlannedTask : SegmentedTask {
   // If not 0, rows would all start in a few banks of shared memory, and each gets 16 bytes of gap
   // after it. The value is 2^20 over the 16-byte vectors in a row, rounded up: see Gapped.
   int32_t gap_factor = 0;
-  // If not 0, cards with a bulk copy engine load a tile with it, in copies of this size at most.
-  int32_t bulk_bytes = 0;
+  // With gaps: this many tiles ahead, a block asks the L2 cache to start reading.
+  int32_t prefetch_tiles = 0;
+  // Whether the task has a launch to itself, of a kernel without the code for options.
+  bool lean = false;
 
   int64_t tiles = 0;
   LongVectors long_vectors = LongVectors::kMergeOnArrival;
   int64_t slots = 0;  // for partials
 
   int64_t first_block = 0;
+  int64_t first_merge_block = 0;
   Boundary* boundaries = nullptr;  // tiles + 1 of them, if found ahead
   void* partials = nullptr;
-  uint32_t* arrivals = nullptr;  // one zeroed counter for each slot
+  uint32_t* arrivals = nullptr;  // a counter for each slot; zeroed unless kMergeLater
 
   int64_t blocks() const {
     const bool twice =
         normalized != nullptr && slots > 0 && long_vectors == LongVectors::kMergeOnArrival;
     return twice ? 2 * tiles : tiles;
+  }
+
+  // With kMergeLater, a team of threads in one block merges a span of one vector's partials.
+  VR_HOST_DEVICE int team_log2() const {
+    return std::min(CeilLog2((chunks + kPartialsPerMerger - 1) / kPartialsPerMerger),
+                    int{kBlockThreadsLog2});
+  }
+  VR_HOST_DEVICE int team_span() const { return kPartialsPerMerger << team_log2(); }
+  VR_HOST_DEVICE int teams_per_vector() const { return (chunks - 1) / team_span() + 1; }
+  int64_t merge_blocks() const {
+    if (long_vectors != LongVectors::kMergeLater) return 0;
+    return CeilDiv(segments * teams_per_vector(), kBlockThreads >> team_log2());
   }
 };
 
@@ -97,10 +117,6 @@ VR_HOST_DEVICE uint32_t Gapped(uint32_t vector, uint32_t gap_factor) {
 
 namespace plan_internal {
 
-inline int CeilLog2(int64_t n) {
-  return static_cast<int>(std::bit_width(static_cast<uint64_t>(std::max<int64_t>(n, 1) - 1)));
-}
-
 inline void SetChunk(PlannedTask& task, int chunk) {
   task.chunk = chunk;
   if (task.offsets != nullptr) {
@@ -111,12 +127,13 @@ inline void SetChunk(PlannedTask& task, int chunk) {
   }
 }
 
-inline void PlanRows(PlannedTask& task, int run) {
+inline void PlanRows(PlannedTask& task, int run, int multiprocessors) {
   SetChunk(task, run << kWidestGroupLog2);
   const int size = SizeOf(task.dtype);
-  const int capacity = std::min(kTileBytes / size, kMaxChunksPerTile * task.chunk);
+  const bool may_hold = task.normalized != nullptr && task.slots > 0;
+  const int tile_bytes = task.lean && size == 4 && !may_hold ? kLeanTileBytes : kTileBytes;
+  const int capacity = std::min(tile_bytes / size, kMaxChunksPerTile * task.chunk);
   int64_t bytes = std::min<int64_t>(capacity, task.rows) * size;
-  task.bulk_bytes = 2 * kTileBytes;
   if (task.offsets != nullptr) {
     task.per_tile = capacity - task.chunk;
     task.tiles = CeilDiv(task.rows + task.segments, task.per_tile);
@@ -126,7 +143,7 @@ inline void PlanRows(PlannedTask& task, int run) {
     const bool gaps = piece * size % 32 == 0 && piece % 16 == 0 && task.lanes_log2 < 4;
     if (gaps) {
       task.gap_factor = static_cast<int32_t>(CeilDiv(1 << 20, piece * size / 16));
-      task.bulk_bytes = piece * size >= 512 ? piece * size : 0;
+      task.prefetch_tiles = multiprocessors;
     }
     const int pitch = piece * size + (gaps ? 16 : 0);
     const int per_pass = kBlockThreads >> task.lanes_log2;
@@ -138,8 +155,7 @@ inline void PlanRows(PlannedTask& task, int run) {
     task.tiles = CeilDiv(task.segments * task.chunks, task.per_tile);
     bytes = std::min<int64_t>(task.per_tile, task.segments * task.chunks) * pitch;
   }
-  // A tile is loaded from the 16-byte boundary before it.
-  task.shared_bytes = static_cast<int32_t>(bytes + 32);
+  task.shared_bytes = static_cast<int32_t>(bytes + kLineBytes + 16);
 }
 
 inline void PlanColumns(PlannedTask& task, int run) {
@@ -158,29 +174,41 @@ inline void PlanColumns(PlannedTask& task, int run) {
   task.shared_bytes = kBlockThreads * kStateBytes;
 }
 
-}  // namespace plan_internal
-
-// Fills all but the task's place in its batch. The task has at least one vector.
-inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multiprocessors) {
-  PlannedTask task{given};
-  task.length = std::min(task.length, task.rows);
-  const int run = RunLength(SizeOf(accumulator));
-  if (task.inner == 1) {
-    plan_internal::PlanRows(task, run);
-  } else {
-    plan_internal::PlanColumns(task, run);
-  }
-  if (task.slots == 0 || task.inner > 1 || task.offsets != nullptr) return task;
-
+inline LongVectors PlanLongRows(const PlannedTask& task, int multiprocessors) {
+  if (task.normalized == nullptr) return LongVectors::kMergeLater;
   // Blocks that hold a tile may wait for blocks that have yet to start. Even eight kernels at once,
   // with one block on each multiprocessor, must leave room for those.
   const int64_t tiles_per_vector = CeilDiv(task.chunks, task.per_tile) + 1;
-  if (task.normalized != nullptr && tiles_per_vector <= multiprocessors / 8 &&
-      task.chunks <= 1 << kWidestGroupLog2) {
-    task.long_vectors = LongVectors::kHoldTile;
-    task.bulk_bytes = 0;  // a tenth slower here, unlike everywhere else
-  } else if (task.tiles >= kTilesForExtraLaunch) {
-    task.long_vectors = LongVectors::kMergeLater;
+  if (tiles_per_vector <= multiprocessors / 8 && task.chunks <= 1 << kWidestGroupLog2) {
+    return LongVectors::kHoldTile;
+  }
+  return task.lean || task.tiles >= kTilesForExtraLaunch ? LongVectors::kMergeLater
+                                                         : LongVectors::kMergeOnArrival;
+}
+
+}  // namespace plan_internal
+
+// Whether every element counts once, from where it lies.
+VR_HOST_DEVICE bool IsPlain(const SegmentedTask& task) {
+  return task.weights == nullptr && task.order == nullptr && !task.skip_nan;
+}
+
+// Fills all but the task's place in its batch. The task has at least one vector, and is `alone` if
+// it shares its launch with no other.
+inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multiprocessors,
+                        bool alone) {
+  PlannedTask task{given};
+  task.length = std::min(task.length, task.rows);
+  const int run = RunLength(SizeOf(accumulator));
+  if (task.inner > 1) {
+    plan_internal::PlanColumns(task, run);
+    return task;
+  }
+  const bool uniform = task.offsets == nullptr;
+  task.lean = alone && uniform && IsPlain(task) && accumulator == DType::kFloat32;
+  plan_internal::PlanRows(task, run, multiprocessors);
+  if (uniform && task.slots > 0) {
+    task.long_vectors = plan_internal::PlanLongRows(task, multiprocessors);
   }
   return task;
 }

@@ -51,7 +51,7 @@ struct RowShared {
   int with_lanes_log2[kWidestGroupLog2 + 1];
 };
 
-template <typename Family>
+template <typename Family, bool kLean>
 class RowTile {
   using Acc = typename Family::Acc;
 
@@ -86,7 +86,10 @@ class RowTile {
       // A tile with part of a long vector is written whole, once that vector's norm is known.
       const bool deferred = writes && longs > 0 && !scales;
       FoldPieces(stretch.elements(), longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
-      if (!scales && task_.long_vectors == LongVectors::kMergeLater) return;
+      if (!scales && task_.long_vectors == LongVectors::kMergeLater) {
+        if (owns_long) ClearCounter(shared_.longs[threadIdx.x]);
+        return;
+      }
 
       if (longs > 0 || writes) __syncthreads();
       if (!scales && owns_long) Report(shared_.longs[threadIdx.x]);
@@ -110,9 +113,15 @@ class RowTile {
     return Family::kScales && task_.long_vectors == LongVectors::kHoldTile;
   }
 
+  __device__ void ClearCounter(const Piece& chunk) const {
+    chunk.PartialsOf(task_, 0).ClearCounter(chunk.chunk);
+  }
+
   __device__ void Report(const Piece& chunk) const {
     if (Holds()) return chunk.PartialsOf(task_, 0).CountStored();
-    Family::Visit(task_, [&](const auto& op) { FinishChunk(op, chunk, 0); });
+    if constexpr (!kLean) {  // which is never kMergeOnArrival
+      Family::Visit(task_, [&](const auto& op) { FinishChunk(op, chunk, 0); });
+    }
   }
 
   __device__ void AwaitNorm(const Piece& chunk) const {

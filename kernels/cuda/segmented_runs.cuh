@@ -65,10 +65,6 @@ struct RunPlace {
   int64_t column;
 };
 
-__device__ inline bool IsPlain(const PlannedTask& task) {
-  return task.weights == nullptr && task.order == nullptr && !task.skip_nan;
-}
-
 // The run of any task. It reads one element at a time, which takes few registers, so that these
 // options do not slow the plain tasks that share the kernel.
 template <typename Acc, typename Index>

@@ -31,14 +31,16 @@ class Stretch {
     const int whole = static_cast<int>(min(int64_t{bytes + 15}, available)) & ~15;
     const int thread = static_cast<int>(threadIdx.x);
     const int gap_factor = task_.gap_factor;
-    if (InBulk()) {
-      StartBulkLoad(source, whole);
+    if (LoadsInBulk()) {
+      if (thread == 0) StartBulkLoad(source, whole);
     } else {
 #pragma unroll 4
       for (int vector = thread; vector < whole / 16; vector += kBlockThreads) {
         __pipeline_memcpy_async(Vector(vector, gap_factor), source + 16 * vector, 16);
       }
       __pipeline_commit();
+      const int64_t ahead = int64_t{task_.prefetch_tiles} * whole;
+      if (thread == 0 && ahead > 0 && ahead + whole <= available) Prefetch(source + ahead, whole);
     }
     if (whole + thread < bytes) Vector(whole / 16, gap_factor)[thread] = source[whole + thread];
   }
@@ -47,7 +49,8 @@ class Stretch {
   __device__ void AwaitLoad() const {
     __pipeline_wait_prior(0);
 #if __CUDA_ARCH__ >= 900
-    while (InBulk() && threadIdx.x == 0 && !::cuda::ptx::mbarrier_try_wait_parity(&barrier_, 0)) {
+    while (LoadsInBulk() && threadIdx.x == 0 &&
+           !::cuda::ptx::mbarrier_try_wait_parity(&barrier_, 0)) {
     }
 #endif
     __syncthreads();
@@ -62,48 +65,80 @@ class Stretch {
     const int tail = max(bytes & ~15, head);
     const int thread = static_cast<int>(threadIdx.x);
     const int gap_factor = task_.gap_factor;
+    if (InBulk()) {
+      StoreInBulk(target, head, tail);
+    } else {
 #pragma unroll 4
-    for (int vector = head / 16 + thread; vector < tail / 16; vector += kBlockThreads) {
-      reinterpret_cast<uint4*>(target)[vector] =
-          *reinterpret_cast<const uint4*>(Vector(vector, gap_factor));
+      for (int vector = head / 16 + thread; vector < tail / 16; vector += kBlockThreads) {
+        reinterpret_cast<uint4*>(target)[vector] =
+            *reinterpret_cast<const uint4*>(Vector(vector, gap_factor));
+      }
     }
     if (Lead() + thread < head) target[Lead() + thread] = buffer_[Lead() + thread];
     if (tail + thread < bytes) target[tail + thread] = Vector(tail / 16, gap_factor)[thread];
   }
 
  private:
-  // The buffer starts at the 16-byte boundary before the stretch; this many bytes before it.
-  __device__ int Lead() const { return static_cast<int>(begin_ * SizeOf(task_.dtype)) & 15; }
+  // The buffer starts this many bytes before the stretch. Gaps are counted from a vector's start.
+  __device__ int Lead() const {
+    return task_.gap_factor != 0
+               ? 0
+               : static_cast<int>(begin_ * SizeOf(task_.dtype) & (kLineBytes - 1));
+  }
 
   __device__ std::byte* Vector(int vector, int gap_factor) const {
     return buffer_ + 16 * Gapped(vector, gap_factor);
   }
 
+  // Whether the card's copy engine moves the stretch, which leaves the threads free.
   __device__ bool InBulk() const {
 #if __CUDA_ARCH__ >= 900
-    return task_.bulk_bytes != 0;
+    return task_.gap_factor == 0;
 #else
     return false;
 #endif
   }
 
+  // Blocks that wait for each other are a tenth slower with it.
+  __device__ bool LoadsInBulk() const {
+    return InBulk() && task_.long_vectors != LongVectors::kHoldTile;
+  }
+
   __device__ void StartBulkLoad([[maybe_unused]] const std::byte* source,
-                                [[maybe_unused]] int bytes) const {
+                                [[maybe_unused]] uint32_t bytes) const {
 #if __CUDA_ARCH__ >= 900
     namespace ptx = ::cuda::ptx;
-    if (threadIdx.x >= 32) return;
-    if (threadIdx.x == 0) {
-      ptx::mbarrier_init(&barrier_, 1);
-      ptx::fence_proxy_async(ptx::space_shared);
-      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_,
-                                     static_cast<uint32_t>(bytes));
-    }
-    __syncwarp();
-    const int step = task_.bulk_bytes;
-    for (int at = step * static_cast<int>(threadIdx.x); at < bytes; at += 32 * step) {
-      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, Vector(at / 16, task_.gap_factor),
-                         source + at, static_cast<uint32_t>(min(step, bytes - at)), &barrier_);
-    }
+    ptx::mbarrier_init(&barrier_, 1);
+    ptx::fence_proxy_async(ptx::space_shared);
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_,
+                                   bytes);
+    if (bytes == 0) return;
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, buffer_, source, bytes, &barrier_);
+#endif
+  }
+
+  // Bytes `head` up to `tail` of the buffer, in two copies of which the second starts a line.
+  __device__ void StoreInBulk([[maybe_unused]] std::byte* target, [[maybe_unused]] int head,
+                              [[maybe_unused]] int tail) const {
+#if __CUDA_ARCH__ >= 900
+    namespace ptx = ::cuda::ptx;
+    ptx::fence_proxy_async(ptx::space_shared);
+    __syncthreads();
+    const int line = min(static_cast<int>(RoundUp(head, kLineBytes)), tail);
+    const int from = threadIdx.x == 0 ? line : head;
+    const int to = threadIdx.x == 0 ? tail : line;
+    if (threadIdx.x >= 2 || from == to) return;
+    ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, target + from, buffer_ + from,
+                       static_cast<uint32_t>(to - from));
+    ptx::cp_async_bulk_commit_group();
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());  // the buffer goes with the block
+#endif
+  }
+
+  static __device__ void Prefetch([[maybe_unused]] const std::byte* source,
+                                  [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 #endif
   }
 

@@ -109,11 +109,27 @@ class Partials {
     return MapWords(State{}, [&](int i, uint32_t) { return __ldcg(words + i); });
   }
 
-  // Reports that `chunk` was stored. One caller gets true, and the total is then partial 0.
+  // A later launch may then count arrivals without a memset before it.
+  __device__ void ClearCounter(int chunk) const { *Arrivals(chunk) = 0; }
+
+  // Merges up to kCount partials that lie `span` apart.
+  template <int kCount, typename Op>
+  __device__ typename Op::State MergeSome(const Op& op, int chunk, int span, int members) const {
+    if constexpr (kCount == 1) {
+      return members > 0 ? Load<typename Op::State>(chunk) : op.Identity();
+    } else {
+      constexpr int kHalf = kCount / 2;
+      const auto left = MergeSome<kHalf>(op, chunk, span, members);
+      return op.Merge(left, MergeSome<kHalf>(op, chunk + kHalf * span, span, members - kHalf));
+    }
+  }
+
+  // Reports that the total of `span` chunks was stored at `chunk`. One caller gets true, and the
+  // vector's total is then partial 0.
   template <typename Op>
-  __device__ __noinline__ bool Arrive(const Op op, int chunk, int chunks) const {
+  __device__ __noinline__ bool Arrive(const Op op, int chunk, int chunks, int64_t span) const {
     constexpr int kFanIn = std::is_arithmetic_v<typename Op::State> ? 32 : 8;
-    for (int64_t span = 1; span < chunks; span *= kFanIn) {
+    for (; span < chunks; span *= kFanIn) {
       chunk &= static_cast<int>(-span * kFanIn);
       const int members = static_cast<int>(min(CeilDiv(chunks - chunk, span), int64_t{kFanIn}));
       if (members == 1) continue;
@@ -149,17 +165,6 @@ class Partials {
 
   // Release and acquire, which is cheaper than the total order of __threadfence.
   static __device__ void Fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
-  template <int kCount, typename Op>
-  __device__ typename Op::State MergeSome(const Op& op, int chunk, int span, int members) const {
-    if constexpr (kCount == 1) {
-      return members > 0 ? Load<typename Op::State>(chunk) : op.Identity();
-    } else {
-      constexpr int kHalf = kCount / 2;
-      const auto left = MergeSome<kHalf>(op, chunk, span, members);
-      return op.Merge(left, MergeSome<kHalf>(op, chunk + kHalf * span, span, members - kHalf));
-    }
-  }
 
   __device__ int64_t Slot(int chunk) const { return first_ + chunk * task_.inner; }
   __device__ uint32_t* Arrivals(int chunk) const { return task_.arrivals + Slot(chunk); }

@@ -11,6 +11,11 @@ namespace {
 
 constexpr int kMultiprocessors = 40;  // a T4
 
+PlannedTask PlanShared(const SegmentedTask& task, DType accumulator,
+                       int multiprocessors = kMultiprocessors) {
+  return Plan(task, accumulator, multiprocessors, /*alone=*/false);
+}
+
 constexpr std::pair<DType, DType> kDTypesAndAccumulators[] = {{DType::kFloat32, DType::kFloat32},
                                                               {DType::kFloat16, DType::kFloat32},
                                                               {DType::kFloat64, DType::kFloat64},
@@ -24,22 +29,68 @@ SegmentedTask Uniform(DType dtype, int64_t segments, int64_t length, int64_t inn
           .length = length};
 }
 
+void CheckTilesOfRows(const PlannedTask& task, DType accumulator) {
+  const int size = SizeOf(task.dtype);
+  const int64_t piece = std::min<int64_t>(task.length, task.chunk);
+  const int64_t vectors = std::min(task.per_tile * piece, task.rows) * size / 16;
+  ASSERT_LE(16 * Gapped(vectors, task.gap_factor) + kLineBytes + 16, task.shared_bytes);
+  for (int64_t vector = 0; task.gap_factor != 0 && vector < vectors; ++vector) {
+    ASSERT_EQ(Gapped(vector, task.gap_factor), vector + vector * 16 / (piece * size));
+  }
+  ASSERT_LE(task.shared_bytes, kTileBytes + kLineBytes + 16);
+  ASSERT_GE(RunLength(SizeOf(accumulator)) << task.lanes_log2, piece);
+  ASSERT_GE(task.tiles * task.per_tile, task.segments * task.chunks);
+  ASSERT_TRUE(task.chunks == 1 || task.per_tile <= kMaxChunksPerTile);
+}
+
 TEST(SegmentedPlanTest, TilesOfRowsFitSharedMemoryAndCoverEveryPiece) {
   for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
     for (int64_t length = 0; length < 30'000; length += 1 + length / 200) {
-      const PlannedTask task = Plan(Uniform(dtype, 5000, length), accumulator, kMultiprocessors);
-      const int64_t piece = std::min<int64_t>(length, task.chunk);
       SCOPED_TRACE(testing::Message() << NameOf(dtype) << " of length " << length);
-      const int64_t vectors = std::min(task.per_tile * piece, task.rows) * SizeOf(dtype) / 16;
-      ASSERT_LE(16 * Gapped(vectors, task.gap_factor) + 32, task.shared_bytes);
-      for (int64_t vector = 0; task.gap_factor != 0 && vector < vectors; ++vector) {
-        ASSERT_EQ(Gapped(vector, task.gap_factor), vector + vector * 16 / (piece * SizeOf(dtype)));
+      for (const bool alone : {false, true}) {
+        ASSERT_NO_FATAL_FAILURE(CheckTilesOfRows(
+            Plan(Uniform(dtype, 5000, length), accumulator, kMultiprocessors, alone), accumulator));
       }
-      ASSERT_LE(task.shared_bytes, kTileBytes + 32);
-      ASSERT_GE(RunLength(SizeOf(accumulator)) << task.lanes_log2, piece);
-      ASSERT_GE(task.tiles * task.per_tile, task.segments * task.chunks);
-      ASSERT_TRUE(task.chunks == 1 || task.per_tile <= kMaxChunksPerTile);
     }
+  }
+}
+
+TEST(SegmentedPlanTest, OnlyAPlainTaskOfRowsThatIsAloneIsLean) {
+  float somewhere = 0;
+  const int64_t offsets[] = {0, 10, 20};
+  const auto lean = [](auto change, DType accumulator = DType::kFloat32) {
+    SegmentedTask given = Uniform(DType::kFloat32, 2, 10);
+    change(given);
+    return Plan(given, accumulator, kMultiprocessors, /*alone=*/true).lean;
+  };
+  EXPECT_TRUE(lean([](auto&) {}));
+  EXPECT_FALSE(lean([](auto& task) { task.dtype = DType::kFloat64; }, DType::kFloat64));
+  EXPECT_FALSE(lean([](auto& task) { task.inner = 2; }));
+  EXPECT_FALSE(lean([](auto& task) { task.skip_nan = true; }));
+  EXPECT_FALSE(lean([&](auto& task) { task.weights = &somewhere; }));
+  EXPECT_FALSE(lean([&](auto& task) { task.offsets = offsets; }));
+  EXPECT_FALSE(PlanShared(Uniform(DType::kFloat32, 2, 10), DType::kFloat32).lean);
+}
+
+TEST(SegmentedPlanTest, TheLeanKernelNeverMergesOnArrival) {
+  float somewhere = 0;
+  for (int64_t length = 4225; length < 100'000'000; length *= 3) {
+    for (float* normalized : {&somewhere, static_cast<float*>(nullptr)}) {
+      SegmentedTask given = Uniform(DType::kFloat32, 1, length);
+      given.normalized = normalized;
+      EXPECT_NE(Plan(given, DType::kFloat32, kMultiprocessors, /*alone=*/true).long_vectors,
+                LongVectors::kMergeOnArrival);
+    }
+  }
+}
+
+TEST(SegmentedPlanTest, TeamsCoverEveryPartial) {
+  for (int64_t length = 4225; length < int64_t{1} << 34; length += length / 3) {
+    const PlannedTask task = PlanShared(Uniform(DType::kFloat32, 37, length), DType::kFloat32);
+    ASSERT_GE(int64_t{task.teams_per_vector()} * task.team_span(), task.chunks);
+    ASSERT_LT(int64_t{task.teams_per_vector() - 1} * task.team_span(), task.chunks);
+    ASSERT_GE(task.merge_blocks() * kBlockThreads, 37 * task.teams_per_vector()
+                                                       << task.team_log2());
   }
 }
 
@@ -47,8 +98,7 @@ TEST(SegmentedPlanTest, AChunkOfColumnsIsAWholeSubtree) {
   for (const auto& [dtype, accumulator] : kDTypesAndAccumulators) {
     for (const int64_t inner : {2, 7, 768, 1 << 20}) {
       for (const int64_t length : {0, 1, 300, 16'384, 1 << 22}) {
-        const PlannedTask task =
-            Plan(Uniform(dtype, 3, length, inner), accumulator, kMultiprocessors);
+        const PlannedTask task = PlanShared(Uniform(dtype, 3, length, inner), accumulator);
         const int run = RunLength(SizeOf(accumulator));
         EXPECT_EQ(task.chunk % run, 0);
         EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(task.chunk / run)));
@@ -63,7 +113,7 @@ TEST(SegmentedPlanTest, OnlyAFewBlocksEverWaitForEachOther) {
   const auto plan = [&](int64_t length, int multiprocessors) {
     SegmentedTask given = Uniform(DType::kFloat32, 40'000'000 / length, length);
     given.normalized = &somewhere;
-    return Plan(given, DType::kFloat32, multiprocessors).long_vectors;
+    return PlanShared(given, DType::kFloat32, multiprocessors).long_vectors;
   };
   EXPECT_EQ(plan(65'536, 132), LongVectors::kHoldTile);
   EXPECT_EQ(plan(65'536, kMultiprocessors), LongVectors::kMergeLater);
@@ -74,9 +124,8 @@ TEST(SegmentedPlanTest, RaggedVectorsNeverShareASlot) {
   std::mt19937 random(3);
   std::vector<int64_t> offsets{0};
   for (int i = 0; i < 2000; ++i) offsets.push_back(offsets.back() + 4000 + random() % 10'000);
-  const PlannedTask task =
-      Plan({.rows = offsets.back(), .segments = 2000, .offsets = offsets.data()}, DType::kFloat32,
-           kMultiprocessors);
+  const PlannedTask task = PlanShared(
+      {.rows = offsets.back(), .segments = 2000, .offsets = offsets.data()}, DType::kFloat32);
   int64_t next_free = 0;
   for (int segment = 0; segment < 2000; ++segment) {
     const int64_t length = offsets[segment + 1] - offsets[segment];

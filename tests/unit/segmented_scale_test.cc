@@ -57,6 +57,8 @@ class SegmentedLargeTest : public testing::TestWithParam<Fold> {
     const double got = std::bit_cast<float>(bits);
     if (GetParam() == Fold::kSum) {
       EXPECT_NEAR(got, periods * sum, 1e-7 * periods * magnitudes);
+    } else if (GetParam() == Fold::kVariance) {
+      EXPECT_NEAR(got / ((squares - sum * sum / kPeriod) / kPeriod), 1, 1e-6);
     } else if (GetParam() == Fold::kNormL2) {
       EXPECT_NEAR(got / std::sqrt(periods * squares), 1, 1e-6);
     } else {
@@ -88,11 +90,18 @@ TEST_P(SegmentedLargeTest, AVectorHasTheBitsThatItHasAlone) {
 }
 
 TEST_P(SegmentedLargeTest, OneVectorOfThirtyMillion) {
-  ExpectRight(Last({.input = input_, .rows = kRows, .segments = 1, .length = kRows}).first, 300);
+  const auto whole = Last({.input = input_, .rows = kRows, .segments = 1, .length = kRows});
+  ExpectRight(whole.first, 300);
+  // With offsets, its partials are merged in another way.
+  const std::vector<int64_t> ends = {0, kRows};
+  EXPECT_EQ(
+      Last({.input = input_, .rows = kRows, .segments = 1, .offsets = workspace_.Upload(ends)}),
+      whole);
 }
 
 INSTANTIATE_TEST_SUITE_P(Folds, SegmentedLargeTest,
-                         testing::Values(Fold::kSum, Fold::kMax, Fold::kArgMax, Fold::kNormL2));
+                         testing::Values(Fold::kSum, Fold::kVariance, Fold::kMax, Fold::kArgMax,
+                                         Fold::kNormL2));
 
 }  // namespace
 }  // namespace vecreduce::kernels
