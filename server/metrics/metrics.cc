@@ -7,6 +7,7 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <exception>
@@ -16,6 +17,7 @@
 #include <vector>
 
 #include "server/device/device.h"
+#include "server/metrics/tally.h"
 
 namespace vecreduce::metrics {
 namespace {
@@ -41,15 +43,10 @@ constexpr std::array kCodes = {
     "DataLoss", "Unauthenticated"};
 
 Histogram::BucketBoundaries SecondsBuckets() {
-  return {1e-5,  2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01,
-          0.025, 0.05,   0.1,  0.25, 0.5,    1,    2.5,  5,      10,   60};
+  return {Durations::kBounds.begin(), Durations::kBounds.end()};
 }
 
 Histogram::BucketBoundaries BatchBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}; }
-
-double Seconds(std::chrono::nanoseconds elapsed) {
-  return std::chrono::duration<double>(elapsed).count();
-}
 
 class MethodSeries final : public Method {
  public:
@@ -62,20 +59,44 @@ class MethodSeries final : public Method {
     }
   }
 
-  void Started() override { started_.Increment(); }
+  void Started() override { calls_.Add(kStarted, 1); }
 
   void Handled(absl::StatusCode code, std::chrono::nanoseconds elapsed) override {
-    handled_.at(static_cast<size_t>(code))->Increment();
-    seconds_.Observe(Seconds(elapsed));
+    const auto number = static_cast<size_t>(code);
+    calls_.Add(number < kCodes.size() ? number : static_cast<size_t>(absl::StatusCode::kUnknown),
+               1);
+    durations_.Observe(elapsed);
+  }
+
+  // Ends before starts, so that no scrape shows more of them.
+  void Refresh() {
+    durations_.MoveTo(seconds_);
+    for (size_t code = 0; code < kCodes.size(); ++code)
+      handled_[code]->Increment(calls_.Take(code));
+    started_.Increment(calls_.Take(kStarted));
   }
 
  private:
+  static constexpr size_t kStarted = kCodes.size();
+
+  Tally<kStarted + 1> calls_;
+  Durations durations_;
   Counter& started_;
   Histogram& seconds_;
   std::array<Counter*, kCodes.size()> handled_{};
 };
 
 struct OperationSeries {
+  void Refresh() {
+    for (size_t i = 0; i < kStages.size(); ++i) durations[i].MoveTo(*stages[i]);
+    // A job's departure may be seen one scrape before its arrival.
+    queued_so_far += queue_changes.Take(0);
+    queued->Set(std::max(queued_so_far, 0.0));
+  }
+
+  std::array<Durations, kStages.size()> durations;
+  Tally<1> queue_changes;
+  double queued_so_far;
   std::array<Histogram*, kStages.size()> stages;
   Histogram* batch_requests;
   Counter* launches;
@@ -106,6 +127,8 @@ class Metrics::State final : public prometheus::Collectable {
   std::vector<prometheus::MetricFamily> Collect() const override {
     const std::lock_guard lock(scrape_mutex);
     for (const auto& refresh : refreshers) refresh();
+    for (OperationSeries& series : operations) series.Refresh();
+    for (MethodSeries& series : methods) series.Refresh();
     return registry.Collect();
   }
 
@@ -129,10 +152,10 @@ class Metrics::State final : public prometheus::Collectable {
     return operations[static_cast<size_t>(operation)];
   }
 
+  mutable std::array<OperationSeries, kOperations.size()> operations{};
   prometheus::Registry registry;
-  std::array<OperationSeries, kOperations.size()> operations{};
   std::array<Counter*, kRejections.size()> rejections{};
-  std::deque<MethodSeries> methods;
+  mutable std::deque<MethodSeries> methods;  // the list is guarded by scrape_mutex
 
   mutable std::mutex scrape_mutex;
   std::vector<std::function<void()>> refreshers;  // guarded by scrape_mutex
@@ -185,6 +208,7 @@ Metrics::~Metrics() { StopServing(); }
 
 Method& Metrics::AddMethod(const std::string& type, const std::string& service,
                            const std::string& method) {
+  const std::lock_guard lock(state_->scrape_mutex);
   return state_->methods.emplace_back(
       state_->Counters("grpc_server_started_total", "Calls started."),
       state_->Counters("grpc_server_handled_total", "Calls completed, whatever their status."),
@@ -235,7 +259,7 @@ std::string Metrics::Text() const {
 }
 
 void Metrics::Observe(batch::Operation operation, Stage stage, std::chrono::nanoseconds elapsed) {
-  state_->Of(operation).stages[static_cast<size_t>(stage)]->Observe(Seconds(elapsed));
+  state_->Of(operation).durations[static_cast<size_t>(stage)].Observe(elapsed);
 }
 
 void Metrics::CountBatch(batch::Operation operation, int64_t requests, int64_t launches) {
@@ -244,7 +268,7 @@ void Metrics::CountBatch(batch::Operation operation, int64_t requests, int64_t l
 }
 
 void Metrics::AddQueued(batch::Operation operation, int64_t requests) {
-  state_->Of(operation).queued->Increment(static_cast<double>(requests));
+  state_->Of(operation).queue_changes.Add(0, requests);
 }
 
 void Metrics::CountRejected(Rejection reason) {

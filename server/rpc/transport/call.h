@@ -38,9 +38,11 @@ struct Shared {
   WorkerPool codec_workers;    // for large messages; they never block
   WorkerPool storage_workers;  // these may wait for the device or the disk
   std::atomic<Phase> phase = Phase::kServing;
-  std::atomic<int64_t> accepted_calls = 0;  // not refused at their headers, and not yet over
-  std::atomic<int64_t> call_objects = 0;    // those, and the ones that wait for a client
-  std::atomic<int64_t> lent_results = 0;    // that gRPC still points into
+  // Every call writes these and reads the above, so they do not share a cache line.
+  alignas(64) std::atomic<int64_t> accepted_calls =
+      0;                                  // not refused at their headers, and not yet over
+  std::atomic<int64_t> call_objects = 0;  // those, and the ones that wait for a client
+  std::atomic<int64_t> lent_results = 0;  // that gRPC still points into
 };
 
 // One loop and the calls on it. The tags that it gives the engine are Events.
