@@ -5,11 +5,22 @@
 #include "server/rpc/tensor_codec.h"
 
 namespace vecreduce::rpc {
+namespace {
+
+// A response has so few fields that this beats a look-up in the descriptor pool.
+const google::protobuf::FieldDescriptor* FieldNamed(const google::protobuf::Descriptor& type,
+                                                    absl::string_view name) {
+  int i = 0;
+  while (type.field(i)->name() != name) ++i;
+  return type.field(i);
+}
+
+}  // namespace
 
 void Encode(const ops::Job& job, google::protobuf::Message& response) {
   const google::protobuf::Descriptor& type = *response.GetDescriptor();
   for (const ops::Result& result : job.results) {
-    const auto* field = type.FindFieldByName(std::string(result.field));
+    const auto* field = FieldNamed(type, result.field);
     // Every field of a response that a job answers is a Tensor.
     auto& tensor =
         static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(&response, field));
