@@ -86,10 +86,12 @@ void Queues::Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
                   std::vector<Entry*>& dead) {
   int64_t bytes = 0;
   int64_t work_bytes = 0;
+  int64_t scan_queries = 0;
   const auto fits = [&](const Task& task) {
     return !task.demand.alone && !batch.front()->task->demand.alone &&
            std::ssize(batch) < policy_.max_requests && task.bytes <= policy_.max_bytes - bytes &&
-           task.demand.work_bytes <= policy_.max_work_bytes - work_bytes;
+           task.demand.work_bytes <= policy_.max_work_bytes - work_bytes &&
+           task.demand.scan_queries <= policy_.max_scan_queries - scan_queries;
   };
   while (!lane.turns.empty()) {
     const uint64_t caller = lane.turns.front();
@@ -101,6 +103,7 @@ void Queues::Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
       batch.push_back(entry);
       bytes += entry->task->bytes;
       work_bytes += entry->task->demand.work_bytes;
+      scan_queries += entry->task->demand.scan_queries;
     } else {
       return;  // it keeps its turn, and so opens the next batch
     }

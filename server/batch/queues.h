@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <limits>
 #include <list>
 #include <optional>
 #include <utility>
@@ -15,10 +16,13 @@
 namespace vecreduce::batch {
 
 struct Policy {
-  // A batch takes its first task whatever its size, and more while it stays within all three.
+  // A batch takes its first task whatever its size, and more while it stays within all of these.
   int64_t max_requests = 1024;
   int64_t max_bytes = int64_t{256} << 20;
   int64_t max_work_bytes = int64_t{8} << 30;
+  // What one reading of a tensor serves. A few more would cost a whole reading of their own, and
+  // had better share the next batch's.
+  int64_t max_scan_queries = std::numeric_limits<int64_t>::max();
 
   // How long the first task of a batch that is not full waits for company.
   std::chrono::nanoseconds max_delay{0};

@@ -39,6 +39,8 @@ struct Demand {
   // that time. It leaves out a shared scan. The batcher bounds a batch by it, and keeps heavy tasks
   // from filling every slot.
   int64_t work_bytes = 0;
+  // Its queries in the scan that the batch shares, if any.
+  int64_t scan_queries = 0;
   // Gains nothing from company.
   bool alone = false;
 };

@@ -119,6 +119,15 @@ class CudaStream final : public Stream {
   std::array<Owned<cudaEvent_t>, kEvents> events_;
 };
 
+// The memory bus moves its width twice in each cycle.
+double PeakBytesPerSecond(const cudaDeviceProp& card) {
+  int kilohertz = 0;
+  if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0) != cudaSuccess) {
+    ForgetLastError();
+  }
+  return 2 * 1e3 * kilohertz * card.memoryBusWidth / 8;
+}
+
 class CudaDriver final : public Driver {
  public:
   CudaDriver(const cudaDeviceProp& card, size_t free_bytes)
@@ -126,7 +135,8 @@ class CudaDriver final : public Driver {
         properties_{.gpu = true,
                     .shares_host_memory = false,
                     .name = card.name,
-                    .memory_bytes = static_cast<int64_t>(free_bytes)} {}
+                    .memory_bytes = static_cast<int64_t>(free_bytes),
+                    .peak_bytes_per_second = PeakBytesPerSecond(card)} {}
 
   const Properties& properties() const override { return properties_; }
 

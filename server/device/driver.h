@@ -51,6 +51,8 @@ class Driver {
     bool shares_host_memory = true;
     std::string name;
     int64_t memory_bytes = 0;
+    // No kernel reads memory faster than this. 0 if it is not known.
+    double peak_bytes_per_second = 0;
   };
 
   virtual ~Driver() = default;

@@ -68,11 +68,10 @@ std::byte* Downloads::SmallChunk(Stream& stream) {
 }
 
 Workspace::ResultMemory Downloads::Add(Stream& stream, size_t bytes) {
-  const bool shared = device_.driver().properties().shares_host_memory;
   if (bytes > kSmallBytes) {
     auto host = std::make_shared<Block>(device_.pinned_pool().Take(bytes));
     std::byte* device =
-        shared ? host->data() : blocks_.emplace_back(device_.device_pool().Take(bytes)).data();
+        mapped_ ? host->data() : blocks_.emplace_back(device_.device_pool().Take(bytes)).data();
     ASAN_POISON_MEMORY_REGION(host->data() + bytes, host->size() - bytes);
     large_.push_back({host, device, bytes});
     return {device, {host, host->data()}};
@@ -81,8 +80,8 @@ Workspace::ResultMemory Downloads::Add(Stream& stream, size_t bytes) {
   const size_t padded = RoundUp(std::max<size_t>(bytes, 1), 128);
   if (small_.empty() || small_.back().bytes + padded > kChunkBytes) {
     auto host = std::make_shared<Block>(device_.pinned_pool().Take(kChunkBytes));
-    std::byte* device = shared ? host->data() : SmallChunk(stream);
-    if (shared) ASAN_POISON_MEMORY_REGION(device, kChunkBytes);
+    std::byte* device = mapped_ ? host->data() : SmallChunk(stream);
+    if (mapped_) ASAN_POISON_MEMORY_REGION(device, kChunkBytes);
     small_.push_back({std::move(host), device, 0});
   }
   Range& chunk = small_.back();

@@ -45,10 +45,11 @@ class Uploads {
   bool extendable_ = false;  // whether the last unsent range ends where that room starts
 };
 
-// Results on their way to the host. Also serves devices that share the host's memory.
+// Results on their way to the host.
 class Downloads {
  public:
-  explicit Downloads(Device& device) : device_(device) {}
+  // If `mapped`, kernels write them there in the first place.
+  Downloads(Device& device, bool mapped) : device_(device), mapped_(mapped) {}
 
   Workspace::ResultMemory Add(Stream& stream, size_t bytes);
   // Enqueues whatever was added since the last time and is still wanted.
@@ -68,6 +69,7 @@ class Downloads {
   std::byte* SmallChunk(Stream& stream);
 
   Device& device_;
+  const bool mapped_;
   // Kept between batches, so that its padding is initialized only once.
   Block first_chunk_;
   bool first_chunk_in_use_ = false;

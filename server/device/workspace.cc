@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -35,15 +34,17 @@ static_assert(kFirstSlice + kUploadSlices <= Stream::kEvents);
 // Waking from a sleep takes longer than most batches do, so a wait begins by polling. Afterwards it
 // naps for a small part of the time that it has already taken.
 constexpr nanoseconds kPollFor = std::chrono::milliseconds(2);
+constexpr nanoseconds kShortestSleep = std::chrono::microseconds(100);
 constexpr nanoseconds kLongestNap = std::chrono::milliseconds(1);
 
 }  // namespace
 
 struct Workspace::State {
-  State(Workspace& workspace, Device& device, bool urgent)
+  State(Workspace& workspace, Device& device, WorkspaceOptions options)
       : device(device),
         shares_host_memory(device.driver().properties().shares_host_memory),
-        stream(device.driver().NewStream(workspace, urgent)),
+        mapped(shares_host_memory || options.mapped),
+        stream(device.driver().NewStream(workspace, options.urgent)),
         cpu{workspace, device.threads()} {}
 
   // For enqueueing.
@@ -56,22 +57,24 @@ struct Workspace::State {
   void Await(int event);
   void Poll(int event);
   void WaitForAll();
-  void UploadInSlices(std::byte* to, std::span<const std::byte> bytes);
+  void UploadInSlices(std::byte* to, FragmentReader from, size_t bytes);
 
   Device& device;
   const bool shares_host_memory;
+  const bool mapped;
   const std::unique_ptr<Stream> stream;
   kernels::cpu::Context cpu;
 
   Arena scratch{device.device_pool()};
   Arena host{device.pinned_pool()};
   Uploads uploads{device};
-  Downloads downloads{device};
+  Downloads downloads{device, mapped};
   std::array<Block, kUploadSlices> slices;
   int next_slice = 0;
   int scopes = 0;
   size_t staged_upload_bytes = 0;
 
+  Clock::time_point busy_until;  // at least
   bool idle = true;
   bool finished = false;  // whether the host has every result as it is now
   bool launch_unchecked = false;
@@ -110,20 +113,21 @@ void Workspace::State::Await(int event) {
 
 void Workspace::State::WaitForAll() {
   stream->Record(kEnd);
+  if (busy_until - Clock::now() > kShortestSleep) std::this_thread::sleep_until(busy_until);
   Await(kEnd);
   idle = true;
 }
 
-void Workspace::State::UploadInSlices(std::byte* to, std::span<const std::byte> bytes) {
-  for (size_t done = 0; done < bytes.size(); done += kUploadSliceBytes) {
+void Workspace::State::UploadInSlices(std::byte* to, FragmentReader from, size_t bytes) {
+  for (size_t done = 0; done < bytes; done += kUploadSliceBytes) {
     const int slice = std::exchange(next_slice, (next_slice + 1) % kUploadSlices);
     if (slices[slice].data() == nullptr) {
       slices[slice] = device.pinned_pool().Take(kUploadSliceBytes);
     } else {
       Await(kFirstSlice + slice);
     }
-    const size_t size = std::min(kUploadSliceBytes, bytes.size() - done);
-    std::memcpy(slices[slice].data(), bytes.data() + done, size);
+    const size_t size = std::min(kUploadSliceBytes, bytes - done);
+    from.Read(slices[slice].data(), size);
     Busy().Copy(to + done, slices[slice].data(), size);
     stream->Record(kFirstSlice + slice);
   }
@@ -141,8 +145,8 @@ Workspace::ScratchScope::~ScratchScope() {
   --workspace_.state_->scopes;
 }
 
-Workspace::Workspace(Device& device, bool urgent)
-    : state_(std::make_unique<State>(*this, device, urgent)) {}
+Workspace::Workspace(Device& device, WorkspaceOptions options)
+    : state_(std::make_unique<State>(*this, device, options)) {}
 
 Workspace::~Workspace() { Reset(); }
 
@@ -160,14 +164,19 @@ const std::byte* Workspace::UploadBytes(std::span<const std::byte> bytes) {
   if (!state_->shares_host_memory && bytes.size() <= kSmallBytes && !in_long_loop) {
     state_->staged_upload_bytes += RoundUp(bytes.size() + 1, 256);
     const Mirror mirror = Stage(bytes.size());
-    std::ranges::copy(bytes, mirror.host);
+    FragmentReader({&bytes, 1}).Read(mirror.host, bytes.size());
     return mirror.device;
   }
-  std::byte* device = state_->scratch.Take(bytes.size());
+  return Gather({&bytes, 1});
+}
+
+const std::byte* Workspace::Gather(Fragments fragments) {
+  const size_t bytes = TotalSize(fragments);
+  std::byte* device = state_->scratch.Take(bytes);
   if (state_->shares_host_memory) {
-    std::ranges::copy(bytes, device);
+    FragmentReader(fragments).Read(device, bytes);
   } else {
-    state_->UploadInSlices(device, bytes);
+    state_->UploadInSlices(device, FragmentReader(fragments), bytes);
   }
   return device;
 }
@@ -191,7 +200,7 @@ const std::byte* Workspace::Borrow(std::span<const std::byte> bytes) {
 }
 
 Workspace::Mirror Workspace::Stage(size_t bytes) {
-  if (!state_->shares_host_memory) return state_->uploads.Add(bytes);
+  if (!state_->mapped) return state_->uploads.Add(bytes);
   std::byte* both = state_->host.Take(bytes);
   return {both, both};
 }
@@ -210,6 +219,14 @@ const std::byte* Workspace::ReadBytes(const void* device, size_t bytes) {
   state_->uploads.Send(state_->Busy());
   CopyInSlices(*state_->stream, host, device, bytes);
   return host;
+}
+
+void Workspace::WillRead(int64_t bytes) {
+  const double rate = state_->device.driver().properties().peak_bytes_per_second;
+  if (rate == 0) return;
+  const std::chrono::duration<double> time(static_cast<double>(bytes) / rate);
+  state_->busy_until =
+      std::max(state_->busy_until, Clock::now()) + std::chrono::duration_cast<nanoseconds>(time);
 }
 
 void Workspace::Wait() {
@@ -255,6 +272,7 @@ void Workspace::Reset() {
   state.downloads.Clear();
   state.slices = {};
   state.staged_upload_bytes = 0;
+  state.busy_until = {};
   state.launches = 0;
   state.finished = false;
 }

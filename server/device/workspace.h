@@ -7,6 +7,7 @@
 #include <span>
 
 #include "kernels/context.h"
+#include "server/fragments.h"
 
 namespace vecreduce::device {
 
@@ -17,6 +18,14 @@ template <typename Args, typename Context>
 void LaunchFamily(const Args& args, Context& context) {
   Launch(args, context);
 }
+
+struct WorkspaceOptions {
+  // Its kernels get ahead of those that other workspaces have waiting.
+  bool urgent = false;
+  // Kernels read uploads and write results in pinned host memory, across the bus. For a few
+  // kilobytes, that is faster than the two copies.
+  bool mapped = false;
+};
 
 // One stream with the pooled memory of the batch that is running on it. Operations take effect
 // in the order they are called. One thread uses it at a time. Any method may throw Error.
@@ -57,8 +66,7 @@ class Workspace final : public kernels::Runner {
     std::chrono::nanoseconds download;
   };
 
-  // An urgent workspace's kernels get ahead of those that others have waiting.
-  explicit Workspace(Device& device, bool urgent = false);
+  explicit Workspace(Device& device, WorkspaceOptions options = {});
   ~Workspace();
 
   bool on_gpu() const;
@@ -67,6 +75,9 @@ class Workspace final : public kernels::Runner {
   const std::byte* UploadBytes(std::span<const std::byte> bytes) override;
   void Fill(void* device, uint8_t value, size_t bytes) override;
   void BeginLaunch() override;
+
+  // Like UploadBytes, and joins them.
+  const std::byte* Gather(Fragments fragments);
 
   // Like UploadBytes, for bytes that outlive the batch. The CPU backend reads them in place.
   const std::byte* Borrow(std::span<const std::byte> bytes);
@@ -101,6 +112,10 @@ class Workspace final : public kernels::Runner {
     LaunchFamily(args, cpu_context());
     CheckLaunch();
   }
+
+  // Says that the next launch reads at least this much device memory. Waits then sleep for as long
+  // as that must take, where they would otherwise keep a core busy.
+  void WillRead(int64_t bytes);
 
   // Returns when everything so far has happened.
   void Wait();

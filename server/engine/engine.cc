@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/search_filter.h"
 #include "server/batch/queues.h"
 #include "server/device/arena.h"
 #include "server/engine/call.h"
@@ -34,8 +35,10 @@ batch::Policy PolicyFor(const device::Device& device, const EngineOptions& optio
   batch::Policy policy{.max_requests = options.max_batch_requests,
                        .max_delay = options.max_batch_delay,
                        .slots = options.slots};
-  if (device.on_gpu()) policy.min_overlapped_requests = 16;
-  if (!device.on_gpu()) {  // which takes much longer over the same work
+  if (device.on_gpu()) {
+    policy.max_scan_queries = kernels::kFilterMaxColumns;
+    policy.min_overlapped_requests = 16;
+  } else {  // which takes much longer over the same work
     policy.max_work_bytes /= 8;
     policy.heavy_work_bytes /= 8;
   }
@@ -115,7 +118,8 @@ Engine::State::State(device::Device& device, store::Store& store, metrics::Metri
       watchdog_(device),
       queues_(PolicyFor(device, options_)) {
   for (int i = 0; i <= options_.slots; ++i) {
-    watchdog_.Watch(slots_.emplace_back(device, store, metrics));
+    watchdog_.Watch(slots_.emplace_back(device, store, metrics,
+                                        /*tiny=*/i == options_.slots));
   }
   Stock(device.device_pool(), options_.slots + 1);
   Stock(device.pinned_pool(), options_.slots + 1);

@@ -27,11 +27,11 @@ absl::Status Unexpected(const std::exception& error) {
 
 }  // namespace
 
-Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics)
+Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics, bool tiny)
     : device_(device),
       store_(store),
       metrics_(metrics),
-      urgent_(device, /*urgent=*/true),
+      urgent_(device, {.urgent = true, .mapped = tiny}),
       background_(device) {}
 
 void Slot::Run(std::span<batch::Entry* const> calls, bool heavy) {

@@ -16,7 +16,8 @@ namespace vecreduce::engine {
 // Room for one batch in flight. One thread runs it at a time.
 class Slot {
  public:
-  Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics);
+  // A `tiny` slot is for batches so small that a copy would take longer than they do.
+  Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics, bool tiny);
 
   // Gives each job its results or the reason why it has none. It does not throw. If the batch
   // fails and the device is still good, each job gets another try on its own.

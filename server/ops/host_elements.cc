@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <type_traits>
 
@@ -14,8 +15,21 @@
 namespace vecreduce::ops {
 
 absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out) {
+  const std::byte* from = operand.sent.data();
+  std::unique_ptr<std::byte[]> joined;
+  if (!operand.fragments.empty()) {
+    FragmentReader reader(operand.fragments);
+    if (dtype == operand.dtype && !operand.column_major) {
+      reader.Read(out, operand.bytes());
+      return absl::OkStatus();
+    }
+    joined = std::make_unique_for_overwrite<std::byte[]>(operand.bytes());
+    reader.Read(joined.get(), operand.bytes());
+    from = joined.get();
+  }
+
   uint64_t fault = kernels::kNoFault;
-  kernels::MaterializeTask task = {.from = operand.sent.data(),
+  kernels::MaterializeTask task = {.from = from,
                                    .from_dtype = operand.dtype,
                                    .to = out,
                                    .to_dtype = dtype,
@@ -28,7 +42,7 @@ absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out) {
   kernels::MaterializeOnHost(task);
   if (fault == kernels::kNoFault) return absl::OkStatus();
   return ConversionError(operand.field, static_cast<int64_t>(fault),
-                         &operand.sent[fault * SizeOf(operand.dtype)], operand.dtype, dtype);
+                         from + fault * SizeOf(operand.dtype), operand.dtype, dtype);
 }
 
 absl::StatusOr<std::vector<int64_t>> ReadIndices(const Operand& operand, IndexRule rule) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "kernels/dtype.h"
+#include "server/fragments.h"
 #include "server/shape.h"
 #include "server/store/pin.h"
 
@@ -29,6 +30,8 @@ struct Operand {
   // Sent elements, in `dtype`. They lie in the request, which outlives the job, or in `converted`.
   std::span<const std::byte> sent;
   std::shared_ptr<const std::byte[]> converted;
+  // In place of `sent`, if they are still as they arrived.
+  Fragments fragments;
 
   // Or a resident tensor, and which of its rows.
   store::Pin resident;

@@ -134,8 +134,8 @@ class FilterRunner {
     filter.state = workspace_.ScratchBytes(kernels::FilterStateBytes(filter));
 
     const int64_t rows = group.corpus.count;
-    const auto bytes = static_cast<double>(
-        rows * kernels::RoundUp(group.corpus.width * SizeOf(group.corpus.dtype), 128));
+    const int64_t row_bytes = group.corpus.width * SizeOf(group.corpus.dtype);
+    const auto bytes = static_cast<double>(rows * kernels::RoundUp(row_bytes, 128));
     const auto columns = static_cast<double>(queries.size() * (split ? 2 : 1));
     const double slices = std::max(bytes / kSliceBytes, bytes / 2 * columns / kSliceProducts);
     const int64_t windows = static_cast<int64_t>(slices) + 1;
@@ -146,6 +146,7 @@ class FilterRunner {
         return false;
       }
       filter.window = {begin, std::min(begin + step, rows)};
+      workspace_.WillRead(filter.window.size() * row_bytes);
       workspace_.Launch(filter);
     }
     return true;

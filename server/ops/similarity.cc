@@ -161,6 +161,7 @@ batch::Demand SimilarityJob::Describe() const {
   demand.scratch_bytes =
       InputScratchBytes(*this) + (searches() ? SearchScratchBytes(*this, shares_scan) : 0);
   demand.work_bytes = static_cast<int64_t>(std::min<double>(slices * kSliceBytes, kMaxElements));
+  demand.scan_queries = shares_scan ? query_count() : 0;
   return demand;
 }
 

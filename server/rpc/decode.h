@@ -3,8 +3,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "server/fragments.h"
 #include "server/limits.h"
 #include "server/ops/job.h"
 #include "vecreduce/v1/reduction.pb.h"
@@ -15,18 +18,22 @@ class Store;
 
 namespace vecreduce::rpc {
 
+// The `data` of those tensors of a request that do not hold their own.
+using DataInPlace = absl::flat_hash_map<const v1::Tensor*, std::vector<Fragment>>;
+
 struct DecodeContext {
   store::Store& store;
   const Limits& limits;
   int64_t max_reply_bytes;  // --max_message_bytes, or a stream's own limit
   bool may_write = true;    // whether the caller may use Output.store
+  const DataInPlace* data = nullptr;
 };
 
 using Decoded = absl::StatusOr<std::unique_ptr<ops::Job>>;
 
 // Checks all that can be checked without the device, and takes no memory in proportion to anything
 // but the request itself. The job's demand, bytes, output and pins are set. It points into
-// `request`, which must outlive it.
+// `request` and `context.data`, which must outlive it.
 Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ReduceByKeyRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context);

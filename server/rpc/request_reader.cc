@@ -14,6 +14,12 @@
 namespace vecreduce::rpc {
 namespace {
 
+Fragments DataOf(const v1::Tensor& tensor, const DecodeContext& context) {
+  if (context.data == nullptr) return {};
+  const auto found = context.data->find(&tensor);
+  return found == context.data->end() ? Fragments() : found->second;
+}
+
 absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
   const int rank = vectors.input.rank();
   if (axis < -rank || axis >= rank) {
@@ -193,7 +199,8 @@ absl::StatusOr<ops::Operand> RequestReader::Read(const v1::Tensor& tensor, absl:
         absl::StrCat(field, " is missing; give it elements, or the name of a resident tensor"));
   }
   if (tensor.name().empty()) {
-    absl::StatusOr<ops::Operand> sent = DecodeSent(tensor, field, if_empty);
+    absl::StatusOr<ops::Operand> sent =
+        DecodeSent(tensor, field, if_empty, DataOf(tensor, context_));
     if (sent.ok()) sent_bytes_ += sent->bytes();
     return sent;
   }

@@ -21,9 +21,10 @@ namespace vecreduce::rpc {
 absl::Status CheckKnown(const google::protobuf::Message& message);
 
 // A tensor that carries its elements; one with a `name` is refused. The operand points into
-// `tensor` unless a list had to be converted. `if_empty` is its dtype when nothing tells.
+// `tensor` unless a list had to be converted. `if_empty` is its dtype when nothing tells. `data`,
+// if given, is read in place of the tensor's own.
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,
-                                        DType if_empty = DType::kFloat32);
+                                        DType if_empty = DType::kFloat32, Fragments data = {});
 
 // What `tensor`'s shape, dtype and order make of `stored`, or of the rows `take` if that is set.
 absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_view field,

@@ -139,6 +139,24 @@ TEST(TensorFormTest, RefusesMalformedTensors) {
   EXPECT_TRUE(Refused(ReduceOf(Floats({}, {0, kHuge, kHuge})), {"input", "multiply"}));
 }
 
+// The server leaves so much `data` in the pieces that it arrived in. A list is always parsed.
+TEST(TensorFormTest, LongDataReadsLikeAList) {
+  for (const DType dtype : {DType::kFloat32, DType::kInt32}) {
+    const v1::Tensor raw = Random(dtype, {301, 333}, 1);
+    EXPECT_TRUE(ReadAlike(raw, AsList(raw)));
+    EXPECT_TRUE(ReadAlike(AsColumnMajor(raw), AsList(raw)));
+  }
+  const v1::Tensor stored = Resident(Random(DType::kFloat32, {10, 2}, 2));
+  const std::vector<int64_t> rows = RandomInts(70'000, 0, 10, 3);
+  for (const DType dtype : {DType::kInt32, DType::kInt64}) {
+    EXPECT_TRUE(ReadAlike(Taking(stored, RawInts(dtype, {70'000}, rows)),
+                          Taking(Viewed(stored, {70'000, 2}), Ints(rows))));
+  }
+  v1::Tensor ragged = Random(DType::kFloat32, {70'000}, 4);
+  ragged.mutable_data()->push_back(0);
+  EXPECT_TRUE(Refused(NormalizeOf(ragged), {"input.data", "280001"}));
+}
+
 TEST(TensorFormTest, HugeEmptyShapesCostNothing) {
   const v1::Tensor empty = Floats({}, {kHuge, 0});
   EXPECT_TRUE(Refused(ReduceOf(empty), {"--max_message_bytes"}, StatusCode::kResourceExhausted));

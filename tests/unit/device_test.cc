@@ -149,6 +149,32 @@ TEST_P(WorkspaceTest, ManySmallPiecesTakeOneCopyEachWay) {
   }
 }
 
+TEST_P(WorkspaceTest, FragmentsAreJoined) {
+  const std::vector<std::byte> bytes = RandomBytes((3 << 20) + 5, 0);
+  std::vector<Fragment> fragments;
+  Fragment rest = bytes;
+  for (const size_t size : {0, 1, 16'383, 0, 1'032'192, 1 << 20, 7}) {
+    fragments.push_back(rest.first(size));
+    rest = rest.subspan(size);
+  }
+  fragments.push_back(rest);
+  const auto result = Download(workspace_->Gather(fragments), bytes.size());
+  workspace_->Finish();
+  EXPECT_TRUE(Holds(result.get(), bytes));
+}
+
+TEST_P(WorkspaceTest, AMappedWorkspaceCopiesNothing) {
+  workspace_.emplace(*device_, WorkspaceOptions{.mapped = true});
+  const std::vector<std::byte> bytes = RandomBytes(3001, 0);
+  const Workspace::ResultMemory result = workspace_->Result(bytes.size());
+  const std::byte* uploaded = workspace_->Borrow(bytes);
+  workspace_->Launch(test::EmptyKernel{});
+  workspace_->Copy(result.device, uploaded, bytes.size());
+  workspace_->Finish();
+  EXPECT_TRUE(Holds(result.host.get(), bytes));
+  EXPECT_EQ(faults_->copies, 1);  // the one above, which stands for a kernel
+}
+
 TEST_P(WorkspaceTest, ResultsSeenEarlyAreDownloadedAgainOnlyIfMoreHappens) {
   for (const bool more : {false, true}) {
     const Workspace::ResultMemory result = workspace_->Result(8);

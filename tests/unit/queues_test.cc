@@ -22,6 +22,7 @@ struct Spec {
   const void* scanned = nullptr;
   int64_t bytes = 1;
   int64_t work_bytes = 1;
+  int64_t scan_queries = 0;
   bool alone = false;
   Clock::time_point arrival = kStart;
 };
@@ -40,6 +41,7 @@ class Line {
     entry.task->bytes = spec.bytes;
     entry.task->demand = {.key = {Operation::kSimilarity, spec.variant, spec.scanned},
                           .work_bytes = spec.work_bytes,
+                          .scan_queries = spec.scan_queries,
                           .alone = spec.alone};
     queues.Push(entry);
     return entry.own_task;
@@ -114,6 +116,17 @@ TEST(QueuesTest, BytesAndWorkBoundABatchButNotItsFirstTask) {
   EXPECT_THAT(line.Run(), ElementsAre(0, 1));
   EXPECT_THAT(line.Run(), ElementsAre(2));
   EXPECT_THAT(line.Run(), ElementsAre(3));
+  EXPECT_THAT(line.Run(), ElementsAre(4));
+}
+
+TEST(QueuesTest, ABatchHasNoMoreQueriesThanOneReadingServes) {
+  const int corpus = 0;
+  Line line({.max_scan_queries = 256});
+  for (const int64_t queries : {200, 56, 1, 255, 1}) {
+    line.Push({.scanned = &corpus, .scan_queries = queries});
+  }
+  EXPECT_THAT(line.Run(), ElementsAre(0, 1));
+  EXPECT_THAT(line.Run(), ElementsAre(2, 3));
   EXPECT_THAT(line.Run(), ElementsAre(4));
 }
 

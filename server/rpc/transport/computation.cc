@@ -118,7 +118,9 @@ absl::Status Computation::ParseStep() {
   request_bytes_ = ParsedBytesBound(bytes_, *request_->GetDescriptor());
   const auto wire_bytes = static_cast<int64_t>(bytes_.Length());
   VR_RETURN_IF_ERROR(call_.Counted(Resize(ticket_, kCallBytes + wire_bytes + request_bytes_)));
-  VR_RETURN_IF_ERROR(rpc::Parse(bytes_, *request_));
+  if (large_request_) unparsed_ = std::make_unique<Unparsed>();
+  VR_RETURN_IF_ERROR(unparsed_ ? ParseInPlace(bytes_, *request_, *unparsed_)
+                               : rpc::Parse(bytes_, *request_));
   bytes_.Clear();
   decode_time_ = Clock::now() - start;
   return absl::OkStatus();
@@ -134,7 +136,8 @@ absl::Status Computation::DecodeStep() {
   const Services& services = call_.services();
   const auto start = Clock::now();
   Decoded decoded = plan_.operation->decode(
-      *plan_.request, {services.store, services.limits, plan_.max_reply_bytes, call_.may_write()});
+      *plan_.request, {services.store, services.limits, plan_.max_reply_bytes, call_.may_write(),
+                       unparsed_ ? &unparsed_->data : nullptr});
   services.metrics.Observe(plan_.operation->id, metrics::Stage::kDecode,
                            decode_time_ + (Clock::now() - start));
   if (!decoded.ok()) return call_.Counted(decoded.status());
@@ -164,6 +167,7 @@ void Computation::Cancel() {
 
 void Computation::Forget() {
   request_.reset();
+  unparsed_.reset();
   ticket_.ShrinkTo(kCallBytes);
 }
 
@@ -178,6 +182,7 @@ void Computation::Returned() {
 // The job goes as soon as it can: its pins hold up writers, and its results a whole batch's buffer.
 absl::Status Computation::EncodeStep() {
   request_.reset();
+  unparsed_.reset();
   std::unique_ptr<ops::Job> job = std::move(job_);
   VR_RETURN_IF_ERROR(job->status);
   VR_RETURN_IF_ERROR(call_.Wanted());

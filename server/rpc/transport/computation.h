@@ -11,6 +11,7 @@
 #include "server/batch/admission.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/transport/call.h"
+#include "server/rpc/transport/parse_in_place.h"
 
 namespace vecreduce::rpc {
 
@@ -86,7 +87,8 @@ class Computation {
   batch::Ticket& ticket_;
   grpc::ByteBuffer bytes_;
   std::unique_ptr<google::protobuf::Message> request_;
-  int64_t request_bytes_ = 0;  // as parsed
+  std::unique_ptr<Unparsed> unparsed_;  // of a large request
+  int64_t request_bytes_ = 0;           // as parsed
   bool large_request_ = false;
   Plan plan_{};
   std::unique_ptr<ops::Job> job_;
