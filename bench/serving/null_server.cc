@@ -2,17 +2,26 @@
 //
 // It has the same settings and threads, and answers every call of ReductionService with bytes made
 // in advance. It parses no request, watches for no cancellation and counts nothing.
+//
+// With --scan_time it is the ceiling for searches: a server whose only cost is the card's time.
+#include <sys/prctl.h>
+
+#include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <iostream>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/time/time.h"
 #include "google/protobuf/io/coded_stream.h"
+#include "grpcpp/alarm.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "server/device/device.h"
@@ -24,6 +33,9 @@
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "HOST:PORT. Port 0 picks a free one.");
 ABSL_FLAG(int64_t, reply_bytes, 3096, "The size of every reply, to within a few bytes.");
+ABSL_FLAG(
+    absl::Duration, scan_time, absl::ZeroDuration(),
+    "Pretend to scan back to back. A call waits for the next scan, and is answered as that ends.");
 ABSL_FLAG(int, rpc_threads, 0, "0: as many as vecreduce-server has.");
 
 namespace vecreduce {
@@ -43,6 +55,7 @@ class NullService final : public v1::ReductionService::Service {
 struct NullServer {
   NullService service;
   std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues;
+  std::chrono::nanoseconds scan_time = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_scan_time));
   grpc::Slice unary_reply;   // every response has a tensor as its first field
   grpc::Slice stream_reply;  // all but the id
 };
@@ -51,6 +64,45 @@ struct Handler {
   virtual ~Handler() = default;
   virtual void Handle(bool ok) = 0;
 };
+
+// The answers that this thread holds back, with --scan_time.
+thread_local std::vector<std::function<void()>> waiting;
+thread_local std::vector<std::function<void()>> scanning;
+
+template <typename Answer>
+void AfterScan(const NullServer& server, Answer answer) {
+  if (server.scan_time.count() == 0) return answer();
+  waiting.emplace_back(answer);
+}
+
+class EndOfScan final : public Handler {
+ public:
+  explicit EndOfScan(grpc::ServerCompletionQueue* queue) {
+    const std::lock_guard lock(mutex_);
+    alarm_.Set(queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), this);
+    alarm_.Cancel();  // which queues the event at once
+  }
+
+  void Handle(bool /*ok*/) override {
+    for (const auto& answer : std::exchange(scanning, std::exchange(waiting, {}))) answer();
+    {
+      const std::lock_guard constructed(mutex_);
+    }
+    delete this;
+  }
+
+ private:
+  std::mutex mutex_;
+  grpc::Alarm alarm_;
+};
+
+[[noreturn]] void ScanForever(NullServer& server) {
+  prctl(PR_SET_TIMERSLACK, 1);
+  for (auto end = std::chrono::steady_clock::now();;) {
+    std::this_thread::sleep_until(end += server.scan_time);
+    for (const auto& queue : server.queues) new EndOfScan(queue.get());
+  }
+}
 
 class Unary final : public Handler {
  public:
@@ -65,7 +117,9 @@ class Unary final : public Handler {
       return;
     }
     new Unary(server_, method_, queue_);
-    writer_.Finish(grpc::ByteBuffer(&server_.unary_reply, 1), grpc::Status::OK, this);
+    AfterScan(server_, [this] {
+      writer_.Finish(grpc::ByteBuffer(&server_.unary_reply, 1), grpc::Status::OK, this);
+    });
   }
 
  private:
@@ -104,17 +158,24 @@ class Stream final {
 
   void Read(bool ok) {
     reading_ = ok;
-    if (ok) {
-      ids_.push_back(rpc::PeekVarint(request_, v1::StreamRequest::kIdFieldNumber));
-      stream_.Read(&request_, &read_);
+    if (!ok) {
+      if (!writing_) Written(true);
+      return;
     }
-    if (!writing_) Written(true);
+    const uint64_t id = rpc::PeekVarint(request_, v1::StreamRequest::kIdFieldNumber);
+    stream_.Read(&request_, &read_);
+    ++held_back_;
+    AfterScan(server_, [this, id] {
+      --held_back_;
+      ids_.push_back(id);
+      if (!writing_) Written(true);
+    });
   }
 
   void Written(bool /*ok*/) {
     writing_ = !ids_.empty();
     if (!writing_) {
-      if (!reading_) stream_.Finish(grpc::Status::OK, &finished_);
+      if (!reading_ && held_back_ == 0) stream_.Finish(grpc::Status::OK, &finished_);
       return;
     }
     using google::protobuf::io::CodedOutputStream;
@@ -135,6 +196,7 @@ class Stream final {
   rpc::RawStream stream_{&context_};
   grpc::ByteBuffer request_;
   std::deque<uint64_t> ids_;
+  int held_back_ = 0;
   bool reading_ = true;
   bool writing_ = true;  // the headers, at first
   On<&Stream::Arrived> arrived_{this};
@@ -180,6 +242,7 @@ int Serve() {
   std::vector<std::jthread> pollers;  // they run until a signal ends the process
   for (const auto& queue : server.queues) pollers.emplace_back(Poll, std::ref(server), queue.get());
   std::cerr << "ready: listen=" + WithPort(address, port) + "\n";
+  if (server.scan_time.count() > 0) ScanForever(server);
   return 0;
 }
 

@@ -11,7 +11,8 @@ rows:
   curve    search latency against load, with batching on and off
 
 peers:
-  null     a gRPC server that does nothing, with payloads of the same sizes
+  null     a gRPC server that does nothing, with payloads of the same sizes; for searches
+           also as "ideal", which holds each answer back as scans at copy bandwidth would
   torch    PyTorch behind grpc.aio, batching
   numpy    a local call
 
@@ -38,6 +39,8 @@ from programs import BenchmarkError, Json, Load, Server, device_bytes, flags, se
 HERE = Path(__file__).resolve().parent
 ROWS = ["search", "stream", "crowd", "lone", "large", "mixed", "curve"]
 PEERS = ["null", "numpy", "torch"]
+
+H100_COPY_BYTES_PER_SECOND = 3e12
 
 # Points of the curve, as shares of the server's own peak.
 BATCHED_LOADS = [0.02, 0.2, 0.45, 0.7, 0.9]
@@ -157,8 +160,14 @@ class Benchmark:
             ours = self.rows[row]["vecreduce"]
             reply_bytes = round(ours["bytes_received_per_second"] / ours["calls_per_second"])
             null = {"listen": "127.0.0.1:0", "reply_bytes": reply_bytes}
-            with serving([self.arguments.build / "bin/null_server", *flags(null)]) as server:
-                self.record(row, "null", self.load.run(server, options))
+            variants = {"null": null}
+            if options["op"] == "similarity" and self.arguments.backend == "cuda":
+                seconds = self.corpus.path.stat().st_size / H100_COPY_BYTES_PER_SECOND
+                variants["ideal"] = {**null, "scan_time": f"{seconds:.6f}s"}
+            for name, variant in variants.items():
+                command = [self.arguments.build / "bin/null_server", *flags(variant)]
+                with serving(command) as server:
+                    self.record(row, name, self.load.run(server, options))
 
     def run_torch(self) -> None:
         options = {
@@ -215,6 +224,9 @@ def summarize(rows: Mapping[str, Json]) -> dict[str, float]:
         elif "null" in reports:
             ours, null = (reports[name]["calls_per_second"] for name in ("vecreduce", "null"))
             summary[f"{row} throughput, share of null"] = ours / null
+        if "ideal" in reports:
+            ours, ideal = (reports[name]["calls_per_second"] for name in ("vecreduce", "ideal"))
+            summary[f"{row} throughput, share of ideal"] = ours / ideal
         if row in ("search", "stream"):
             summary[f"{row} p99, ms"] = reports["vecreduce"]["latency_ms"]["p99"]
         if row == "mixed":
