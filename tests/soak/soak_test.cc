@@ -2,6 +2,7 @@
 //
 //   VECREDUCE_TEST_BACKEND=cuda build/bin/soak_test --duration=2m
 #include <gtest/gtest.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -161,6 +162,8 @@ class OwnTensor {
 
 struct Memory {
   double host_mib;    // of this process, callers included
+  double heap_mib;    // the part that is allocated, which tells a leak from fragmentation
+  double pinned_mib;  // the part in the pinned pool
   double device_mib;  // the device pool and the resident tensors
 };
 
@@ -171,7 +174,10 @@ Memory MemoryNow() {
   TestServer& server = TestServer::Shared();
   const double device_bytes = server.Metric("vecreduce_pool_bytes", "pool=\"device\"") +
                               server.Metric("vecreduce_resident_bytes");
+  const struct mallinfo2 heap = mallinfo2();
   return {.host_mib = resident_pages * static_cast<double>(sysconf(_SC_PAGE_SIZE)) / (1 << 20),
+          .heap_mib = static_cast<double>(heap.uordblks + heap.hblkhd) / (1 << 20),
+          .pinned_mib = server.Metric("vecreduce_pool_bytes", "pool=\"pinned\"") / (1 << 20),
           .device_mib = device_bytes / (1 << 20)};
 }
 
@@ -194,9 +200,11 @@ TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
   for (int i = 1; i <= kSamples && !HasFailure(); ++i) {
     absl::SleepFor(absl::GetFlag(FLAGS_duration) / kSamples);
     const Memory memory = samples.emplace_back(MemoryNow());
-    std::cout << absl::StrFormat("%3d%%: %d replies checked, host %.1f MiB, device %.1f MiB\n",
-                                 100 * i / kSamples, replies_checked.load(), memory.host_mib,
-                                 memory.device_mib)
+    std::cout << absl::StrFormat(
+                     "%3d%%: %d replies checked, host %.1f MiB (heap %.1f, pinned %.1f), device "
+                     "%.1f MiB\n",
+                     100 * i / kSamples, replies_checked.load(), memory.host_mib, memory.heap_mib,
+                     memory.pinned_mib, memory.device_mib)
               << std::flush;
   }
   callers.clear();
