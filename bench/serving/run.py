@@ -24,6 +24,7 @@ import json
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -66,7 +67,7 @@ SIZES = {
 
 
 class Benchmark:
-    """Runs one server at a time, so that each has the machine and its memory can be told apart."""
+    """Loads one server at a time, so that each has the machine and its memory can be told apart."""
 
     def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
         self.arguments = arguments
@@ -128,7 +129,7 @@ class Benchmark:
                 info = self.api.method(channel, "GetInfo")(self.api.message("GetInfoRequest")())
             self.machine |= {"device": info.device, "vecreduce": info.version}
             for row, options in self.loops.items():
-                self.record(row, "vecreduce", self.load.run(server, options))
+                self.run_rounds(server, row, options)
             if "mixed" in self.arguments.rows:
                 self.run_mixed(server)
             if "curve" in self.arguments.rows:
@@ -137,6 +138,31 @@ class Benchmark:
             with self.checked("unbatched", self.our_command(max_batch_requests=1)) as server:
                 self.record("search", "unbatched", self.load.run(server, self.loops["search"]))
                 self.run_curve(server, "unbatched", UNBATCHED_LOADS)
+
+    def run_rounds(self, server: Server, row: str, options: Json) -> None:
+        """Takes turns with the null server, since a host's speed drifts. The median counts."""
+        rounds: dict[str, list[Json]] = defaultdict(list)
+        for _ in range(self.arguments.rounds):
+            ours = self.load.run(server, options)
+            rounds["vecreduce"].append(ours)
+            for name, variant in self.null_servers(options, ours).items():
+                with serving([self.arguments.build / "bin/null_server", *flags(variant)]) as null:
+                    rounds[name].append(self.load.run(null, options))
+        for name, reports in rounds.items():
+            ranked = sorted(reports, key=lambda report: report["calls_per_second"])
+            rates = [report["calls_per_second"] for report in reports]
+            self.record(row, name, {**ranked[len(ranked) // 2], "rounds_calls_per_second": rates})
+
+    def null_servers(self, options: Json, ours: Json) -> dict[str, Json]:
+        """The flags of each."""
+        if "null" not in self.arguments.peers:
+            return {}
+        reply_bytes = round(ours["bytes_received_per_second"] / ours["calls_per_second"])
+        null = {"listen": "127.0.0.1:0", "reply_bytes": reply_bytes}
+        if options["op"] != "similarity" or self.arguments.backend != "cuda":
+            return {"null": null}
+        seconds = self.corpus.path.stat().st_size / H100_COPY_BYTES_PER_SECOND
+        return {"null": null, "ideal": {**null, "scan_time": f"{seconds:.6f}s"}}
 
     def run_mixed(self, server: Server) -> None:
         paced = {"rate": self.sizes.small_calls_per_second, "connections": 1}
@@ -154,20 +180,6 @@ class Benchmark:
                 self.load.run(server, {**self.search, "rate": max(round(share * peak), 5)})
             )
             show("curve", name, points[-1])
-
-    def run_null(self) -> None:
-        for row, options in self.loops.items():
-            ours = self.rows[row]["vecreduce"]
-            reply_bytes = round(ours["bytes_received_per_second"] / ours["calls_per_second"])
-            null = {"listen": "127.0.0.1:0", "reply_bytes": reply_bytes}
-            variants = {"null": null}
-            if options["op"] == "similarity" and self.arguments.backend == "cuda":
-                seconds = self.corpus.path.stat().st_size / H100_COPY_BYTES_PER_SECOND
-                variants["ideal"] = {**null, "scan_time": f"{seconds:.6f}s"}
-            for name, variant in variants.items():
-                command = [self.arguments.build / "bin/null_server", *flags(variant)]
-                with serving(command) as server:
-                    self.record(row, name, self.load.run(server, options))
 
     def run_torch(self) -> None:
         options = {
@@ -194,10 +206,10 @@ class Benchmark:
 
     def run(self) -> None:
         self.run_ours()
-        peers = {"null": self.run_null, "torch": self.run_torch, "numpy": self.run_numpy}
-        for peer in self.arguments.peers:
-            self.save()  # so that a peer that fails loses only its own figures
-            peers[peer]()
+        for peer, run_peer in (("numpy", self.run_numpy), ("torch", self.run_torch)):
+            if peer in self.arguments.peers:
+                self.save()  # so that a peer that fails loses only its own figures
+                run_peer()
         self.save()
 
     def save(self) -> None:
@@ -254,10 +266,14 @@ def parse_arguments() -> argparse.Namespace:
     add("--rows", nargs="+", choices=ROWS, default=ROWS, metavar="ROW", help="default: all")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, metavar="PEER", help="default: all")
     add("--seconds", type=float, default=1.0, help="measured for each point (default: 1)")
+    add("--rounds", type=int, default=5, help="turns with the null server (default: 5)")
     add("--build", type=Path, default=HERE.parents[1] / "build", help="the build folder")
     add("--scratch", type=Path, help="where to write the corpus (default: the temporary folder)")
     add("--output", type=Path, default=Path("serving.json"), help="default: serving.json")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    return arguments
 
 
 def main() -> None:
