@@ -1,8 +1,10 @@
-// Whatever the bytes, ParseInPlace must agree with protobuf's own parser.
+// Whatever the bytes, DataLeftInPlace must agree with protobuf's own parser.
 #include "server/rpc/transport/parse_in_place.h"
 
 #include <gtest/gtest.h>
 
+#include <atomic>
+#include <deque>
 #include <random>
 #include <string>
 #include <vector>
@@ -30,19 +32,20 @@ int ExpectAgreement(const std::string& wire, size_t longest_slice, std::mt19937&
   v1::StreamRequest expected;
   const bool valid = expected.ParseFromString(wire);
   v1::StreamRequest parsed;
-  Unparsed unparsed;
+  std::atomic<int64_t> total = 0;
+  DataLeftInPlace in_place(total, INT64_MAX);
   {
     grpc::ByteBuffer bytes = Sliced(wire, longest_slice, random);
-    EXPECT_EQ(ParseInPlace(bytes, parsed, unparsed).ok(), valid);
+    EXPECT_EQ(in_place.Parse(bytes, parsed).ok(), valid);
   }
   if (!valid) return -1;
-  for (const auto& [tensor, fragments] : unparsed.data) {
+  for (const auto& [tensor, fragments] : in_place.data()) {
     std::string& data = *const_cast<v1::Tensor*>(tensor)->mutable_data();
     data.resize(TotalSize(fragments));
     FragmentReader(fragments).Read(reinterpret_cast<std::byte*>(data.data()), data.size());
   }
   EXPECT_TRUE(parsed.SerializeAsString() == expected.SerializeAsString());
-  return static_cast<int>(unparsed.data.size());
+  return static_cast<int>(in_place.data().size());
 }
 
 v1::StreamRequest Search(size_t query_bytes, size_t corpus_bytes, std::mt19937& random) {
@@ -69,6 +72,38 @@ TEST(ParseInPlaceTest, LongDataStaysWhereItIs) {
 TEST(ParseInPlaceTest, TinySlicesAreNotKept) {
   std::mt19937 random(2);
   EXPECT_EQ(ExpectAgreement(Search(300'000, 0, random).SerializeAsString(), 200, random), 0);
+}
+
+TEST(ParseInPlaceTest, RequestsPastTheLimitAreCopied) {
+  std::mt19937 random(5);
+  const std::string wire = Search(300'000, 0, random).SerializeAsString();
+  std::atomic<int64_t> total = 0;
+  std::deque<DataLeftInPlace> held;
+  const auto data_bytes_after_parsing = [&] {
+    grpc::ByteBuffer bytes = Sliced(wire, 30'000, random);
+    v1::StreamRequest parsed;
+    EXPECT_TRUE(held.emplace_back(total, 700'000).Parse(bytes, parsed).ok());
+    return parsed.similarity().queries().data().size();
+  };
+  EXPECT_EQ(data_bytes_after_parsing(), 1U);
+  EXPECT_EQ(data_bytes_after_parsing(), 1U);
+  EXPECT_EQ(data_bytes_after_parsing(), 300'000U);
+  held.pop_front();
+  EXPECT_EQ(data_bytes_after_parsing(), 1U);
+  held.clear();
+  EXPECT_EQ(total, 0);
+}
+
+TEST(ParseInPlaceTest, APaddedTagIsJudgedByProtobuf) {
+  std::mt19937 random(6);
+  v1::StreamRequest request = Search(300'000, 0, random);
+  request.clear_id();
+  const std::string wire = request.SerializeAsString();
+  const auto padded = [&](int zeros) {
+    return static_cast<char>(wire[0] | 0x80) + std::string(zeros, '\x80') + '\0' + wire.substr(1);
+  };
+  EXPECT_EQ(ExpectAgreement(padded(0), 30'000, random), 0);
+  EXPECT_EQ(ExpectAgreement(padded(6), 30'000, random), -1);
 }
 
 // Joined messages merge, and a later field or member of a oneof replaces an earlier one.

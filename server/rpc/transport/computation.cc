@@ -14,6 +14,8 @@ using batch::Clock;
 
 // Copying this much takes about as long as a round trip to a worker.
 constexpr int64_t kLargeBytes = 256 << 10;
+// At worst, slices keep so many times their size alive.
+constexpr int64_t kQueueBytesPerByteInPlace = 16;
 
 // The memory that a result takes while it is being encoded: itself, and the message with its bytes.
 int64_t EncodingBytes(DType dtype, int64_t elements, bool raw) {
@@ -118,8 +120,12 @@ absl::Status Computation::ParseStep() {
   request_bytes_ = ParsedBytesBound(bytes_, *request_->GetDescriptor());
   const auto wire_bytes = static_cast<int64_t>(bytes_.Length());
   VR_RETURN_IF_ERROR(call_.Counted(Resize(ticket_, kCallBytes + wire_bytes + request_bytes_)));
-  if (large_request_) unparsed_ = std::make_unique<Unparsed>();
-  VR_RETURN_IF_ERROR(unparsed_ ? ParseInPlace(bytes_, *request_, *unparsed_)
+  if (large_request_) {
+    in_place_ = std::make_unique<DataLeftInPlace>(
+        call_.lane().shared().bytes_in_place,
+        call_.services().limits.max_queue_bytes / kQueueBytesPerByteInPlace);
+  }
+  VR_RETURN_IF_ERROR(in_place_ ? in_place_->Parse(bytes_, *request_)
                                : rpc::Parse(bytes_, *request_));
   bytes_.Clear();
   decode_time_ = Clock::now() - start;
@@ -137,7 +143,7 @@ absl::Status Computation::DecodeStep() {
   const auto start = Clock::now();
   Decoded decoded = plan_.operation->decode(
       *plan_.request, {services.store, services.limits, plan_.max_reply_bytes, call_.may_write(),
-                       unparsed_ ? &unparsed_->data : nullptr});
+                       in_place_ ? &in_place_->data() : nullptr});
   services.metrics.Observe(plan_.operation->id, metrics::Stage::kDecode,
                            decode_time_ + (Clock::now() - start));
   if (!decoded.ok()) return call_.Counted(decoded.status());
@@ -167,7 +173,7 @@ void Computation::Cancel() {
 
 void Computation::Forget() {
   request_.reset();
-  unparsed_.reset();
+  in_place_.reset();
   ticket_.ShrinkTo(kCallBytes);
 }
 
@@ -182,7 +188,7 @@ void Computation::Returned() {
 // The job goes as soon as it can: its pins hold up writers, and its results a whole batch's buffer.
 absl::Status Computation::EncodeStep() {
   request_.reset();
-  unparsed_.reset();
+  in_place_.reset();
   std::unique_ptr<ops::Job> job = std::move(job_);
   VR_RETURN_IF_ERROR(job->status);
   VR_RETURN_IF_ERROR(call_.Wanted());

@@ -87,8 +87,8 @@ class Computation {
   batch::Ticket& ticket_;
   grpc::ByteBuffer bytes_;
   std::unique_ptr<google::protobuf::Message> request_;
-  std::unique_ptr<Unparsed> unparsed_;  // of a large request
-  int64_t request_bytes_ = 0;           // as parsed
+  std::unique_ptr<DataLeftInPlace> in_place_;  // of a large request
+  int64_t request_bytes_ = 0;                  // as parsed
   bool large_request_ = false;
   Plan plan_{};
   std::unique_ptr<ops::Job> job_;

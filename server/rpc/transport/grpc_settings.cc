@@ -40,8 +40,9 @@ void ApplyGrpcSettings(grpc::ServerBuilder& builder, int64_t max_message_bytes,
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
 
-  // Admission sees a message only when it is whole. This bounds the ones still on their way, with
-  // room to spare: gRPC slows every connection down well before its quota is used up.
+  // Admission sees a message only when it is whole. This bounds the ones still on their way, and
+  // the few whose data is left in place, with room to spare: gRPC slows every connection down well
+  // before its quota is used up.
   grpc::ResourceQuota quota;
   quota.Resize(std::max<int64_t>(max_queue_bytes + 2 * max_message_bytes, 256 << 20));
   quota.SetMaxThreads(16);  // reflection takes a thread for each open stream

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -18,11 +19,10 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
+using google::protobuf::io::CodedOutputStream;
 using Slices = std::vector<grpc::Slice>;
 
 constexpr int kLongFieldBytes = 256 << 10;
-// Elements that need converting are gathered first, in memory that admission does not count.
-constexpr size_t kMaxRequestBytes = 32 << 20;
 // A slice keeps all of one read from the socket alive, so tiny ones are not worth holding on to.
 constexpr size_t kLeastMeanSliceBytes = 4 << 10;
 // StreamRequest, its call, `along`, a tensor and its `take`.
@@ -70,16 +70,18 @@ bool Overwrites(const FieldDescriptor* later, const FieldDescriptor* earlier) {
                               later->containing_oneof() == earlier->containing_oneof());
 }
 
-void LeaveInPlace(const Slices& data, v1::Tensor& tensor, Unparsed& unparsed) {
+}  // namespace
+
+void DataLeftInPlace::Leave(const Slices& data, v1::Tensor& tensor) {
   tensor.mutable_data()->assign(1, '\0');
-  std::vector<Fragment>& fragments = unparsed.data[&tensor];
+  std::vector<Fragment>& fragments = data_[&tensor];
   for (const grpc::Slice& slice : data) {
-    const grpc::Slice& kept = unparsed.slices.emplace_back(slice);
+    const grpc::Slice& kept = slices_.emplace_back(slice);
     fragments.push_back(std::as_bytes(std::span(kept.begin(), kept.size())));
   }
 }
 
-bool Merge(const Slices& slices, Message& message, int depth, Unparsed& unparsed) {
+bool DataLeftInPlace::Merge(const Slices& slices, Message& message, int depth) {
   Input input(slices);
   CodedInputStream& in = input.in;
   const auto size = static_cast<int>(input.buffer.Length());
@@ -99,31 +101,37 @@ bool Merge(const Slices& slices, Message& message, int depth, Unparsed& unparsed
     if (!in.ReadVarintSizeAsInt(&length) || !in.Skip(length)) return false;
     if (length < kLongFieldBytes || depth == kMaxDepth || !MayHoldData(field)) continue;
 
+    const size_t shortest_head =
+        CodedOutputStream::VarintSize32(tag) + CodedOutputStream::VarintSize32(length);
+    if (std::cmp_not_equal(in.CurrentPosition() - length - start, shortest_head)) return false;
     if (!MergePlainly(Cut(slices, merged, start), message)) return false;
     merged = in.CurrentPosition();
     long_fields.push_back(field);
     const Slices contents = Cut(slices, merged - length, merged);
     if (IsData(*field)) {
-      LeaveInPlace(contents, static_cast<v1::Tensor&>(message), unparsed);
+      Leave(contents, static_cast<v1::Tensor&>(message));
     } else if (!Merge(contents, *message.GetReflection()->MutableMessage(&message, field),
-                      depth + 1, unparsed)) {
+                      depth + 1)) {
       return false;
     }
   }
   return MergePlainly(Cut(slices, merged, size), message);
 }
 
-}  // namespace
+void DataLeftInPlace::Clear() {
+  data_.clear();
+  slices_.clear();
+  total_ -= std::exchange(counted_, 0);
+}
 
-absl::Status ParseInPlace(grpc::ByteBuffer& bytes, Message& message, Unparsed& unparsed) {
-  const size_t size = bytes.Length();
+absl::Status DataLeftInPlace::Parse(grpc::ByteBuffer& bytes, Message& message) {
+  counted_ = static_cast<int64_t>(bytes.Length());
   Slices slices;
-  if (size >= kLongFieldBytes && size <= kMaxRequestBytes && bytes.Dump(&slices).ok() &&
-      size / slices.size() >= kLeastMeanSliceBytes && Merge(slices, message, 0, unparsed)) {
-    return absl::OkStatus();
-  }
-  unparsed = {};
-  return Parse(bytes, message);
+  const bool merged =
+      (total_ += counted_) <= limit_ && counted_ >= kLongFieldBytes && bytes.Dump(&slices).ok() &&
+      bytes.Length() / slices.size() >= kLeastMeanSliceBytes && Merge(slices, message, 0);
+  if (!merged || data_.empty()) Clear();
+  return merged ? absl::OkStatus() : rpc::Parse(bytes, message);
 }
 
 }  // namespace vecreduce::rpc
