@@ -24,6 +24,7 @@ void Queues::Push(Entry& entry) {
   entries.push_back(&entry);
   ++lane.requests;
   lane.bytes += task.bytes;
+  lane.scan_queries += task.demand.scan_queries;
   ++waiting_;
 }
 
@@ -50,6 +51,7 @@ Clock::time_point Queues::Due(const Lane& lane) const {
   const Clock::time_point scan_due = ScanDue(lane);
   if (policy_.max_delay.count() <= 0) return scan_due;
   const bool full = lane.requests >= policy_.max_requests || lane.bytes >= policy_.max_bytes ||
+                    lane.scan_queries >= policy_.max_scan_queries ||
                     lane.by_caller.at(lane.turns.front()).front()->task->demand.alone;
   return full ? scan_due : std::max(scan_due, lane.oldest + policy_.max_delay);
 }
@@ -82,16 +84,26 @@ std::optional<LaneId> Queues::Pop(Clock::time_point now, std::vector<Entry*>& ba
   return std::nullopt;
 }
 
+// Up to half the most queries cost no more than reading the tensor. One more makes the scan about
+// half as long again, which takes half as many queries again to pay for.
+int64_t Queues::ScanWidth(const Lane& lane) const {
+  const int64_t half = policy_.max_scan_queries / 2;
+  const Task& first = *lane.by_caller.at(lane.turns.front()).front()->task;
+  const bool wide = lane.scan_queries >= half + half / 2 || first.demand.scan_queries > half;
+  return wide ? policy_.max_scan_queries : half;
+}
+
 void Queues::Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
                   std::vector<Entry*>& dead) {
   int64_t bytes = 0;
   int64_t work_bytes = 0;
   int64_t scan_queries = 0;
+  const int64_t scan_width = ScanWidth(lane);
   const auto fits = [&](const Task& task) {
     return !task.demand.alone && !batch.front()->task->demand.alone &&
            std::ssize(batch) < policy_.max_requests && task.bytes <= policy_.max_bytes - bytes &&
            task.demand.work_bytes <= policy_.max_work_bytes - work_bytes &&
-           task.demand.scan_queries <= policy_.max_scan_queries - scan_queries;
+           task.demand.scan_queries <= scan_width - scan_queries;
   };
   while (!lane.turns.empty()) {
     const uint64_t caller = lane.turns.front();
@@ -121,6 +133,7 @@ void Queues::Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
 void Queues::Uncount(Lane& lane, const Entry& entry) {
   --lane.requests;
   lane.bytes -= entry.task->bytes;
+  lane.scan_queries -= entry.task->demand.scan_queries;
   --waiting_;
 }
 

@@ -94,6 +94,7 @@ class Queues {
     absl::flat_hash_map<uint64_t, std::deque<Entry*>> by_caller;
     int64_t requests = 0;
     int64_t bytes = 0;
+    int64_t scan_queries = 0;
     Clock::time_point oldest;  // kept up only while there is a delay
   };
   using Lanes = std::list<Lane>;
@@ -101,6 +102,7 @@ class Queues {
   bool Blocked(const LaneId& id) const;
   Clock::time_point ScanDue(const Lane& lane) const;
   Clock::time_point Due(const Lane& lane) const;
+  int64_t ScanWidth(const Lane& lane) const;
   void Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
             std::vector<Entry*>& dead);
   void Uncount(Lane& lane, const Entry& entry);

@@ -130,6 +130,28 @@ TEST(QueuesTest, ABatchHasNoMoreQueriesThanOneReadingServes) {
   EXPECT_THAT(line.Run(), ElementsAre(4));
 }
 
+TEST(QueuesTest, AScanIsWideOnlyIfEnoughQueriesWait) {
+  const int corpus = 0;
+  const auto first_batch = [&](const std::vector<int64_t>& waiting) {
+    Line line({.max_scan_queries = 256});
+    for (const int64_t queries : waiting) line.Push({.scanned = &corpus, .scan_queries = queries});
+    return line.Run();
+  };
+  EXPECT_THAT(first_batch({100, 28, 63}), ElementsAre(0, 1));
+  EXPECT_THAT(first_batch({100, 28, 64}), ElementsAre(0, 1, 2));
+  EXPECT_THAT(first_batch({129, 1}), ElementsAre(0, 1));
+}
+
+TEST(QueuesTest, AFullScanDoesNotWaitForCompany) {
+  const int corpus = 0;
+  Line line({.max_scan_queries = 256, .max_delay = milliseconds(5)});
+  line.Push({.scanned = &corpus, .scan_queries = 255});
+  EXPECT_THAT(line.Start(), IsEmpty());
+  for (int i = 0; i < 2; ++i) line.Push({.scanned = &corpus, .scan_queries = 1});
+  EXPECT_THAT(line.Run(), ElementsAre(0, 1));
+  EXPECT_THAT(line.Start(), IsEmpty());
+}
+
 TEST(QueuesTest, SomeTasksRunAlone) {
   Line line;
   for (const bool alone : {false, true, false, false}) line.Push({.alone = alone});
