@@ -16,19 +16,25 @@ inline size_t TotalSize(Fragments fragments) {
   return size;
 }
 
+// Not std::ranges::copy, which in GCC 12 moves one byte at a time.
+inline void CopyFragment(Fragment from, std::byte* to) {
+  std::copy_n(from.data(), from.size(), to);
+}
+
 class FragmentReader {
  public:
   explicit FragmentReader(Fragments fragments) : later_(fragments) {}
 
   // Copies the next `size` bytes, which must exist.
-  void Read(std::byte* to, size_t size) {
+  void Read(std::byte* to, size_t size, void (*copy)(Fragment, std::byte*) = CopyFragment) {
     while (size > 0) {
       if (current_.empty()) {
         current_ = later_.front();
         later_ = later_.subspan(1);
       }
       const size_t some = std::min(size, current_.size());
-      to = std::copy_n(current_.data(), some, to);  // GCC 12's ranges::copy goes byte by byte
+      copy(current_.first(some), to);
+      to += some;
       current_ = current_.subspan(some);
       size -= some;
     }

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "kernels/cpu/context.h"
 #include "server/device/arena.h"
+#include "server/device/copy_past_cache.h"
 #include "server/device/device.h"
 #include "server/device/error.h"
 #include "server/device/transfers.h"
@@ -127,7 +128,7 @@ void Workspace::State::UploadInSlices(std::byte* to, FragmentReader from, size_t
       Await(kFirstSlice + slice);
     }
     const size_t size = std::min(kUploadSliceBytes, bytes - done);
-    from.Read(slices[slice].data(), size);
+    from.Read(slices[slice].data(), size, CopyPastCache);
     Busy().Copy(to + done, slices[slice].data(), size);
     stream->Record(kFirstSlice + slice);
   }
@@ -164,7 +165,7 @@ const std::byte* Workspace::UploadBytes(std::span<const std::byte> bytes) {
   if (!state_->shares_host_memory && bytes.size() <= kSmallBytes && !in_long_loop) {
     state_->staged_upload_bytes += RoundUp(bytes.size() + 1, 256);
     const Mirror mirror = Stage(bytes.size());
-    FragmentReader({&bytes, 1}).Read(mirror.host, bytes.size());
+    CopyFragment(bytes, mirror.host);
     return mirror.device;
   }
   return Gather({&bytes, 1});

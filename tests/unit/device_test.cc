@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "server/device/copy_past_cache.h"
 #include "server/device/workspace.h"
 #include "tests/support/faulty_driver.h"
 #include "tests/support/test_device.h"
@@ -82,6 +83,20 @@ std::vector<std::byte> RandomBytes(size_t count, uint32_t seed) {
 
 bool Holds(const std::byte* memory, const std::vector<std::byte>& expected) {
   return std::equal(expected.begin(), expected.end(), memory);
+}
+
+TEST(CopyPastCacheTest, WritesExactlyItsBytesAtAnyAlignment) {
+  const std::vector<std::byte> source = RandomBytes(2000, 0);
+  for (size_t size = 0; size < 1500; size += 1 + (size / 20)) {
+    for (size_t offset = 0; offset < 70; ++offset) {
+      const Fragment from = Fragment(source).subspan(offset * 3, size);
+      std::vector<std::byte> expected(2000, std::byte{0x55});
+      std::vector<std::byte> actual = expected;
+      std::ranges::copy(from, expected.data() + offset);
+      CopyPastCache(from, actual.data() + offset);
+      ASSERT_TRUE(actual == expected) << size << " bytes at " << offset;
+    }
+  }
 }
 
 class WorkspaceTest : public testing::TestWithParam<bool> {
