@@ -1,7 +1,8 @@
 // The k best elements of each of many vectors, best first, in the order of rank.h.
 //
 // Launches do not grow with the tasks or the vectors. Tasks alike in k and length take one launch,
-// or two if a vector may be long. On the GPU, a k above 1,024 takes about twenty.
+// or two if a vector may be long. On the GPU, a k above 1,024 takes about twenty, as does one
+// above 256 of very long vectors.
 #pragma once
 
 #include <cstdint>

@@ -198,7 +198,11 @@ struct Tiers {
   std::vector<CutTask>& For(const CutTask& task) {
     if (FitsThread(task)) return by_thread;
     if (task.kept <= WarpSelector<uint32_t>::kMaxK) return by_warp;
-    return task.kept <= BlockSelector::kMaxK ? by_block : by_radix;
+    // A block sorts its k again and again, in each part. Histograms only need the vector to be
+    // long.
+    const bool histograms_pay =
+        task.kept > 256 && task.offsets == nullptr && task.length >= 1 << 17;
+    return task.kept > BlockSelector::kMaxK || histograms_pay ? by_radix : by_block;
   }
 };
 

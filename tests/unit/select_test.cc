@@ -84,5 +84,14 @@ TEST(SelectTest, CountsIdsBaseAndStride) {
   }
 }
 
+TEST(SelectTest, AMiddlingKOfVeryLongVectors) {
+  const auto device = test::OpenTestDevice();
+  device::Workspace workspace(*device);
+  for (const bool with_ids : {false, true}) {
+    Check({140'000, 300, with_ids}, workspace);
+    workspace.Reset();
+  }
+}
+
 }  // namespace
 }  // namespace vecreduce::kernels
