@@ -32,6 +32,26 @@ struct Context {
     Check(cudaGetLastError());
   }
 
+  // The same for a kernel that calls AwaitPrevious before it touches what the launch before it
+  // does. From Hopper on, it is then ready and waiting when that one ends.
+  template <typename... Parameters, typename... Arguments>
+  void StartEarly(void (*kernel)(Parameters...), unsigned grid, unsigned block,
+                  const Arguments&... arguments) {
+    if (grid == 0 || error != cudaSuccess) return;
+    // What counts is the code that runs, which may have been compiled for an older card.
+    static const bool can_wait = [&] {
+      cudaFuncAttributes attributes{};
+      return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess &&
+             attributes.ptxVersion >= 90;
+    }();
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{grid, block, 0, stream, &early, can_wait ? 1U : 0U};
+    runner.BeginLaunch();
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+    Check(cudaGetLastError());
+  }
+
  private:
   // Leaves room for a kernel's static shared memory under the default limit of 48 KiB.
   static constexpr int kSharedBytesWithoutOptIn = 32 << 10;
@@ -47,5 +67,21 @@ struct Context {
   }
 #endif
 };
+
+#ifdef __CUDACC__
+// Once every block has called this or ended, a kernel from StartEarly may begin.
+__device__ inline void LetNextStart() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+// Returns when the launch before this one has ended, and its writes can be seen.
+__device__ inline void AwaitPrevious() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+#endif
 
 }  // namespace vecreduce::kernels::cuda

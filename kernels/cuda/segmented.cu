@@ -77,6 +77,11 @@ __global__ void BoundariesKernel(const PlannedTask* __restrict__ tasks, int coun
   if (tile == 0) task.boundaries[0] = {};
 }
 
+// Four blocks fit the 228 KiB of an H100's multiprocessor, which keeps 1 KiB for each.
+static_assert(RoundUp(sizeof(RowShared) + sizeof(PlannedTask), kLineBytes) + kTileBytes +
+                  kLineBytes + 16 <=
+              (228 / 4 - 1) << 10);
+
 // A lone task comes as `only`, which saves uploading a table. `again` marks the launch that scales
 // what was merged later.
 template <typename Family>
@@ -106,7 +111,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
         .Walk(turn);
     return;
   }
-  const ColumnTile<Family> tile(task, turn.tile);
+  const ColumnTile<Family, /*kLean=*/false> tile(task, turn.tile);
   Family::Visit(task, [&](const auto& op) {
     if constexpr (Family::kScales) {
       if (turn.scales) return tile.ScaleLong(op);
@@ -115,23 +120,44 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   });
 }
 
-// The same walk for a lean task. The compiler drops the code for what is set here, and reads the
-// rest of the task from constant memory.
-template <typename Family>
-__global__ void __launch_bounds__(kBlockThreads, 4)
-    LeanKernel(const PlannedTask* /*tasks*/, int /*count*/,
-               const __grid_constant__ PlannedTask only, bool again) {
-  extern __shared__ __align__(kLineBytes) uint4 buffer[];
-  __shared__ RowShared row_shared;
-  PlannedTask task = only;
-  task.inner = 1;
+// Says again what holds for a lean task. The compiler then drops the code for anything else, and
+// reads the rest of the task from constant memory.
+__device__ PlannedTask AsLean(PlannedTask task) {
   task.offsets = nullptr;
   task.order = nullptr;
   task.weights = nullptr;
   task.skip_nan = false;
+  return task;
+}
+
+template <typename Family>
+__global__ void __launch_bounds__(kBlockThreads, 4)
+    LeanRowsKernel(const PlannedTask* /*tasks*/, int /*count*/,
+                   const __grid_constant__ PlannedTask only, bool again) {
+  extern __shared__ __align__(kLineBytes) uint4 buffer[];
+  __shared__ RowShared row_shared;
+  LetNextStart();
+  PlannedTask task = AsLean(only);
+  task.inner = 1;
   const bool scales = Family::kScales && again;
   RowTile<Family, /*kLean=*/true>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
       .Walk({scales ? task.tiles - 1 - blockIdx.x : blockIdx.x, scales});
+}
+
+// The variance holds a run in registers, and needs more of them than four blocks leave.
+template <typename Family>
+constexpr int kColumnBlocks = std::is_same_v<Family, Only<VarianceFold, float>> ? 3 : 4;
+
+template <typename Family>
+__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks<Family>)
+    LeanColumnsKernel(const PlannedTask* /*tasks*/, int /*count*/,
+                      const __grid_constant__ PlannedTask only, bool /*again*/) {
+  extern __shared__ __align__(kLineBytes) uint4 buffer[];
+  LetNextStart();
+  PlannedTask task = AsLean(only);
+  task.normalized = nullptr;
+  const ColumnTile<Family, /*kLean=*/true> tile(task, blockIdx.x);
+  Family::Visit(task, [&](const auto& op) { tile.Reduce(op, buffer); });
 }
 
 // Merges the partials that the walk has left.
@@ -146,19 +172,22 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int64_t thread = (blockIdx.x - task.first_merge_block) * kBlockThreads + threadIdx.x;
   const int64_t team = thread >> team_log2;
   const int member = static_cast<int>(thread - (team << team_log2));
-  const int64_t segment = team / task.teams_per_vector();
-  const int first = static_cast<int>(team - segment * task.teams_per_vector()) * task.team_span() +
+  const int64_t span = team / task.inner;
+  const int64_t column = team - span * task.inner;
+  const int64_t segment = span / task.teams_per_vector();
+  const int first = static_cast<int>(span - segment * task.teams_per_vector()) * task.team_span() +
                     member * kPartialsPerMerger;
   const bool active = segment < task.segments;
   const Piece piece = Piece::Of(task, segment, first);
-  const Partials partials = piece.PartialsOf(task, 0);
+  const Partials partials = piece.PartialsOf(task, column);
+  AwaitPrevious();
   Family::Visit(task, [&](const auto& op) {
     auto total =
         partials.MergeSome<kPartialsPerMerger>(op, first, 1, active ? task.chunks - first : 0);
     total = GroupMerger(shared).Merge(op, total, team_log2, team_log2);
     if (!active || member != 0) return;
     partials.Store(first, total);
-    FinishChunk(op, piece, 0, task.team_span());
+    FinishChunk(op, piece, column, task.team_span());
   });
 }
 
@@ -170,7 +199,8 @@ struct Kernels {
 template <typename Family>
 Kernels KernelsOf(const PlannedTask& first) {
   if constexpr (std::is_same_v<typename Family::Acc, float>) {
-    if (first.lean) return {LeanKernel<Family>, MergeKernel<Family>};
+    if (first.lean && first.inner == 1) return {LeanRowsKernel<Family>, MergeKernel<Family>};
+    if (first.lean) return {LeanColumnsKernel<Family>, MergeKernel<Family>};
   }
   return {SegmentedKernel<Family>, MergeKernel<Family>};
 }
@@ -248,7 +278,7 @@ void Launch(const Segmented& args, cuda::Context& context) {
                   tasks.front(), again);
   };
   walk(false);
-  context.Start(kernels.merge, merge_blocks, cuda::kBlockThreads, 0, table, count, tasks.front());
+  context.StartEarly(kernels.merge, merge_blocks, cuda::kBlockThreads, table, count, tasks.front());
   if (std::ranges::any_of(tasks, cuda::ScalesLater)) walk(true);
 }
 

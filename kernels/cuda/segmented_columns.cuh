@@ -6,7 +6,7 @@
 
 namespace vecreduce::kernels::cuda {
 
-template <typename Family>
+template <typename Family, bool kLean>
 class ColumnTile {
   using Acc = typename Family::Acc;
 
@@ -27,7 +27,8 @@ class ColumnTile {
   template <typename Op>
   __device__ void Reduce(const Op& op, void* shared) const {
     Pairwise<Op> pairwise;
-    ForEachRun([&](const auto& place) { pairwise.Push(op, FoldRun<Acc>(op, place)); });
+    const bool full = (end_ - first_) % kRun<Acc> == 0;
+    ForEachRun([&](const auto& place) { pairwise.Push(op, FoldRun<Acc, kLean>(op, place, full)); });
 
     auto* states = static_cast<typename Op::State*>(shared);
     states[threadIdx.x] = pairwise.Total(op);
@@ -46,8 +47,13 @@ class ColumnTile {
       if (Lane() == 0) FinishVector(op, total, piece_.segment, column_, piece_.length);
       if constexpr (Family::kScales) Scale(op, total);
     } else if (Lane() == 0) {
-      piece_.PartialsOf(task_, column_).Store(piece_.chunk, total);
-      FinishChunk(op, piece_, column_);
+      const Partials partials = piece_.PartialsOf(task_, column_);
+      partials.Store(piece_.chunk, total);
+      if (kLean || task_.long_vectors == LongVectors::kMergeLater) {
+        partials.ClearCounter(piece_.chunk);
+      } else {
+        FinishChunk(op, piece_, column_);
+      }
     }
   }
 
@@ -91,8 +97,9 @@ class ColumnTile {
     for (int first = first_; first < end_; first += kRun<Acc>) {
       const int64_t position = piece_.Position(task_) + first;
       const int64_t row = piece_.begin + position;
-      // Read anew each time, or the compiler keeps every multiple of it in registers, and spills.
-      const int64_t inner = *static_cast<const volatile int64_t*>(&task_.inner);
+      // Opaque each time, or the compiler keeps every multiple of it in registers, and spills.
+      int64_t inner = task_.inner;
+      asm volatile("" : "+l"(inner));
       body(RunPlace<int64_t>{task_.input, row * inner + column_, inner,
                              min(end_ - first, kRun<Acc>), position, row, column_});
     }

@@ -6,8 +6,14 @@
 
 namespace vecreduce::kernels::cuda {
 
-template <typename Acc, typename Op, typename Index>
-__device__ typename Op::State FoldRun(const Op& op, const RunPlace<Index>& place) {
+// `full` promises a run of full length, and had better be the same for a whole warp. It is not
+// derived from place.count, because ptxas 13.0 miscompiles that test after a clamp.
+template <typename Acc, bool kLean, typename Op, typename Index>
+__device__ typename Op::State FoldRun(const Op& op, const RunPlace<Index>& place, bool full) {
+  // The variance reads its run three times, and only lean kernels have the registers to hold one.
+  if constexpr (kLean && std::is_same_v<Op, VarianceFold<Acc>>) {
+    if (full) return op.Of(HeldRun<Acc, Index>(op.task, place));
+  }
   if constexpr (!std::is_same_v<Op, WeightedMeanFold<Acc>>) {
     if (IsPlain(op.task)) return op.Of(PlainRun<Acc, Index>(op.task, place));
   }
@@ -77,7 +83,9 @@ template <typename Op>
 __device__ void FinishChunk(const Op& op, const Piece& piece, int64_t column, int span = 1) {
   const Partials partials = piece.PartialsOf(op.task, column);
   if (!partials.Arrive(op, piece.chunk, piece.chunks, span)) return;
-  if (op.task.normalized != nullptr) partials.AnnounceTotal();
+  if (op.task.normalized != nullptr && op.task.long_vectors == LongVectors::kMergeOnArrival) {
+    partials.AnnounceTotal();
+  }
   FinishVector(op, partials.Load<typename Op::State>(0), piece.segment, column, piece.length);
 }
 

@@ -35,11 +35,10 @@ inline constexpr int kMaxChunksPerTile = 6;
 inline constexpr int kMaxPassesPerTile = 16;
 inline constexpr int kMaxRunsPerThreadLog2 = 4;
 inline constexpr int kStateBytes = 32;  // room for any fold's state
-// A block leaves the memory idle while it searches offsets or merges partials. From this many
-// tiles on, a launch before or after does that for all of them.
+// A block leaves the memory idle while it searches offsets or waits for a norm. From this many
+// tiles on, that is worth launches of its own.
 inline constexpr int kTilesForExtraLaunch = 2048;
-
-inline constexpr int kPartialsPerMerger = 16;  // for each thread of such a launch
+inline constexpr int kPartialsPerMerger = 16;  // for each thread of the launch that merges
 
 // Where a tile of a ragged task begins.
 struct Boundary {
@@ -53,7 +52,7 @@ struct Boundary {
 enum class LongVectors : uint8_t {
   // The last block to arrive merges. Each tile has a second block, after all the first, to scale.
   kMergeOnArrival,
-  // A launch of its own merges, and another scales.
+  // A launch of its own merges, and another scales. Only without `offsets`.
   kMergeLater,
   // Each block keeps its tile until all partials are there, merges them for itself and scales.
   kHoldTile,
@@ -100,7 +99,7 @@ struct PlannedTask : SegmentedTask {
   VR_HOST_DEVICE int teams_per_vector() const { return (chunks - 1) / team_span() + 1; }
   int64_t merge_blocks() const {
     if (long_vectors != LongVectors::kMergeLater) return 0;
-    return CeilDiv(segments * teams_per_vector(), kBlockThreads >> team_log2());
+    return CeilDiv(segments * teams_per_vector() * inner, kBlockThreads >> team_log2());
   }
 };
 
@@ -158,13 +157,15 @@ inline void PlanRows(PlannedTask& task, int run, int multiprocessors) {
   task.shared_bytes = static_cast<int32_t>(bytes + kLineBytes + 16);
 }
 
-inline void PlanColumns(PlannedTask& task, int run) {
+inline void PlanColumns(PlannedTask& task, int run, bool merges_later) {
   const int64_t typical = task.offsets != nullptr ? task.rows / task.segments : task.length;
   const int across_log2 = std::min(CeilLog2(task.inner), 5);
   task.lanes_log2 = std::min(CeilLog2(CeilDiv(typical, run)), kBlockThreadsLog2 - across_log2);
-  // As much work for a thread as leaves thousands of blocks, and at least 8 runs in a chunk.
+  // As much work for a thread as leaves this many blocks, and at least 8 runs in a chunk. Memory is
+  // faster with short blocks, but each that merges on arrival waits as it ends.
+  const int blocks = merges_later ? 32'768 : 8192;
   const int64_t runs = task.rows * task.inner / run;
-  const int per_thread_log2 = std::clamp(CeilLog2(runs / kBlockThreads / 8192),
+  const int per_thread_log2 = std::clamp(CeilLog2(runs / kBlockThreads / blocks),
                                          std::max(3 - task.lanes_log2, 0), kMaxRunsPerThreadLog2);
   SetChunk(task, run << (task.lanes_log2 + per_thread_log2));
   const int64_t later_chunks = task.slots > 0 ? CeilDiv(task.rows, task.chunk) : 0;
@@ -174,7 +175,7 @@ inline void PlanColumns(PlannedTask& task, int run) {
   task.shared_bytes = kBlockThreads * kStateBytes;
 }
 
-inline LongVectors PlanLongRows(const PlannedTask& task, int multiprocessors) {
+inline LongVectors PlanLongVectors(const PlannedTask& task, int multiprocessors) {
   if (task.normalized == nullptr) return LongVectors::kMergeLater;
   // Blocks that hold a tile may wait for blocks that have yet to start. Even eight kernels at once,
   // with one block on each multiprocessor, must leave room for those.
@@ -200,15 +201,17 @@ inline PlannedTask Plan(const SegmentedTask& given, DType accumulator, int multi
   PlannedTask task{given};
   task.length = std::min(task.length, task.rows);
   const int run = RunLength(SizeOf(accumulator));
-  if (task.inner > 1) {
-    plan_internal::PlanColumns(task, run);
-    return task;
-  }
   const bool uniform = task.offsets == nullptr;
-  task.lean = alone && uniform && IsPlain(task) && accumulator == DType::kFloat32;
-  plan_internal::PlanRows(task, run, multiprocessors);
-  if (uniform && task.slots > 0) {
-    task.long_vectors = plan_internal::PlanLongRows(task, multiprocessors);
+  const bool scales_columns = task.inner > 1 && task.normalized != nullptr;
+  task.lean =
+      alone && uniform && IsPlain(task) && accumulator == DType::kFloat32 && !scales_columns;
+  if (task.inner > 1) {
+    plan_internal::PlanColumns(task, run, /*merges_later=*/uniform && !scales_columns);
+  } else {
+    plan_internal::PlanRows(task, run, multiprocessors);
+  }
+  if (uniform && task.slots > 0 && !scales_columns) {
+    task.long_vectors = plan_internal::PlanLongVectors(task, multiprocessors);
   }
   return task;
 }

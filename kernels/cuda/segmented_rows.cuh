@@ -125,6 +125,7 @@ class RowTile {
   }
 
   __device__ void AwaitNorm(const Piece& chunk) const {
+    if (task_.long_vectors == LongVectors::kMergeLater) return;
     const Partials partials = chunk.PartialsOf(task_, 0);
     Holds() ? partials.Await(chunk.chunks) : partials.AwaitTotal();
   }
@@ -304,7 +305,9 @@ class RowTile {
       if (Family::kScales && is_long && scales_longs) {
         total = TotalOf(op, chunk, leads);
       } else {
-        total = merger_.Merge(op, FoldRun<Acc>(op, place), share.lanes_log2, widest_log2);
+        const bool full = share.count == kRun<Acc> << share.lanes_log2;
+        total =
+            merger_.Merge(op, FoldRun<Acc, kLean>(op, place, full), share.lanes_log2, widest_log2);
         if (is_long) {
           if (leads) chunk.PartialsOf(task_, 0).Store(chunk.chunk, total);
           return;

@@ -188,4 +188,32 @@ class PlainRun : public GeneralRun<Acc, Index> {
   }
 };
 
+// A plain run of full length, read once into registers.
+template <typename Acc, typename Index>
+class HeldRun : public GeneralRun<Acc, Index> {
+ public:
+  static constexpr bool kMaySkip = false;
+
+  __device__ HeldRun(const PlannedTask& task, const RunPlace<Index>& place)
+      : GeneralRun<Acc, Index>(task, place) {
+    VisitSource<Acc>(task.dtype, [&]<typename T>(T) {
+      const T* source = static_cast<const T*>(place.base) + place.first;
+#pragma unroll
+      for (int i = 0; i < kRun<Acc>; ++i, source += place.stride) terms_[i] = Cast<Acc>(*source);
+    });
+  }
+
+  __device__ void ForTerms(auto body) const {
+#pragma unroll
+    for (int i = 0; i < kRun<Acc>; ++i) body(i, terms_[i]);
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+  }
+
+ private:
+  Acc terms_[kRun<Acc>];
+};
+
 }  // namespace vecreduce::kernels::cuda

@@ -109,8 +109,10 @@ class Partials {
     return MapWords(State{}, [&](int i, uint32_t) { return __ldcg(words + i); });
   }
 
-  // A later launch may then count arrivals without a memset before it.
-  __device__ void ClearCounter(int chunk) const { *Arrivals(chunk) = 0; }
+  // With kMergeLater, in place of a memset. Only the counters that a team can reach are used.
+  __device__ void ClearCounter(int chunk) const {
+    if (((chunk + 1) & (kPartialsPerMerger * kBlockThreads - 1)) == 0) *Arrivals(chunk) = 0;
+  }
 
   // Merges up to kCount partials that lie `span` apart.
   template <int kCount, typename Op>

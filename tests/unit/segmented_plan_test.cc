@@ -55,7 +55,7 @@ TEST(SegmentedPlanTest, TilesOfRowsFitSharedMemoryAndCoverEveryPiece) {
   }
 }
 
-TEST(SegmentedPlanTest, OnlyAPlainTaskOfRowsThatIsAloneIsLean) {
+TEST(SegmentedPlanTest, OnlyAPlainTaskThatIsAloneIsLean) {
   float somewhere = 0;
   const int64_t offsets[] = {0, 10, 20};
   const auto lean = [](auto change, DType accumulator = DType::kFloat32) {
@@ -65,7 +65,11 @@ TEST(SegmentedPlanTest, OnlyAPlainTaskOfRowsThatIsAloneIsLean) {
   };
   EXPECT_TRUE(lean([](auto&) {}));
   EXPECT_FALSE(lean([](auto& task) { task.dtype = DType::kFloat64; }, DType::kFloat64));
-  EXPECT_FALSE(lean([](auto& task) { task.inner = 2; }));
+  EXPECT_TRUE(lean([](auto& task) { task.inner = 2; }));
+  EXPECT_FALSE(lean([&](auto& task) {
+    task.inner = 2;
+    task.normalized = &somewhere;
+  }));
   EXPECT_FALSE(lean([](auto& task) { task.skip_nan = true; }));
   EXPECT_FALSE(lean([&](auto& task) { task.weights = &somewhere; }));
   EXPECT_FALSE(lean([&](auto& task) { task.offsets = offsets; }));

@@ -29,15 +29,17 @@ class SegmentedLargeTest : public testing::TestWithParam<Fold> {
   // The bits of the last vector's value and, for a norm, of its last normalized element.
   std::pair<uint32_t, uint32_t> Last(SegmentedTask task) {
     const device::Workspace::ScratchScope scope(workspace_);
-    auto* values = workspace_.Scratch<float>(task.segments);
-    auto* normalized = workspace_.Scratch<float>(task.rows);
+    const int64_t vectors = task.segments * task.inner;
+    auto* values = workspace_.Scratch<float>(vectors);
+    auto* normalized = workspace_.Scratch<float>(task.rows * task.inner);
     task.fold = GetParam();
     task.values = values;
-    if (task.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(task.segments);
+    if (task.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(vectors);
     if (task.fold == Fold::kNormL2) task.normalized = normalized;
     workspace_.Launch(Segmented{DType::kFloat32, {&task, 1}});
-    const auto value = workspace_.Read(values + task.segments - 1, 1);
-    const auto element = task.normalized ? workspace_.Read(normalized + task.rows - 1, 1) : value;
+    const auto value = workspace_.Read(values + vectors - 1, 1);
+    const auto element =
+        task.normalized ? workspace_.Read(normalized + task.rows * task.inner - 1, 1) : value;
     workspace_.Wait();
     return {std::bit_cast<uint32_t>(value[0]), std::bit_cast<uint32_t>(element[0])};
   }
@@ -97,6 +99,18 @@ TEST_P(SegmentedLargeTest, OneVectorOfThirtyMillion) {
   EXPECT_EQ(
       Last({.input = input_, .rows = kRows, .segments = 1, .offsets = workspace_.Upload(ends)}),
       whole);
+}
+
+// The period is a prime, so each of the three columns runs through all of it, in another order.
+TEST_P(SegmentedLargeTest, ColumnsOfTenMillion) {
+  SegmentedTask task = {
+      .input = input_, .rows = kRows / 3, .inner = 3, .segments = 1, .length = kRows / 3};
+  const auto uniform = Last(task);
+  ExpectRight(uniform.first, 100);
+  const std::vector<int64_t> ends = {0, task.rows};
+  task.offsets = workspace_.Upload(ends);
+  task.length = 0;
+  EXPECT_EQ(Last(task), uniform);
 }
 
 INSTANTIATE_TEST_SUITE_P(Folds, SegmentedLargeTest,
