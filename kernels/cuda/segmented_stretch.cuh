@@ -65,14 +65,13 @@ class Stretch {
     const int tail = max(bytes & ~15, head);
     const int thread = static_cast<int>(threadIdx.x);
     const int gap_factor = task_.gap_factor;
-    if (InBulk()) {
-      StoreInBulk(target, head, tail);
-    } else {
+    // Warps keep to whole cache lines. The copy engine would be a little faster, but
+    // compute-sanitizer's initcheck does not see what it writes.
+    const int first = thread < head / 16 ? thread + kBlockThreads : thread;
 #pragma unroll 4
-      for (int vector = head / 16 + thread; vector < tail / 16; vector += kBlockThreads) {
-        reinterpret_cast<uint4*>(target)[vector] =
-            *reinterpret_cast<const uint4*>(Vector(vector, gap_factor));
-      }
+    for (int vector = first; vector < tail / 16; vector += kBlockThreads) {
+      reinterpret_cast<uint4*>(target)[vector] =
+          *reinterpret_cast<const uint4*>(Vector(vector, gap_factor));
     }
     if (Lead() + thread < head) target[Lead() + thread] = buffer_[Lead() + thread];
     if (tail + thread < bytes) target[tail + thread] = Vector(tail / 16, gap_factor)[thread];
@@ -90,18 +89,14 @@ class Stretch {
     return buffer_ + 16 * Gapped(vector, gap_factor);
   }
 
-  // Whether the card's copy engine moves the stretch, which leaves the threads free.
-  __device__ bool InBulk() const {
+  // Whether the card's copy engine loads the stretch, which leaves the threads free. Blocks that
+  // wait for each other are a tenth slower with it.
+  __device__ bool LoadsInBulk() const {
 #if __CUDA_ARCH__ >= 900
-    return task_.gap_factor == 0;
+    return task_.gap_factor == 0 && task_.long_vectors != LongVectors::kHoldTile;
 #else
     return false;
 #endif
-  }
-
-  // Blocks that wait for each other are a tenth slower with it.
-  __device__ bool LoadsInBulk() const {
-    return InBulk() && task_.long_vectors != LongVectors::kHoldTile;
   }
 
   __device__ void StartBulkLoad([[maybe_unused]] const std::byte* source,
@@ -114,24 +109,6 @@ class Stretch {
                                    bytes);
     if (bytes == 0) return;
     ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, buffer_, source, bytes, &barrier_);
-#endif
-  }
-
-  // Bytes `head` up to `tail` of the buffer, in two copies of which the second starts a line.
-  __device__ void StoreInBulk([[maybe_unused]] std::byte* target, [[maybe_unused]] int head,
-                              [[maybe_unused]] int tail) const {
-#if __CUDA_ARCH__ >= 900
-    namespace ptx = ::cuda::ptx;
-    ptx::fence_proxy_async(ptx::space_shared);
-    __syncthreads();
-    const int line = min(static_cast<int>(RoundUp(head, kLineBytes)), tail);
-    const int from = threadIdx.x == 0 ? line : head;
-    const int to = threadIdx.x == 0 ? tail : line;
-    if (threadIdx.x >= 2 || from == to) return;
-    ptx::cp_async_bulk(ptx::space_global, ptx::space_shared, target + from, buffer_ + from,
-                       static_cast<uint32_t>(to - from));
-    ptx::cp_async_bulk_commit_group();
-    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());  // the buffer goes with the block
 #endif
   }
 
