@@ -55,12 +55,13 @@ def latency_by_load(results: Path) -> Figure:
     serving = json.loads(results.read_text())
     figure, panel = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
     for name, (label, color) in SERVERS.items():
-        # Fixed rates, and last all that the server can do.
-        points = [*serving["rows"]["curve"][name], serving["rows"]["search"][name]]
+        points = serving["rows"]["curve"][name]
         rates = [point["calls_per_second"] for point in points]
         for quantile, style in (("p50", "o-"), ("p99", "o--")):
             latencies = [point["latency_ms"][quantile] for point in points]
             panel.plot(rates, latencies, style, ms=4, c=color, label=f"{label}, {quantile}")
+        peak = serving["rows"]["search"][name]["calls_per_second"]
+        panel.axvline(peak, ls=":", c=color, label=f"{label}, peak")
     sizes = serving["sizes"]
     panel.set(
         title=f"Top 10 of {sizes['corpus_rows']:,} rows of {sizes['dim']} FLOAT16, one query a call"
