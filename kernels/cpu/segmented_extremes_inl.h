@@ -79,7 +79,10 @@ class Leaders {
       if (nan != terms + length) return static_cast<int>(nan - terms);
     }
     const V best = kOp == Op::kMin ? hn::MinOfLanes(d, values_) : hn::MaxOfLanes(d, values_);
-    const V having = hn::IfThenElse(hn::Eq(values_, best), groups_, hn::Set(d, T{kPieceTerms}));
+    const auto leading = hn::Eq(values_, best);
+    // Highway's portable code gives a finite `best` even if every term is the worst infinity.
+    if (HWY_UNLIKELY(hn::AllFalse(d, leading))) return 0;
+    const V having = hn::IfThenElse(leading, groups_, hn::Set(d, T{kPieceTerms}));
     const int start =
         StartOfGroup(static_cast<int>(hn::GetLane(hn::MinOfLanes(d, having))), length);
     return start + FindInGroup(terms + start, best);

@@ -338,6 +338,7 @@ TEST_P(CpuSegmented, TheFirstOfTiedExtremesWinsWhereverItIs) {
       EXPECT_EQ(Check({Fold::kArgMax}, x).index, first);
     }
     EXPECT_EQ(Check({Fold::kArgMax}, Values(length, -kInfinity)).index, 0);
+    EXPECT_EQ(Check({Fold::kArgMin}, Values(length, kInfinity)).index, 0);
   }
 }
 
