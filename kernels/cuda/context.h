@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/context.h"
+#include "kernels/cuda/probe.h"
 
 namespace vecreduce::kernels::cuda {
 
@@ -38,12 +39,7 @@ struct Context {
   void StartEarly(void (*kernel)(Parameters...), unsigned grid, unsigned block,
                   const Arguments&... arguments) {
     if (grid == 0 || error != cudaSuccess) return;
-    // What counts is the code that runs, which may have been compiled for an older card.
-    static const bool can_wait = [&] {
-      cudaFuncAttributes attributes{};
-      return cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess &&
-             attributes.ptxVersion >= 90;
-    }();
+    const bool can_wait = RunningArchitecture() >= 90;
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{grid, block, 0, stream, &early, can_wait ? 1U : 0U};

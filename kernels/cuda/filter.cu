@@ -261,15 +261,9 @@ __global__ void DeclineKernel(FilterOutcome* outcomes) {
   outcomes[threadIdx.x] = {FilterOutcome::Kind::kUnsuitable, 0, 0};
 }
 
-// Turing has none for BFLOAT16 or FLOAT32. What counts is the code that runs, which may have been
-// compiled for an older card than this one.
+// Turing has none for BFLOAT16 or FLOAT32.
 bool HasTensorCoresFor(DType dtype) {
-  static const bool ampere = [] {
-    cudaFuncAttributes attributes{};
-    return cudaFuncGetAttributes(&attributes, DeclineKernel) == cudaSuccess &&
-           attributes.ptxVersion >= 80;
-  }();
-  return ampere || dtype == DType::kFloat16;
+  return RunningArchitecture() >= 80 || dtype == DType::kFloat16;
 }
 
 void LaunchScan(const Filter& args, const FilterScan& scan, Context& context) {

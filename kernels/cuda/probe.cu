@@ -15,6 +15,14 @@ cudaError_t ProbeKernels() {
   return cudaFuncGetAttributes(&attributes, Nothing);
 }
 
+int RunningArchitecture() {
+  static const int architecture = [] {
+    cudaFuncAttributes attributes{};
+    return cudaFuncGetAttributes(&attributes, Nothing) == cudaSuccess ? attributes.ptxVersion : 0;
+  }();
+  return architecture;
+}
+
 const char* CompiledArchitectures() { return VR_QUOTE(__CUDA_ARCH_LIST__); }
 
 }  // namespace vecreduce::kernels::cuda
