@@ -39,8 +39,8 @@ struct Shared {
   WorkerPool storage_workers;  // these may wait for the device or the disk
   std::atomic<Phase> phase = Phase::kServing;
   // Every call writes these and reads the above, so they do not share a cache line.
-  alignas(64) std::atomic<int64_t> accepted_calls =
-      0;                                    // not refused at their headers, and not yet over
+  // Calls that were not refused at their headers, and are not yet over.
+  alignas(64) std::atomic<int64_t> accepted_calls = 0;
   std::atomic<int64_t> call_objects = 0;    // those, and the ones that wait for a client
   std::atomic<int64_t> lent_results = 0;    // that gRPC still points into
   std::atomic<int64_t> bytes_in_place = 0;  // see DataLeftInPlace
