@@ -31,12 +31,6 @@ absl::Status Unknown(const Path* path, absl::string_view what, int number) {
                    ", which this server does not know; leave it out or upgrade the server"));
 }
 
-// Most messages are tensors, and this is much quicker than reflection over their fields.
-bool IsKnownTensor(const Message& message) {
-  const auto& tensor = static_cast<const v1::Tensor&>(message);
-  return v1::DataType_IsValid(tensor.dtype()) && !tensor.has_take();
-}
-
 // The API's repeated fields hold only numbers and strings, so this never loops over data.
 absl::Status Check(const Message& message, const Path* path) {
   const google::protobuf::Reflection& reflection = *message.GetReflection();
@@ -44,8 +38,6 @@ absl::Status Check(const Message& message, const Path* path) {
     return Unknown(path, "field number", unknown.field(0).number());
   }
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
-  static const auto* const tensor_type = v1::Tensor::descriptor();
-  if (&type == tensor_type && IsKnownTensor(message)) return absl::OkStatus();
   for (int i = 0; i < type.field_count(); ++i) {
     const FieldDescriptor* field = type.field(i);
     if (field->is_repeated()) continue;

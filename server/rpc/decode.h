@@ -33,7 +33,7 @@ using Decoded = absl::StatusOr<std::unique_ptr<ops::Job>>;
 
 // Checks all that can be checked without the device, and takes no memory in proportion to anything
 // but the request itself. The job's demand, bytes, output and pins are set. It points into
-// `request` and `context.data`, which must outlive it.
+// `request` and `context.data`, which must outlive it. The request must pass CheckKnown.
 Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ReduceByKeyRequest& request, const DecodeContext& context);
 Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context);

@@ -11,7 +11,6 @@
 namespace vecreduce::rpc {
 
 Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   if (request.k() < 0) {
     return absl::InvalidArgumentError(
         absl::StrFormat("k is %d; choose from 1 to %d, or leave it out for the best alone",

@@ -68,7 +68,6 @@ absl::Status ReadCut(const v1::ClusterRequest& request, ops::ClusterJob& job) {
 }  // namespace
 
 Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   RequestReader reader(context);
   auto job = std::make_unique<ops::ClusterJob>();
   VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));

@@ -9,7 +9,6 @@
 namespace vecreduce::rpc {
 
 Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   RequestReader reader(context);
   auto job = std::make_unique<ops::ReduceJob>();
   VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));

@@ -94,7 +94,6 @@ absl::Status CheckNumGroups(const Request& request) {
 }  // namespace
 
 Decoded Decode(const Request& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   RequestReader reader(context);
   auto job = std::make_unique<ops::ReduceByKeyJob>();
   VR_RETURN_IF_ERROR(ReadValues(request, reader, *job));

@@ -38,7 +38,6 @@ absl::StatusOr<ops::Operand> ReadPerSample(const v1::Tensor& tensor, absl::strin
 }  // namespace
 
 Decoded Decode(const v1::ScoreFeaturesRequest& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   RequestReader reader(context);
   auto job = std::make_unique<ops::ScoreFeaturesJob>();
   VR_ASSIGN_OR_RETURN(job->samples, reader.Tensor(request.samples(), "samples"));

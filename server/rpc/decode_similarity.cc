@@ -124,7 +124,6 @@ absl::Status ReadCandidates(const v1::Tensor& tensor, RequestReader& reader,
 }  // namespace
 
 Decoded Decode(const v1::SimilarityRequest& request, const DecodeContext& context) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
   RequestReader reader(context);
   auto job = std::make_unique<ops::SimilarityJob>();
   job->metric = MetricOf(request.metric());

@@ -1,6 +1,5 @@
 // What every decoder is made of:
 //
-//   VR_RETURN_IF_ERROR(CheckKnown(request));
 //   RequestReader reader(context);
 //   auto job = std::make_unique<ops::SomeJob>();
 //   VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));

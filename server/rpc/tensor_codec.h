@@ -17,7 +17,7 @@
 namespace vecreduce::rpc {
 
 // UNIMPLEMENTED if `message`, or any message in it, has a field or an enum value that this build
-// does not know. Whatever reads a request calls this first, and may then trust every enum.
+// does not know. Whatever reads a request makes sure of this first, and may then trust every enum.
 absl::Status CheckKnown(const google::protobuf::Message& message);
 
 // A tensor that carries its elements; one with a `name` is refused. The operand points into

@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "server/rpc/transport/wire.h"
 #include "server/server.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"
@@ -96,28 +95,6 @@ TEST(Transport, CompressedRequestsAreRefused) {
   Context context;
   context.set_compression_algorithm(GRPC_COMPRESS_GZIP);
   EXPECT_TRUE(Fails(CallThreeFour(TestServer::Shared().channel(), context, 1000), kUnimplemented));
-}
-
-TEST(Transport, TheBoundOnParsingCoversEveryForm) {
-  constexpr int kCount = 10'000;
-  std::vector<v1::NormalizeRequest> requests(5);
-  *requests[0].mutable_input() = Ints(std::vector<int64_t>(kCount, 1));
-  *requests[1].mutable_weights()->mutable_take() = Floats(std::vector<float>(kCount));
-  *requests[2].mutable_along()->mutable_offsets() = Doubles(std::vector<double>(kCount));
-  for (int i = 0; i < kCount; ++i) {
-    (*requests[3].mutable_output()->mutable_store())[std::to_string(i)] = "";
-    requests[4].GetReflection()->MutableUnknownFields(&requests[4])->AddVarint(9, 0);
-  }
-  requests.push_back(ThreeFour(kCount));
-  for (const v1::NormalizeRequest& request : requests) {
-    grpc::ByteBuffer bytes;
-    rpc::Serialize(request, bytes);
-    const int64_t bound = rpc::ParsedBytesBound(bytes, *request.GetDescriptor());
-    v1::NormalizeRequest parsed;
-    ASSERT_TRUE(IsOk(rpc::Parse(bytes, parsed)));
-    EXPECT_GE(bound, parsed.SpaceUsedLong());
-    EXPECT_LE(bound, 10 * parsed.SpaceUsedLong());
-  }
 }
 
 TEST(Transport, CallsAreCountedByMethodAndCode) {

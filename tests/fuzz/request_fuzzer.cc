@@ -17,6 +17,7 @@
 #include "server/metrics/metrics.h"
 #include "server/ops/host_elements.h"
 #include "server/rpc/decode.h"
+#include "server/rpc/survey.h"
 #include "server/rpc/tensor_codec.h"
 #include "server/store/store.h"
 #include "tests/fuzz/mutate_message.h"
@@ -96,7 +97,7 @@ class Target final : public engine::Receiver {
     v1::Tensor named;
     named.set_name(std::to_string(number));
     named.set_allocated_take(tensor.release_take());
-    if (rpc::CheckKnown(tensor).ok() && Keep(named.name(), tensor)) tensor = named;
+    if (Keep(named.name(), tensor)) tensor = named;
   }
 
   bool Keep(const std::string& name, const v1::Tensor& tensor) {
@@ -176,9 +177,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static vecreduce::test::Target target;
   if (size < kHeaderBytes) return 0;
   vecreduce::test::WithRequest(data[0], [&](auto request) {
-    if (request.ParseFromArray(data + kHeaderBytes, static_cast<int>(size - kHeaderBytes))) {
-      target.Run(request, data[1]);
-    }
+    const auto length = static_cast<int>(size - kHeaderBytes);
+    google::protobuf::io::CodedInputStream in(data + kHeaderBytes, length);
+    const auto survey = vecreduce::rpc::SurveyMessage(in, *request.GetDescriptor());
+    if (!request.ParseFromArray(data + kHeaderBytes, length)) return;
+    const bool known = vecreduce::rpc::CheckKnown(request).ok();
+    vecreduce::test::Require(known || !survey.known, "the survey missed something", request);
+    if (known) target.Run(request, data[1]);
   });
   return 0;
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "server/rpc/tensor_codec.h"
 #include "server/rpc/transport/wire.h"
 #include "server/status_macros.h"
 
@@ -117,9 +118,10 @@ void Computation::Parse(grpc::ByteBuffer& bytes, const google::protobuf::Message
 absl::Status Computation::ParseStep() {
   VR_RETURN_IF_ERROR(call_.Wanted());
   const auto start = Clock::now();
-  request_bytes_ = ParsedBytesBound(bytes_, *request_->GetDescriptor());
+  survey_ = SurveyMessage(bytes_, *request_->GetDescriptor());
   const auto wire_bytes = static_cast<int64_t>(bytes_.Length());
-  VR_RETURN_IF_ERROR(call_.Counted(Resize(ticket_, kCallBytes + wire_bytes + request_bytes_)));
+  VR_RETURN_IF_ERROR(
+      call_.Counted(Resize(ticket_, kCallBytes + wire_bytes + survey_.parsed_bytes)));
   if (large_request_) {
     in_place_ = std::make_unique<DataLeftInPlace>(
         call_.lane().shared().bytes_in_place,
@@ -139,6 +141,7 @@ void Computation::Run(Plan plan) {
 
 absl::Status Computation::DecodeStep() {
   VR_RETURN_IF_ERROR(call_.Wanted());
+  if (!survey_.known) VR_RETURN_IF_ERROR(CheckKnown(*plan_.request));
   const Services& services = call_.services();
   const auto start = Clock::now();
   Decoded decoded = plan_.operation->decode(
@@ -150,7 +153,7 @@ absl::Status Computation::DecodeStep() {
 
   // The request and the job's memory are given up before the reply is encoded.
   const ops::Job& job = **decoded;
-  const int64_t peak = std::max(request_bytes_ + job.bytes, PlannedEncodingBytes(job));
+  const int64_t peak = std::max(survey_.parsed_bytes + job.bytes, PlannedEncodingBytes(job));
   VR_RETURN_IF_ERROR(call_.Counted(Resize(ticket_, kCallBytes + peak)));
   job_ = *std::move(decoded);
   job_->caller = call_.caller();

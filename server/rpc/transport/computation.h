@@ -10,6 +10,7 @@
 #include "grpcpp/support/byte_buffer.h"
 #include "server/batch/admission.h"
 #include "server/rpc/decode.h"
+#include "server/rpc/survey.h"
 #include "server/rpc/transport/call.h"
 #include "server/rpc/transport/parse_in_place.h"
 
@@ -66,6 +67,7 @@ class Computation {
   virtual void OnComputed(const absl::Status& status) = 0;
 
   const google::protobuf::Message& request() const { return *request_; }
+  const Survey& survey() const { return survey_; }
   grpc::ByteBuffer& bytes() { return bytes_; }
   // After a failure: frees the request, and the ticket's claim for it.
   void Forget();
@@ -88,7 +90,7 @@ class Computation {
   grpc::ByteBuffer bytes_;
   std::unique_ptr<google::protobuf::Message> request_;
   std::unique_ptr<DataLeftInPlace> in_place_;  // of a large request
-  int64_t request_bytes_ = 0;                  // as parsed
+  Survey survey_;
   bool large_request_ = false;
   Plan plan_{};
   std::unique_ptr<ops::Job> job_;

@@ -217,7 +217,9 @@ void StreamCall::Item::RunIfFree() {
 absl::StatusOr<Computation::Plan> StreamCall::Item::MakePlan() const {
   constexpr int64_t kDefaultReplyBytes = 4 << 20;  // what gRPC clients take unless told otherwise
   const auto& call = static_cast<const v1::StreamRequest&>(request());
-  if (!call.GetReflection()->GetUnknownFields(call).empty()) VR_RETURN_IF_ERROR(CheckKnown(call));
+  if (!survey().known && !call.GetReflection()->GetUnknownFields(call).empty()) {
+    VR_RETURN_IF_ERROR(CheckKnown(call));
+  }
   if (call.max_reply_bytes() < 0) {
     return absl::InvalidArgumentError(absl::StrCat("max_reply_bytes is ", call.max_reply_bytes(),
                                                    "; make it positive, or omit it for 4 MiB"));

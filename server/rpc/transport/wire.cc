@@ -11,6 +11,7 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream.h"
+#include "google/protobuf/wire_format_lite.h"
 #include "grpcpp/support/proto_buffer_reader.h"
 #include "server/status_macros.h"
 #include "vecreduce/v1/tensor.pb.h"
@@ -21,83 +22,8 @@ namespace {
 using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
+using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
-
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kGroup = 3, kFixed32 = 5 };
-
-constexpr int64_t kObjectBytes = 256;  // a message, a map entry or an unknown field
-constexpr int64_t kElementBytes = 16;  // of a list, with its copy from growing or converting
-// Protobuf reserves a string this long at once, and grows a longer one by doubling.
-constexpr int64_t kReservedStringBytes = 50'000'000;
-
-// Moves past a field that is not length-delimited. A group's contents pass as further fields.
-bool SkipScalar(CodedInputStream& in, uint32_t tag) {
-  uint64_t ignored = 0;
-  switch (tag & 7) {
-    case kVarint:
-      return in.ReadVarint64(&ignored);
-    case kFixed64:
-      return in.Skip(8);
-    case kFixed32:
-      return in.Skip(4);
-    default:
-      return true;
-  }
-}
-
-int64_t CountVarints(CodedInputStream& in) {
-  int64_t count = 0;
-  const void* data = nullptr;
-  for (int size = 0; in.Skip(size) && in.GetDirectBufferPointer(&data, &size);) {
-    const auto* bytes = static_cast<const uint8_t*>(data);
-    count += std::count_if(bytes, bytes + size, [](uint8_t byte) { return byte < 0x80; });
-  }
-  return count;
-}
-
-int64_t MessageBound(CodedInputStream& in, const Descriptor& type);
-
-// `in` is limited to the field's `length` bytes.
-int64_t DelimitedBound(CodedInputStream& in, const FieldDescriptor* field, int64_t length) {
-  if (field != nullptr && field->message_type() != nullptr) {
-    const int64_t bound =
-        in.IncrementRecursionDepth() ? MessageBound(in, *field->message_type()) : 0;
-    in.DecrementRecursionDepth();
-    return bound;
-  }
-  if (field == nullptr || !field->is_repeated()) {
-    return kObjectBytes + (length > kReservedStringBytes ? 2 * length : length);
-  }
-  switch (field->type()) {
-    case FieldDescriptor::TYPE_FLOAT:
-      return 3 * length;  // may be converted to a type twice as wide
-    case FieldDescriptor::TYPE_DOUBLE:
-      return 2 * length;
-    default:
-      return kElementBytes * CountVarints(in);
-  }
-}
-
-// Stops at the first malformed field, as the parser will.
-int64_t MessageBound(CodedInputStream& in, const Descriptor& type) {
-  int64_t bound = kObjectBytes;
-  while (const uint32_t tag = in.ReadTag()) {
-    const FieldDescriptor* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
-    if ((tag & 7) != kDelimited) {
-      // One element of an unpacked list, or an unknown field in a list of those.
-      bound += (tag & 7) == kGroup ? kObjectBytes : 2 * kElementBytes;
-      if (!SkipScalar(in, tag)) break;
-      continue;
-    }
-    int length = 0;
-    if (!in.ReadVarintSizeAsInt(&length)) break;
-    const auto outer = in.PushLimit(std::min(length, in.BytesUntilLimit()));
-    bound += DelimitedBound(in, field, in.BytesUntilLimit());
-    std::ignore = in.Skip(in.BytesUntilLimit());  // the limit lies within the buffer
-    in.PopLimit(outer);
-  }
-  return bound;
-}
 
 // Collects a serialized message as slices, of which the long strings stay where they are.
 class AliasingWriter final : public google::protobuf::io::ZeroCopyOutputStream {
@@ -159,7 +85,8 @@ void AppendField(int number, const Slices& contents, Slices& message) {
   size_t length = 0;
   for (const grpc::Slice& slice : contents) length += slice.size();
   std::array<uint8_t, 16> head{};
-  uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kDelimited, head.data());
+  uint8_t* end = WireFormatLite::WriteTagToArray(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED,
+                                                 head.data());
   end = CodedOutputStream::WriteVarint64ToArray(length, end);
   message.emplace_back(head.data(), end - head.data());
   message.insert(message.end(), contents.begin(), contents.end());
@@ -194,26 +121,22 @@ absl::Status CheckReplySize(size_t size, int64_t limit, absl::string_view limit_
 
 }  // namespace
 
-int64_t ParsedBytesBound(grpc::ByteBuffer& bytes, const Descriptor& type) {
+Survey SurveyMessage(grpc::ByteBuffer& bytes, const Descriptor& type) {
   grpc::ProtoBufferReader reader(&bytes);
   CodedInputStream in(&reader);
   std::ignore = in.PushLimit(static_cast<int>(bytes.Length()));
-  return MessageBound(in, type);
+  return SurveyMessage(in, type);
 }
 
 uint64_t PeekVarint(grpc::ByteBuffer& bytes, int field_number) {
   grpc::ProtoBufferReader reader(&bytes);
   CodedInputStream in(&reader);
   while (const uint32_t tag = in.ReadTag()) {
-    if (tag == (static_cast<uint32_t>(field_number) << 3 | kVarint)) {
+    if (tag == WireFormatLite::MakeTag(field_number, WireFormatLite::WIRETYPE_VARINT)) {
       uint64_t value = 0;
       return in.ReadVarint64(&value) ? value : 0;
     }
-    int length = 0;
-    const bool skipped = (tag & 7) == kDelimited
-                             ? in.ReadVarintSizeAsInt(&length) && in.Skip(length)
-                             : SkipScalar(in, tag);
-    if (!skipped) break;
+    if (!WireFormatLite::SkipField(&in, tag)) break;
   }
   return 0;
 }

@@ -10,12 +10,11 @@
 #include "absl/strings/string_view.h"
 #include "google/protobuf/message.h"
 #include "grpcpp/support/byte_buffer.h"
+#include "server/rpc/survey.h"
 
 namespace vecreduce::rpc {
 
-// A bound on the memory that parsing `bytes` as a `type` and converting its lists will take,
-// found without taking any. It ranges from the wire size for raw data to 16 times that for `ints`.
-int64_t ParsedBytesBound(grpc::ByteBuffer& bytes, const google::protobuf::Descriptor& type);
+Survey SurveyMessage(grpc::ByteBuffer& bytes, const google::protobuf::Descriptor& type);
 
 // A top-level integer field of a message that is not going to be parsed; 0 if it cannot be found.
 uint64_t PeekVarint(grpc::ByteBuffer& bytes, int field_number);

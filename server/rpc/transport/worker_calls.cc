@@ -48,7 +48,8 @@ class WorkerCall : public Call {
         [this, wire_bytes, step = std::move(step)] {
           grpc::ByteBuffer bytes;
           bytes.Swap(&bytes_);
-          VR_RETURN_IF_ERROR(Claim(wire_bytes + ParsedBytesBound(bytes, *Request::descriptor())));
+          const Survey survey = SurveyMessage(bytes, *Request::descriptor());
+          VR_RETURN_IF_ERROR(Claim(wire_bytes + survey.parsed_bytes));
           Request request;
           VR_RETURN_IF_ERROR(Parse(bytes, request));
           bytes.Clear();

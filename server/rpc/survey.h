@@ -1,0 +1,23 @@
+// What can be learnt of a serialized message without parsing it.
+#pragma once
+
+#include <cstdint>
+
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/io/coded_stream.h"
+
+namespace vecreduce::rpc {
+
+struct Survey {
+  // A bound on the memory that parsing the message and converting its lists will take. It ranges
+  // from the wire size for raw data to 16 times that for `ints`.
+  int64_t parsed_bytes = 0;
+  // Whether it is sure to pass CheckKnown, which takes several times as long to find out.
+  bool known = true;
+};
+
+// Reads `in` up to its limit, and takes no memory. `type` is a message of the API.
+Survey SurveyMessage(google::protobuf::io::CodedInputStream& in,
+                     const google::protobuf::Descriptor& type);
+
+}  // namespace vecreduce::rpc
