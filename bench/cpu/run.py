@@ -37,9 +37,11 @@ import vecreduce
 from programs import BenchmarkError, Load, flags, serving
 
 Array = NDArray[Any]
+NumpyJobs = Callable[[Array], dict[str, Callable[[], Array]]]
 
 ELEMENTS = 1 << 24
-LENGTHS = (4, 25, 128, 400, 769, 4096, 65536, 1 << 24)
+LENGTHS = (1, 4, 25, 128, 400, 769, 4096, 65536, 1 << 24)
+COLUMNS, COLUMN_LENGTHS = (3, 768), (4, 25, 128, 4096)
 CORPUS_ROWS, WIDTH, K = 200_000, 384, 10
 CALLERS = 128
 TURNS = 3  # that each side takes, so that a busy moment does not fall on one alone
@@ -121,6 +123,20 @@ def pareto_offsets(rng: np.random.Generator) -> Array:
     return np.concatenate([[0], ends[ends < ELEMENTS], [ELEMENTS]])
 
 
+def time_folds(
+    bench: Bench, case: str, x: Array, jobs: NumpyJobs, **layout: int
+) -> Iterator[Figure]:
+    x.tofile(bench.folder / "input")
+    exact = jobs(x.astype(np.float64))
+    for job, peer in jobs(x).items():
+        dtype = np.int64 if job == "argmax" else np.float32
+        output, peer_ms, ms = bench.compare(peer, dtype, job=job, **layout)
+        slack = 2e-6 * jobs(np.abs(x))["sum"]().ravel() if job == "sum" else 1e-6
+        if not np.all(np.abs(output - exact[job]().ravel()) <= slack):
+            raise BenchmarkError(f"wrong answer for {job} of {case}")
+        yield Figure(job, case, 1, "numpy", peer_ms, ms)
+
+
 def folds(bench: Bench) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
     data = rng.standard_normal(ELEMENTS, np.float32)
@@ -129,27 +145,34 @@ def folds(bench: Bench) -> Iterator[Figure]:
     offsets.tofile(bench.folder / "offsets")
     for length in (*bench.lengths, 0):
         x = data[: ELEMENTS // length * length].reshape(-1, length) if length else data
-        x.tofile(bench.folder / "input")
-        jobs = numpy_uniform if length else lambda x: numpy_ragged(x, offsets)
-        exact = jobs(x.astype(np.float64))
-        for job, peer in jobs(x).items():
-            dtype = np.int64 if job == "argmax" else np.float32
-            output, peer_ms, ms = bench.compare(peer, dtype, job=job, length=length)
-            slack = 2e-6 * jobs(np.abs(x))["sum"]() if job == "sum" else 1e-6
-            if not np.all(np.abs(output - exact[job]().ravel()) <= slack):
-                raise BenchmarkError(f"wrong answer for {job} at length {length}")
-            yield Figure(job, str(length or "ragged"), 1, "numpy", peer_ms, ms)
+        jobs = numpy_uniform if length else partial(numpy_ragged, offsets=offsets)
+        yield from time_folds(bench, str(length or "ragged"), x, jobs, length=length)
 
 
-def column_sums(bench: Bench) -> Iterator[Figure]:
-    x = np.random.default_rng(1).standard_normal((4096, 4096), np.float32)
-    x.tofile(bench.folder / "input")
-    output, peer_ms, ms = bench.compare(
-        lambda: x.sum(0), np.float32, job="sum", length=4096, inner=4096
-    )
-    if not np.all(np.abs(output - x.sum(0, np.float64)) <= 2e-6 * np.abs(x).sum(0)):
-        raise BenchmarkError("wrong answer for column sums")
-    yield Figure("sum", "4096 columns", 1, "numpy", peer_ms, ms)
+def numpy_columns(x: Array) -> dict[str, Callable[[], Array]]:
+    """The fastest NumPy that we know for the middle axis of `x`."""
+    groups, _, width = x.shape
+    unit, sums = np.empty_like(x), np.empty((groups, width), x.dtype)
+    indices = np.empty((groups, width), np.intp)
+
+    def normalize() -> Array:
+        np.sqrt(np.einsum("gij,gij->gj", x, x, out=sums), out=sums)
+        return np.divide(x, sums[:, None], out=unit)
+
+    return {
+        "normalize": normalize,
+        "argmax": lambda: np.argmax(x, axis=1, out=indices),
+        "sum": lambda: np.einsum("gij->gj", x, out=sums),
+    }
+
+
+def columns(bench: Bench) -> Iterator[Figure]:
+    data = np.random.default_rng(1).standard_normal(ELEMENTS, np.float32)
+    for width in COLUMNS:
+        for length in COLUMN_LENGTHS:
+            x = data[: ELEMENTS // (length * width) * length * width].reshape(-1, length, width)
+            case = f"{length} x {width}"
+            yield from time_folds(bench, case, x, numpy_columns, length=length, inner=width)
 
 
 def search_data() -> tuple[Array, Array]:
@@ -218,7 +241,7 @@ def served(bench: Bench) -> Iterator[Figure]:
     yield Figure("served", f"{CALLERS} callers", bench.threads, "numpy", peer_ms, ms)
 
 
-SETS = {"folds": folds, "columns": column_sums, "search": searches, "served": served}
+SETS = {"folds": folds, "columns": columns, "search": searches, "served": served}
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 #include "kernels/segmented.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "kernels/cpu/context.h"
@@ -14,10 +15,9 @@ namespace {
 
 // Scheduling. Retune freely: no result depends on these.
 constexpr int64_t kTileElements = 1 << 16;
-constexpr int64_t kRowsPerSegment = 8;   // what a segment costs beyond its rows
-constexpr int kSegmentsInStep = 4;       // long ones that share a tile, as streams for the loops
-constexpr int64_t kRowsOfWideTile = 64;  // at least, in an average segment
-constexpr int kBlockSegments = 1024;  // few enough for their results to stay in the nearest cache
+constexpr int64_t kRowsPerSegment = 8;  // what a segment costs beyond its rows
+constexpr int kSegmentsInStep = 4;      // long ones that share a tile, as streams for the loops
+constexpr int kBlockSegments = 1024;    // few enough for their results to stay in the nearest cache
 
 // The first row of a segment, or for `segments` the end of the last.
 int64_t StartOf(const SegmentedTask& task, int64_t segment) {
@@ -64,6 +64,16 @@ struct Tile {
   }
 };
 
+// Vectors of one term lie end to end, whichever way the matrix is read.
+SegmentedTask Flattened(SegmentedTask task) {
+  const bool weighs_rows =
+      task.weights && task.weights_layout != SegmentedTask::Weights::kPerElement;
+  if (task.length == 1 && !task.offsets && !task.order && !task.lengths && !weighs_rows) {
+    task.segments = task.rows *= std::exchange(task.inner, 1);
+  }
+  return task;
+}
+
 struct Plan {
   DType accumulator;
   int threads;
@@ -84,10 +94,9 @@ struct Plan {
     work += (task.rows + task.segments * kRowsPerSegment) * task.inner;
   }
 
-  // A tile's part of each row is a stream, so wider is faster while every thread has a tile. With
-  // few rows, it matters more that the lanes stay in the cache.
+  // A tile's part of each row is a stream, so wider is faster while every thread has a tile.
   int64_t TileColumns(const SegmentedTask& task, bool in_place) const {
-    if (!in_place || task.rows < kRowsOfWideTile * task.segments) return kBufferedColumns;
+    if (!in_place) return kBufferedColumns;
     const int64_t down = std::max(task.segments, CeilDiv(task.rows, kPieceTerms));
     int64_t columns = kBlockVectors;
     while (columns > kBufferedColumns && CeilDiv(task.inner, columns) * down < threads) {
@@ -157,12 +166,10 @@ class TileWorker {
     const int64_t end = tile_.segment + tile_.count;
     for (int64_t segment = tile_.segment; segment < end;) {
       const int64_t first_row = StartOf(task_, segment);
-      const int segments = FillBounds(segment, task_.inner == 1 ? end - segment : 1);
-      const Block block{first_row,         tile_.first_column,
-                        bounds_[segments], segments * tile_.width,
-                        bounds_,           longest_};
+      const int segments = FillBounds(segment, end - segment);
+      const Block block{first_row, tile_.first_column, tile_.width, segments, bounds_, longest_};
       folder_.Summarize(block);
-      folder_.Finish(block.vectors, segment * task_.inner + tile_.first_column);
+      folder_.Finish(block.vectors(), segment * task_.inner + tile_.first_column);
       if (task_.normalized) folder_.Normalize(block);
       WriteLengths(segment, segments);
       segment += segments;
@@ -172,17 +179,29 @@ class TileWorker {
   // Takes as many of the `available` segments as fit a block.
   int FillBounds(int64_t segment, int64_t available) {
     const int64_t first_row = StartOf(task_, segment);
-    const auto most = static_cast<int>(std::min<int64_t>(available, kBlockSegments));
-    const int64_t most_rows = task_.normalized ? kPieceTerms : tile_.MostRows(first_row);
-    const auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
+    const int room = tile_.width == task_.inner ? std::max(kBlockSegments / tile_.width, 1) : 1;
+    const auto most = static_cast<int>(std::min<int64_t>(available, room));
+    const int64_t most_rows =
+        task_.normalized || task_.inner > 1 ? kPieceTerms / tile_.width : tile_.MostRows(first_row);
+    auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
       return StartOf(task_, segment + s + 1) - first_row > most_rows;
     }));
+    if (task_.inner > 1) count = std::max(ShortSegments(segment, count), 1);
     if (task_.offsets) {
       CopyBounds(task_.offsets + segment, count);
     } else {
       SpaceBounds(static_cast<int>(StartOf(task_, segment + count) - first_row), count);
     }
     return count;
+  }
+
+  // How many of `count` segments come before the first whose columns are not short.
+  int ShortSegments(int64_t segment, int count) const {
+    if (!task_.offsets) return task_.length <= kShortColumnRows ? count : 0;
+    const int64_t* offsets = task_.offsets + segment;
+    int s = 0;
+    while (s < count && offsets[s + 1] - offsets[s] <= kShortColumnRows) ++s;
+    return s;
   }
 
   void CopyBounds(const int64_t* offsets, int count) {
@@ -249,11 +268,11 @@ class TileWorker {
     const int64_t begin = piece * kPieceTerms;
     const int64_t first_row = StartOf(task_, tile_.segment) + begin;
     const auto rows = static_cast<int>(std::min<int64_t>(kPieceTerms, tile_.rows() - begin));
-    if (task_.inner > 1) return {first_row, tile_.first_column, rows, tile_.width};
-    const int vectors = pieces * tile_.width;
-    for (int v = 0; v <= vectors; ++v) bounds_[v] = v * rows;
-    const int64_t gap = tile_.width > 1 ? tile_.rows() - rows : 0;
-    return {first_row, 0, vectors * rows, vectors, bounds_, rows, gap};
+    const int abreast = tile_.segments_abreast();
+    const int segments = pieces * abreast;
+    for (int s = 0; s <= segments; ++s) bounds_[s] = s * rows;
+    const int64_t gap = abreast > 1 ? tile_.rows() - rows : 0;
+    return {first_row, tile_.first_column, tile_.width / abreast, segments, bounds_, rows, gap};
   }
 
   std::span<Partial<Wide<T>>> PiecesOf(int vector) const {
@@ -290,7 +309,9 @@ void Launch(const Segmented& args, cpu::Context& context) {
   using cpu::Phase;
   using cpu::Tile;
   cpu::Plan plan{args.accumulator, context.pool.threads()};
-  for (const SegmentedTask& task : args.tasks) plan.Add(task);
+  std::vector<SegmentedTask> tasks(args.tasks.size());
+  std::ranges::transform(args.tasks, tasks.begin(), cpu::Flattened);
+  for (const SegmentedTask& task : tasks) plan.Add(task);
   static_assert(sizeof(cpu::Partial<double>) == sizeof(cpu::Partial<int64_t>));
   std::byte* partials =
       plan.partials ? context.runner.ScratchBytes(plan.partials * sizeof(cpu::Partial<double>))

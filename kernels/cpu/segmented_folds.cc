@@ -123,9 +123,9 @@ DType WorkingDType(const SegmentedTask& task, DType accumulator) {
 bool FoldsInPlace(const SegmentedTask& task, DType accumulator) {
   if (task.weights || task.skip_nan || task.order) return false;
   if (task.dtype != WorkingDType(task, accumulator)) return false;
-  if (IsArg(task.fold) || IsNorm(task.fold)) return task.inner == 1;
-  return task.fold == Fold::kSum || task.fold == Fold::kMean || task.fold == Fold::kMin ||
-         task.fold == Fold::kMax || task.fold == Fold::kProduct;
+  if (IsArg(task.fold)) return task.inner == 1;
+  return IsNorm(task.fold) || task.fold == Fold::kSum || task.fold == Fold::kMean ||
+         task.fold == Fold::kMin || task.fold == Fold::kMax || task.fold == Fold::kProduct;
 }
 
 template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in BlockReader
@@ -150,8 +150,8 @@ void BlockFolder<T>::SummarizeMean(const Block& block) {
   if (task_.weights || task_.skip_nan) {
     return reader_.Fold(block, Op::kSum, Quantity::kWeight, nullptr, extra_);
   }
-  for (int v = 0; v < block.vectors; ++v) {
-    extra_[v] = task_.inner == 1 ? block.bounds[v + 1] - block.bounds[v] : block.rows;
+  for (int s = 0; s < block.segments; ++s) {
+    std::fill_n(extra_ + s * block.width, block.width, block.bounds[s + 1] - block.bounds[s]);
   }
 }
 
@@ -159,7 +159,7 @@ template <typename T>
 void BlockFolder<T>::SummarizeVariance(const Block& block) {
   if constexpr (std::is_same_v<T, double>) {
     SummarizeMean(block);
-    for (int v = 0; v < block.vectors; ++v) center_[v] = CenterOf(value_[v], extra_[v]);
+    for (int v = 0; v < block.vectors(); ++v) center_[v] = CenterOf(value_[v], extra_[v]);
     reader_.Fold(block, Op::kSum, Quantity::kDeviation, center_, residual_);
     reader_.Fold(block, Op::kSum, Quantity::kSquaredDeviation, center_, value_);
   }
@@ -171,24 +171,24 @@ void BlockFolder<T>::SummarizeNorm(const Block& block) {
     reader_.Fold(block, op_, Quantity::kTerm, nullptr, value_);
     if (!IsScaled(op_)) return;
     T scales[kBlockVectors];
-    for (int v = 0; v < block.vectors; ++v) {
+    for (int v = 0; v < block.vectors(); ++v) {
       extra_[v] = scales[v] = Rescaling<T>::For(op_, static_cast<T>(value_[v]));
     }
-    if (!AllOnes(scales, block.vectors)) FoldScaled(block, scales);
+    if (!AllOnes(scales, block.vectors())) FoldScaled(block, scales);
   }
 }
 
 // Scaled terms pass through a buffer, so a block that only suits reading in place is taken apart.
 template <typename T>
 void BlockFolder<T>::FoldScaled(const Block& block, const T* scales) {
-  if (block.rows <= kPieceTerms && block.gap == 0) {
+  if (block.rows() <= kPieceTerms && block.gap == 0) {
     return reader_.Fold(block, op_, Quantity::kScaledTerm, scales, value_);
   }
-  for (int v = 0; v < block.vectors; ++v) {
+  for (int v = 0; v < block.vectors(); ++v) {
     if (scales[v] == 1) continue;
     const int32_t bounds[] = {0, block.bounds[v + 1] - block.bounds[v]};
     const int64_t first_row = block.first_row + block.bounds[v] + v * block.gap;
-    const Block alone{first_row, 0, bounds[1], 1, bounds, bounds[1]};
+    const Block alone{first_row, 0, 1, 1, bounds, bounds[1]};
     reader_.Fold(alone, op_, Quantity::kScaledTerm, scales + v, value_ + v);
   }
 }
@@ -289,22 +289,22 @@ void BlockFolder<T>::Normalize(const Block& block) {
   if constexpr (std::is_floating_point_v<T>) {
     T scales[kBlockVectors];
     T divisors[kBlockVectors];
-    for (int v = 0; v < block.vectors; ++v) {
+    for (int v = 0; v < block.vectors(); ++v) {
       const T norm = ScaledNorm<T>(op_, value_[v]);
       const T divisor = norm == 0 ? 1 : norm;
       divisors[v] = IsNan(norm) ? static_cast<T>(kNan) : divisor;
     }
     if (!IsScaled(op_)) return reader_.Divide(block, nullptr, divisors);
-    std::copy_n(extra_, block.vectors, scales);
-    if (AllOnes(scales, block.vectors)) return reader_.Divide(block, nullptr, divisors);
-    for (int v = 0; v < block.vectors; ++v) {
+    std::copy_n(extra_, block.vectors(), scales);
+    if (AllOnes(scales, block.vectors())) return reader_.Divide(block, nullptr, divisors);
+    for (int v = 0; v < block.vectors(); ++v) {
       // Scaling a small term down could lose its bits, so only a norm out of range keeps a scale.
       if (std::isnormal(divisors[v] / scales[v])) {
         divisors[v] /= scales[v];
         scales[v] = 1;
       }
     }
-    reader_.Divide(block, AllOnes(scales, block.vectors) ? nullptr : scales, divisors);
+    reader_.Divide(block, AllOnes(scales, block.vectors()) ? nullptr : scales, divisors);
   }
 }
 

@@ -18,10 +18,7 @@ namespace {
 
 // Vectors this short skip the lanes that would hold the identity.
 constexpr int kFewLanes = 4;
-constexpr int kLocatedTerms = 96;    // equal vectors shorter than this are cheaper to read twice
-constexpr int kColumnStreams = 8;    // rows read in step, more than kStreams since each is short
-constexpr int kStreamedStride = 32;  // rows closer than this are better read as one stream
-constexpr int kPrefetchRows = 4;     // ahead of a walk down columns that reads one row at a time
+constexpr int kLocatedTerms = 96;  // equal vectors shorter than this are cheaper to read twice
 
 // Number `i` of an order that takes turns between the two halves of `count` things. One core reads
 // two streams from memory faster than one.
@@ -165,75 +162,6 @@ void FoldRows(Rows<T> rows, double* results, double* positions) {
   FoldEachRow<kOp>(rows, done, results, positions);
 }
 
-template <Op kOp, typename T>
-HWY_INLINE void FoldInto(const T* terms, int count, int64_t ahead, T* totals) {
-  const hn::ScalableTag<T> d;
-  const hn::CappedTag<T, 1> one;
-  int i = 0;
-  for (constexpr int kStep = hn::MaxLanes(d); i + kStep <= count; i += kStep) {
-    if (ahead != 0) __builtin_prefetch(terms + ahead + i);
-    hn::StoreU(Step<kOp>(d, hn::LoadU(d, totals + i), hn::LoadU(d, terms + i)), d, totals + i);
-  }
-  for (; i < count; ++i) {
-    const auto total = Step<kOp>(one, hn::LoadU(one, totals + i), hn::LoadU(one, terms + i));
-    hn::StoreU(total, one, totals + i);
-  }
-}
-
-// Folds kCount runs of `count` terms, each `stride` after the one before, into the same totals.
-template <Op kOp, int kCount, typename T>
-HWY_INLINE void FoldRunsInto(const T* terms, int64_t stride, int count, T* totals) {
-  const auto fold_at = [&](auto d, int i) HWY_ATTR {
-    auto total = hn::LoadU(d, totals + i);
-#pragma GCC unroll 8
-    for (int run = 0; run < kCount; ++run) {
-      total = Step<kOp>(d, total, hn::LoadU(d, terms + run * stride + i));
-    }
-    hn::StoreU(total, d, totals + i);
-  };
-  const hn::ScalableTag<T> d;
-  int i = 0;
-  for (constexpr int kStep = hn::MaxLanes(d); i + kStep <= count; i += kStep) fold_at(d, i);
-  for (; i < count; ++i) fold_at(hn::CappedTag<T, 1>(), i);
-}
-
-// Rows with no gap between them lie as the lanes do, which fills registers at any width.
-template <typename T>
-HWY_INLINE int RowsInRun(const Columns<T>& columns) {
-  return columns.stride == columns.width ? kLanes : 1;
-}
-
-// Reads in step kCount rows that go to one lane, as long as there are that many for every lane.
-// Returns the row that it reached.
-template <Op kOp, int kCount, typename T>
-HWY_INLINE int FoldColumnsInStep(Columns<T> columns, int row, T* lanes) {
-  const int together = RowsInRun(columns);
-  for (; row + kCount * kLanes <= columns.rows; row += kCount * kLanes) {
-    for (int lane = 0; lane < kLanes; lane += together) {
-      FoldRunsInto<kOp, kCount>(columns.terms + (row + lane) * columns.stride,
-                                kLanes * columns.stride, together * columns.width,
-                                lanes + lane * columns.width);
-    }
-  }
-  return row;
-}
-
-template <Op kOp, typename T>
-void FoldColumns(Columns<T> columns, T* lanes) {
-  int row = 0;
-  if (columns.stride >= kStreamedStride) {
-    row = FoldColumnsInStep<kOp, kColumnStreams>(columns, row, lanes);
-    row = FoldColumnsInStep<kOp, kColumnStreams / 2>(columns, row, lanes);
-    row = FoldColumnsInStep<kOp, kColumnStreams / 4>(columns, row, lanes);
-  }
-  for (const int together = RowsInRun(columns); row < columns.rows; row += together) {
-    const T* terms = columns.terms + row * columns.stride;
-    FoldInto<kOp>(terms, std::min(together, columns.rows - row) * columns.width,
-                  together > 1 ? 0 : kPrefetchRows * columns.stride,
-                  lanes + row % kLanes * columns.width);
-  }
-}
-
 // Multiplying by a reciprocal would be off by a rounding, even for x / x.
 template <int kUsed, typename T>
 HWY_INLINE void DivideRowsInLanes(Rows<T> rows, const T* divisors, T* out) {
@@ -253,25 +181,25 @@ HWY_INLINE void DivideRowsInLanes(Rows<T> rows, const T* divisors, T* out) {
 }
 
 template <typename T>
-HWY_INLINE void DivideLoneTerms(Rows<T> rows, const T* divisors, T* out) {
+void DivideEach(const T* terms, const T* divisors, int count, T* out) {
   const hn::ScalableTag<T> d;
-  int v = 0;
-  for (constexpr int kStep = hn::MaxLanes(d); v + kStep <= rows.count; v += kStep) {
-    hn::StoreU(hn::Div(hn::LoadU(d, rows.terms + v), hn::LoadU(d, divisors + v)), d, out + v);
+  int i = 0;
+  for (constexpr int kStep = hn::MaxLanes(d); i + kStep <= count; i += kStep) {
+    hn::StoreU(hn::Div(hn::LoadU(d, terms + i), hn::LoadU(d, divisors + i)), d, out + i);
   }
-  for (; v < rows.count; ++v) out[v] = rows.terms[v] / divisors[v];
+  for (; i < count; ++i) out[i] = terms[i] / divisors[i];
 }
 
 template <typename T>
 void DivideRows(Rows<T> rows, const T* divisors, T* out) {
-  if (rows.has_lone_terms()) return DivideLoneTerms(rows, divisors, out);
+  if (rows.has_lone_terms()) return DivideEach(rows.terms, divisors, rows.count, out);
   if (rows.longest <= kFewLanes) return DivideRowsInLanes<kFewLanes>(rows, divisors, out);
   DivideRowsInLanes<kLanes>(rows, divisors, out);
 }
 
 template <typename T, int... kOp>
 constexpr SegmentedLoops<T> MakeLoops(std::integer_sequence<int, kOp...> /*ops*/) {
-  return {{{{FoldRows<Op{kOp}, T>, FoldColumns<Op{kOp}, T>}...}}, DivideRows<T>};
+  return {{{{FoldRows<Op{kOp}, T>}...}}, DivideRows<T>, DivideEach<T>};
 }
 
 template <typename T>
@@ -303,19 +231,10 @@ void FoldIntegerRows(Rows<int64_t> rows, int64_t* results, int64_t* positions) {
   }
 }
 
-template <Op kOp>
-void FoldIntegerColumns(Columns<int64_t> columns, int64_t* lanes) {
-  for (int64_t row = 0; row < columns.rows; ++row) {
-    const int64_t* terms = columns.terms + row * columns.stride;
-    int64_t* totals = lanes + row % kLanes * columns.width;
-    for (int i = 0; i < columns.width; ++i) totals[i] = Merge(kOp, totals[i], terms[i]);
-  }
-}
-
 template <Op... kOp>
 constexpr SegmentedLoops<int64_t> MakeIntegerLoops() {
   SegmentedLoops<int64_t> loops{};
-  ((loops.ops[static_cast<int>(kOp)] = {FoldIntegerRows<kOp>, FoldIntegerColumns<kOp>}), ...);
+  ((loops.ops[static_cast<int>(kOp)] = {FoldIntegerRows<kOp>}), ...);
   return loops;
 }
 

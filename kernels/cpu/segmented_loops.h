@@ -80,22 +80,11 @@ struct Rows {
   bool has_lone_terms() const { return longest == 1 && gap == 0 && all_longest(); }
 };
 
-// Up to a leaf of each of `width` vectors that lie side by side.
-template <typename T>
-struct Columns {
-  const T* terms;
-  int64_t stride;
-  int rows;
-  int width;
-};
-
 template <typename T>
 struct SegmentedLoops {
   struct ForOp {
     // For kMin and kMax, `positions` may be set: where each result first occurs, or -1.
     void (*fold_rows)(Rows<T> rows, Wide<T>* results, Wide<T>* positions);
-    // Folds row r into row r % kLanes of `lanes`, [kLanes, width].
-    void (*fold_columns)(Columns<T> columns, T* lanes);
   };
 
   const ForOp& operator[](Op op) const { return ops[static_cast<int>(op)]; }
@@ -104,6 +93,8 @@ struct SegmentedLoops {
   // Writes each vector over its divisor, laid out like the terms, which have no gap. Null for
   // integers.
   void (*divide_rows)(Rows<T> rows, const T* divisors, T* out);
+  // The same with a divisor for each term.
+  void (*divide_each)(const T* terms, const T* divisors, int count, T* out);
 };
 
 // The loops for this processor. T is float, double or int64_t.

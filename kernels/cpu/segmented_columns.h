@@ -1,0 +1,53 @@
+// The inner loops for vectors that lie side by side. They keep the order of segmented_loops.h.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/cpu/segmented_loops.h"
+
+namespace vecreduce::kernels::cpu {
+
+// Scheduling only: columns of up to this many rows are folded in registers.
+inline constexpr int kShortColumnRows = 48;
+static_assert(kShortColumnRows <= kLeafTerms);
+
+// Up to a leaf of each of `width` vectors that lie side by side.
+template <typename T>
+struct Columns {
+  const T* terms;
+  int64_t stride;
+  int rows;
+  int width;
+};
+
+// Consecutive segments of up to kShortColumnRows rows each. If `width` is below kLanes, that many
+// elements must be readable after the last, and writable after the results.
+template <typename T>
+struct ShortColumns {
+  const T* terms;
+  int64_t stride;
+  int width;
+  const int32_t* bounds;  // [segments + 1]: 0 and the running total of the rows
+  int segments;
+};
+
+template <typename T>
+struct ColumnLoops {
+  struct ForOp {
+    // Folds row r into row r % kLanes of `lanes`, [kLanes, width].
+    void (*fold_into_lanes)(Columns<T> columns, T* lanes);
+    // `results` is [segments, width].
+    void (*fold_short)(ShortColumns<T> columns, T* results);
+  };
+
+  const ForOp& operator[](Op op) const { return ops[static_cast<int>(op)]; }
+
+  std::array<ForOp, kOps> ops;
+};
+
+// The loops for this processor. T is float, double or int64_t.
+template <typename T>
+const ColumnLoops<T>& ChooseColumnLoops();
+
+}  // namespace vecreduce::kernels::cpu
