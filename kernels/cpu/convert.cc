@@ -42,6 +42,16 @@ void NarrowFloat16(const float* in, int64_t count, Float16* out) {
   for (; i < count; ++i) out[i] = Float16(in[i]);
 }
 
+// The compiler makes vector loops of these two.
+
+void WidenFloat32(const float* in, int64_t count, double* out) {
+  for (int64_t i = 0; i < count; ++i) out[i] = in[i];
+}
+
+void NarrowFloat64(const double* in, int64_t count, float* out) {
+  for (int64_t i = 0; i < count; ++i) out[i] = WithOneNan(static_cast<float>(in[i]));
+}
+
 }  // namespace vecreduce::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -50,6 +60,12 @@ namespace vecreduce::kernels::cpu {
 
 HWY_EXPORT(WidenFloat16);
 HWY_EXPORT(NarrowFloat16);
+HWY_EXPORT(WidenFloat32);
+HWY_EXPORT(NarrowFloat64);
+
+void WriteAsFloats(const double* values, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(NarrowFloat64)(values, count, out);
+}
 
 template <typename T>
 void ReadAs(const void* tensor, DType dtype, int64_t first, int64_t count, T* out) {
@@ -59,6 +75,8 @@ void ReadAs(const void* tensor, DType dtype, int64_t first, int64_t count, T* ou
       std::copy_n(in, count, out);
     } else if constexpr (std::is_same_v<From, Float16> && std::is_same_v<T, float>) {
       HWY_DYNAMIC_DISPATCH(WidenFloat16)(in, count, out);
+    } else if constexpr (std::is_same_v<From, float> && std::is_same_v<T, double>) {
+      HWY_DYNAMIC_DISPATCH(WidenFloat32)(in, count, out);
     } else {
       std::transform(in, in + count, out, [](From value) { return Cast<T>(value); });
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "kernels/dtype.h"
 
@@ -19,5 +20,15 @@ void ReadAs(const void* tensor, DType dtype, int64_t first, int64_t count, T* ou
 // Writes `count` elements of `tensor`, whose dtype is T's own or, for float, a 16-bit float.
 template <typename T>
 void WriteAs(const T* values, int64_t count, void* tensor, DType dtype, int64_t first);
+
+// Which operand's payload a NaN carries is not ours to fix, so results hold just one.
+template <typename T>
+constexpr T WithOneNan(T value) {
+  return value == value ? value
+                        : std::numeric_limits<T>::quiet_NaN();  // NOLINT(misc-redundant-expression)
+}
+
+// Rounds each value, WithOneNan.
+void WriteAsFloats(const double* values, int64_t count, float* out);
 
 }  // namespace vecreduce::kernels::cpu

@@ -197,10 +197,11 @@ class TileWorker {
 
   // How many of `count` segments come before the first whose columns are not short.
   int ShortSegments(int64_t segment, int count) const {
-    if (!task_.offsets) return task_.length <= kShortColumnRows ? count : 0;
+    const int longest = ShortColumnRows(tile_.width);
+    if (!task_.offsets) return task_.length <= longest ? count : 0;
     const int64_t* offsets = task_.offsets + segment;
     int s = 0;
-    while (s < count && offsets[s + 1] - offsets[s] <= kShortColumnRows) ++s;
+    while (s < count && offsets[s + 1] - offsets[s] <= longest) ++s;
     return s;
   }
 

@@ -51,7 +51,7 @@ void BlockReader<T>::Fold(const Block& block, Op op, Quantity quantity, const T*
     return loops_[op].fold_rows(ReadRows(block, op, quantity, parameters), results, nullptr);
   }
   const bool at_once = IsPlain(quantity) || block.rows() * block.width <= kPieceTerms;
-  if (at_once && block.longest <= kShortColumnRows) {
+  if (at_once && block.longest <= ShortColumnRows(block.width)) {
     return FoldShortColumns(block, op, quantity, parameters, results);
   }
   if (IsPlain(quantity)) return FoldColumns(block, op, quantity, parameters, results);
@@ -182,7 +182,7 @@ void BlockReader<T>::FoldShortColumns(const Block& block, Op op, Quantity quanti
   }
   column_loops_[op].fold_short(
       {columns.terms, columns.stride, block.width, block.bounds, block.segments}, lanes_);
-  std::copy_n(lanes_, block.vectors(), results);
+  ReadAs(lanes_, kDTypeOf<T>, 0, block.vectors(), results);
 }
 
 // Keeps kLanes totals for every column, and so repeats the arithmetic of a row exactly.

@@ -20,7 +20,7 @@ inline constexpr int kBufferedColumns = kPieceTerms / kLanes;
 //
 // With inner == 1, only a task that FoldsInPlace may have a gap or more than a piece in all, and
 // then not in its last kLanes rows. With inner > 1, segments share a block only if they are whole
-// rows wide, at most kShortColumnRows long, and kPieceTerms in all.
+// rows wide, at most ShortColumnRows long, and kPieceTerms in all.
 struct Block {
   int64_t first_row;
   int64_t first_column;

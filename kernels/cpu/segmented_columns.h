@@ -9,8 +9,7 @@
 namespace vecreduce::kernels::cpu {
 
 // Scheduling only: columns of up to this many rows are folded in registers.
-inline constexpr int kShortColumnRows = 48;
-static_assert(kShortColumnRows <= kLeafTerms);
+constexpr int ShortColumnRows(int width) { return width <= 2 * kLanes ? kLeafTerms : 48; }
 
 // Up to a leaf of each of `width` vectors that lie side by side.
 template <typename T>
@@ -21,7 +20,7 @@ struct Columns {
   int width;
 };
 
-// Consecutive segments of up to kShortColumnRows rows each. If `width` is below kLanes, that many
+// Consecutive segments of up to ShortColumnRows each. If `width` is below kLanes, that many
 // elements must be readable after the last, and writable after the results.
 template <typename T>
 struct ShortColumns {

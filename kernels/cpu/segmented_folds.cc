@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/cpu/convert.h"
+
 namespace vecreduce::kernels::cpu {
 namespace {
 
@@ -236,15 +238,11 @@ Partial<Wide<T>> BlockFolder<T>::Join(std::span<Partial<W>> pieces) const {
   return pieces[0];
 }
 
-// Every NaN is written as the same one, since which operand's payload survives is not ours to fix.
 template <typename T>
 template <typename Function>
 void BlockFolder<T>::WriteValues(int vectors, int64_t first, Function value_of) {
   const auto write = [&]<typename Out>(Out* out) {
-    for (int v = 0; v < vectors; ++v) {
-      const auto value = static_cast<Out>(value_of(v));
-      out[first + v] = IsNan(value) ? std::numeric_limits<Out>::quiet_NaN() : value;
-    }
+    for (int v = 0; v < vectors; ++v) out[first + v] = WithOneNan(static_cast<Out>(value_of(v)));
   };
   if (std::is_same_v<T, double> && accumulator_ == DType::kFloat32) {
     write(static_cast<float*>(task_.values));
@@ -279,6 +277,9 @@ void BlockFolder<T>::Finish(int vectors, int64_t first) {
       return WriteValues(vectors, first, [&](int v) {
         return ScaledNorm<T>(op_, value_[v]) / static_cast<T>(extra_[v]);
       });
+    }
+    if (accumulator_ == DType::kFloat32) {
+      return WriteAsFloats(value_, vectors, static_cast<float*>(task_.values) + first);
     }
   }
   WriteValues(vectors, first, [&](int v) { return value_[v]; });

@@ -67,7 +67,7 @@ TEST_P(CpuColumns, WideColumnsHaveTheBitsOfEachAlone) {
 
 TEST_P(CpuColumns, ShortColumnsOfEveryLength) {
   for (int64_t length = 1; length <= 50; ++length) {
-    const int64_t inner = length % 2 == 0 ? 3 : 19;
+    const int64_t inner = length % 2 == 0 ? 3 : 35;
     Values x = Gaussian(length * inner * 5);
     for (int64_t row = 0; row < length; ++row) x[(row + 1) * inner * 5 - 1] = -0.0;
     for (const Fold fold : {Fold::kSum, Fold::kArgMin, Fold::kNormL2}) {
@@ -77,9 +77,9 @@ TEST_P(CpuColumns, ShortColumnsOfEveryLength) {
 }
 
 TEST_P(CpuColumns, ShortAndLongSegmentsShareATask) {
-  const std::vector<int64_t> lengths = {3, 0, 1, 48, 17, 49, 2, 300, 0, 33, 5, 1};
+  const std::vector<int64_t> lengths = {3, 0, 1, 48, 17, 49, 2, 257, 0, 256, 5, 1};
   for (const Fold fold : kFolds) {
-    for (const int64_t inner : {2, 7, 16, 21}) CheckRagged({fold}, lengths, inner);
+    for (const int64_t inner : {2, 7, 15, 32, 37}) CheckRagged({fold}, lengths, inner);
     CheckRagged({fold, DType::kBFloat16}, lengths, 3, /*weighted=*/true);
     CheckRagged({fold, DType::kFloat64, !IsNorm(fold)}, lengths, 5, /*weighted=*/true);
   }
