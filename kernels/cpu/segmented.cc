@@ -15,7 +15,7 @@ namespace {
 
 // Scheduling. Retune freely: no result depends on these.
 constexpr int64_t kTileElements = 1 << 16;
-constexpr int64_t kRowsPerSegment = 8;  // what a segment costs beyond its rows
+constexpr int64_t kRowsPerSegment = 3;  // what a segment costs beyond its rows
 constexpr int kSegmentsInStep = 4;      // long ones that share a tile, as streams for the loops
 constexpr int kBlockSegments = 1024;    // few enough for their results to stay in the nearest cache
 
@@ -27,6 +27,7 @@ int64_t StartOf(const SegmentedTask& task, int64_t segment) {
 // The first of the numbers in [begin, end) for which `reached` holds, or `end`.
 template <typename Predicate>
 int64_t FirstWhere(int64_t begin, int64_t end, Predicate reached) {
+  if (begin < end && !reached(end - 1)) return end;  // which is common
   while (begin < end) {
     const int64_t middle = begin + (end - begin) / 2;
     if (reached(middle)) {
