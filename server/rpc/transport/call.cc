@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "server/device/device.h"
 #include "server/rpc/transport/wire.h"
 
 namespace vecreduce::rpc {
@@ -60,6 +61,12 @@ Lane::Lane(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue)
           std::move(queue), [this] { EndStalledCalls(); },
           std::clamp<Clock::duration>(shared.services.stall_timeout / 4,
                                       std::chrono::milliseconds(10), std::chrono::seconds(1))) {}
+
+void Lane::Finished(std::span<void* const> tags) {
+  static const bool has_core_to_spare = device::HostCores() >= 4;
+  if (loop_.IsCurrent() && has_core_to_spare) loop_.Linger();  // the job ran inside Submit
+  loop_.Post(tags);
+}
 
 // Neither walk can delete a call: an unfinished one is held by its done event.
 void Lane::Drain() {

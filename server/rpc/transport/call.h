@@ -51,7 +51,7 @@ class Lane final : public engine::Receiver {
  public:
   Lane(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue);
 
-  void Finished(std::span<void* const> tags) override { loop_.Post(tags); }
+  void Finished(std::span<void* const> tags) override;
   // Tells the open calls that the phase has changed. Any thread may call it.
   void Drain();
 

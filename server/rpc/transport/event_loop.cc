@@ -2,12 +2,16 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <utility>
 
 namespace vecreduce::rpc {
 namespace {
 
 thread_local const EventLoop* current_loop = nullptr;
+std::atomic<const EventLoop*> last_to_linger = nullptr;
+
+constexpr int64_t kLingerMicroseconds = 1000;
 
 }  // namespace
 
@@ -28,7 +32,7 @@ EventLoop::~EventLoop() {
 }
 
 void EventLoop::Post(std::span<void* const> events) {
-  if (current_loop == this) {
+  if (IsCurrent()) {
     ready_.insert(ready_.end(), events.begin(), events.end());
     return;
   }
@@ -44,6 +48,19 @@ void EventLoop::PostOnce(std::function<void()> work) {
     delete event;
   };
   Post(*event);
+}
+
+bool EventLoop::IsCurrent() const { return current_loop == this; }
+
+// The first call only starts the clock, so a slow caller costs no polling.
+void EventLoop::Linger() {
+  const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
+  lingering_ = last_to_linger.exchange(this) == this && gpr_time_cmp(now, next_call_by_) < 0;
+  next_call_by_ = gpr_time_add(now, gpr_time_from_micros(kLingerMicroseconds, GPR_TIMESPAN));
+}
+
+bool EventLoop::Lingers(gpr_timespec now) const {
+  return lingering_ && gpr_time_cmp(now, next_call_by_) < 0 && last_to_linger == this;
 }
 
 // Cancelling an alarm queues its tag on the spot. One that expires goes through gRPC's timer
@@ -79,10 +96,17 @@ void EventLoop::Run() {
   while (true) {
     void* event = nullptr;
     bool ok = false;
-    const auto outcome = queue_->AsyncNext(&event, &ok, next_tick);
+    const gpr_timespec deadline = lingering_ ? gpr_time_0(GPR_CLOCK_MONOTONIC) : next_tick;
+    const auto outcome = queue_->AsyncNext(&event, &ok, deadline);
     if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
-    if (outcome == grpc::CompletionQueue::GOT_EVENT) (*static_cast<Event*>(event))(ok);
-    if (const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC); gpr_time_cmp(now, next_tick) >= 0) {
+    if (outcome == grpc::CompletionQueue::GOT_EVENT) {
+      (*static_cast<Event*>(event))(ok);
+    } else if (lingering_) {
+      std::this_thread::yield();
+    }
+    const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
+    lingering_ = Lingers(now);
+    if (gpr_time_cmp(now, next_tick) >= 0) {
       if (tick_) tick_();
       next_tick = gpr_time_add(now, period);
     }

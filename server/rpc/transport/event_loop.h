@@ -38,11 +38,20 @@ class EventLoop {
   }
   void PostOnce(std::function<void()> work);
 
+  bool IsCurrent() const;
+
+  // From the loop: says that it has answered a caller who had the server to itself. While such
+  // calls keep coming, the loop polls instead of sleeping, since a core that has slept is slow to
+  // wake and its caches are cold. Only one loop in a process does so at a time.
+  void Linger();
+  bool lingering() const { return lingering_; }
+
  private:
   void Run();
   void Arm();
   void OnWake();
   void RunReady();
+  bool Lingers(gpr_timespec now) const;
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const std::function<void()> tick_;
@@ -51,6 +60,8 @@ class EventLoop {
   Event wake_ = [this](bool) { OnWake(); };
   std::vector<void*> ready_;  // the loop's own
   std::vector<void*> running_;
+  gpr_timespec next_call_by_ = gpr_inf_past(GPR_CLOCK_MONOTONIC);
+  bool lingering_ = false;  // until then
 
   std::mutex mutex_;  // guards the four below
   grpc::Alarm alarm_;
