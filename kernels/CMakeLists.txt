@@ -14,5 +14,5 @@ endif()
 # floating-point flags, and neither option changes a value.
 set_source_files_properties(
   cpu/cluster.cc cpu/convert.cc cpu/pairwise.cc cpu/scorer.cc cpu/search.cc
-  cpu/segmented.cc cpu/segmented_block.cc cpu/segmented_folds.cc
+  cpu/segmented.cc cpu/segmented_block.cc cpu/segmented_folds.cc cpu/segmented_stage.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")

@@ -4,144 +4,16 @@
 #include "kernels/segmented.h"
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
 #include "kernels/cpu/context.h"
 #include "kernels/cpu/segmented_folds.h"
+#include "kernels/cpu/segmented_tiles.h"
 
 namespace vecreduce::kernels::cpu {
 namespace {
 
-// Scheduling. Retune freely: no result depends on these.
-constexpr int64_t kTileElements = 1 << 16;
-constexpr int64_t kRowsPerSegment = 3;  // what a segment costs beyond its rows
-constexpr int kSegmentsInStep = 4;      // long ones that share a tile, as streams for the loops
-constexpr int kBlockSegments = 1024;    // few enough for their results to stay in the nearest cache
-
-// The first row of a segment, or for `segments` the end of the last.
-int64_t StartOf(const SegmentedTask& task, int64_t segment) {
-  return task.offsets ? task.offsets[segment] : std::min(segment * task.length, task.rows);
-}
-
-// The first of the numbers in [begin, end) for which `reached` holds, or `end`.
-template <typename Predicate>
-int64_t FirstWhere(int64_t begin, int64_t end, Predicate reached) {
-  if (begin < end && !reached(end - 1)) return end;  // which is common
-  while (begin < end) {
-    const int64_t middle = begin + (end - begin) / 2;
-    if (reached(middle)) {
-      end = middle;
-    } else {
-      begin = middle + 1;
-    }
-  }
-  return begin;
-}
-
-// One thread's turn: some columns of either a run of short segments or some pieces of a long one.
-// With inner == 1, a long tile's `width` counts neighbouring segments of one length instead.
-struct Tile {
-  const SegmentedTask* task;
-  bool in_place;  // FoldsInPlace
-  int64_t first_column;
-  int width;
-  int64_t segment;
-  int64_t count;  // of segments or pieces
-  // For a long segment: where the partial results of these columns start, [width, pieces].
-  int64_t partials = -1;
-  int64_t first_piece = 0;
-
-  bool is_long() const { return partials >= 0; }
-  // Dividing a vector while it is in the cache saves reading it from memory twice.
-  bool is_finished_at_once() const { return !is_long() || (task->normalized && count == pieces()); }
-  int segments_abreast() const { return task->inner == 1 ? width : 1; }
-  int64_t rows() const { return StartOf(*task, segment + 1) - StartOf(*task, segment); }
-  int64_t pieces() const { return CeilDiv(rows(), kPieceTerms); }
-
-  // The most rows that a block may span from `first_row` on, with inner == 1.
-  int64_t MostRows(int64_t first_row) const {
-    return std::max<int64_t>(in_place ? task->rows - kLanes - first_row : 0, kPieceTerms);
-  }
-};
-
-// Vectors of one term lie end to end, whichever way the matrix is read.
-SegmentedTask Flattened(SegmentedTask task) {
-  const bool weighs_rows =
-      task.weights && task.weights_layout != SegmentedTask::Weights::kPerElement;
-  if (task.length == 1 && !task.offsets && !task.order && !task.lengths && !weighs_rows) {
-    task.segments = task.rows *= std::exchange(task.inner, 1);
-  }
-  return task;
-}
-
-struct Plan {
-  DType accumulator;
-  int threads;
-  std::vector<Tile> tiles;
-  int64_t partials = 0;
-  int64_t work = 0;  // in elements
-
-  void Add(const SegmentedTask& task) {
-    const bool in_place = FoldsInPlace(task, accumulator);
-    const int64_t columns = TileColumns(task, in_place);
-    for (int64_t column = 0; column < task.inner; column += columns) {
-      const auto width = static_cast<int>(std::min(columns, task.inner - column));
-      for (int64_t segment = 0; segment < task.segments;) {
-        const Tile tile{&task, in_place, column, width, segment, 1};
-        segment += tile.rows() > kPieceTerms ? AddLong(tile) : AddShort(tile);
-      }
-    }
-    work += (task.rows + task.segments * kRowsPerSegment) * task.inner;
-  }
-
-  // A tile's part of each row is a stream, so wider is faster while every thread has a tile.
-  int64_t TileColumns(const SegmentedTask& task, bool in_place) const {
-    if (!in_place) return kBufferedColumns;
-    const int64_t down = std::max(task.segments, CeilDiv(task.rows, kPieceTerms));
-    int64_t columns = kBlockVectors;
-    while (columns > kBufferedColumns && CeilDiv(task.inner, columns) * down < threads) {
-      columns /= 2;
-    }
-    return columns;
-  }
-
-  // Each returns the number of segments that it took.
-  int64_t AddLong(Tile tile) {
-    const SegmentedTask& task = *tile.task;
-    if (task.inner == 1 && !task.offsets && !task.normalized &&
-        task.length <= tile.MostRows(StartOf(task, tile.segment)) / kSegmentsInStep) {
-      tile.width = kSegmentsInStep;
-    }
-    const int64_t step = CeilDiv(kTileElements, int64_t{kPieceTerms} * tile.width);
-    tile.partials = partials;
-    partials += tile.pieces() * tile.width;
-    for (; tile.first_piece < tile.pieces(); tile.first_piece += step) {
-      tile.count = std::min(step, tile.pieces() - tile.first_piece);
-      tiles.push_back(tile);
-    }
-    return tile.segments_abreast();
-  }
-
-  int64_t AddShort(Tile tile) {
-    const SegmentedTask& task = *tile.task;
-    const auto cost = [&](int64_t s) { return StartOf(task, s) + s * kRowsPerSegment; };
-    const int64_t limit = cost(tile.segment) + kTileElements / tile.width;
-    int64_t end =
-        FirstWhere(tile.segment + 1, task.segments, [&](int64_t s) { return cost(s) >= limit; });
-    // Stop at the first long segment. Each step passes all the segments that end within a piece.
-    for (int64_t s = tile.segment; s < end;) {
-      const int64_t reach = StartOf(task, s) + kPieceTerms;
-      const int64_t next =
-          FirstWhere(s, end, [&](int64_t t) { return StartOf(task, t + 1) > reach; });
-      if (next == s) end = s;
-      s = next;
-    }
-    tile.count = end - tile.segment;
-    tiles.push_back(tile);
-    return tile.count;
-  }
-};
+constexpr int kBlockSegments = 1024;  // few enough for their results to stay in the nearest cache
 
 enum class Phase : uint8_t { kRead, kJoin, kNormalize };
 
@@ -310,10 +182,7 @@ namespace vecreduce::kernels {
 void Launch(const Segmented& args, cpu::Context& context) {
   using cpu::Phase;
   using cpu::Tile;
-  cpu::Plan plan{args.accumulator, context.pool.threads()};
-  std::vector<SegmentedTask> tasks(args.tasks.size());
-  std::ranges::transform(args.tasks, tasks.begin(), cpu::Flattened);
-  for (const SegmentedTask& task : tasks) plan.Add(task);
+  cpu::TilePlan plan(args, context.pool.threads());
   static_assert(sizeof(cpu::Partial<double>) == sizeof(cpu::Partial<int64_t>));
   std::byte* partials =
       plan.partials ? context.runner.ScratchBytes(plan.partials * sizeof(cpu::Partial<double>))
