@@ -1,6 +1,7 @@
 // Converts runs of elements between a tensor's dtype and the type that a kernel computes in.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -23,9 +24,8 @@ void WriteAs(const T* values, int64_t count, void* tensor, DType dtype, int64_t 
 
 // Which operand's payload a NaN carries is not ours to fix, so results hold just one.
 template <typename T>
-constexpr T WithOneNan(T value) {
-  return value == value ? value
-                        : std::numeric_limits<T>::quiet_NaN();  // NOLINT(misc-redundant-expression)
+T WithOneNan(T value) {
+  return std::isnan(value) ? std::numeric_limits<T>::quiet_NaN() : value;
 }
 
 // Rounds each value, WithOneNan.

@@ -20,7 +20,7 @@ struct Columns {
   int width;
 };
 
-// Consecutive segments of up to ShortColumnRows each. If `width` is below kLanes, that many
+// Consecutive segments of up to ShortColumnRows each. If `width` is below kLanes, then kLanes
 // elements must be readable after the last, and writable after the results.
 template <typename T>
 struct ShortColumns {

@@ -130,7 +130,7 @@ bool FoldsInPlace(const SegmentedTask& task, DType accumulator) {
          task.fold == Fold::kMin || task.fold == Fold::kMax || task.fold == Fold::kProduct;
 }
 
-template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in BlockReader
+template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in Stager
 BlockFolder<T>::BlockFolder(const SegmentedTask& task, DType accumulator)
     : task_(task), accumulator_(accumulator), op_(OpOf(task)), reader_(task, accumulator) {}
 

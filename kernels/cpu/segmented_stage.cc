@@ -73,8 +73,8 @@ void Stager<T>::Transform(const Patch& patch, Op op, Quantity quantity) {
   for (int i = 0; i < size; ++i) {
     const T term = Times(terms_[i], weights_[i]);
     const bool matches = (term == parameters_[i]) | (nan_matches & IsNan(term));
-    const auto place = static_cast<T>(first + i);
-    terms_[i] = matches ? place : identity;
+    const int place = first + i;
+    terms_[i] = matches ? static_cast<T>(place) : identity;
   }
 }
 

@@ -10,8 +10,8 @@ namespace vecreduce::kernels::cpu {
 
 // Scheduling only: a block's width never changes a result.
 inline constexpr int kBlockVectors = 2048;
-// The most columns that can pass through a buffer. A wider block's task must be one that
-// FoldsInPlace.
+// The most columns of which a buffer holds a row for each lane. A wider block's task must be one
+// that FoldsInPlace.
 inline constexpr int kBufferedColumns = kPieceTerms / kLanes;
 
 // Up to one piece of each of up to kBlockVectors vectors: `width` neighbouring columns of

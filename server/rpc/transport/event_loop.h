@@ -40,9 +40,9 @@ class EventLoop {
 
   bool IsCurrent() const;
 
-  // From the loop: says that it has answered a caller who had the server to itself. While such
-  // calls keep coming, the loop polls instead of sleeping, since a core that has slept is slow to
-  // wake and its caches are cold. Only one loop in a process does so at a time.
+  // From the loop: says that it has run a call itself, the server being idle. While such calls keep
+  // coming, the loop polls instead of sleeping, since a core that has slept is slow to wake and its
+  // caches are cold. Only one loop in a process does so at a time.
   void Linger();
   bool lingering() const { return lingering_; }
 
