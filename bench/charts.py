@@ -69,7 +69,7 @@ def latency_by_load(results: Path) -> Figure:
         xlabel="Calls a second",
         ylabel="Latency, ms",
         xscale="log",
-        yscale="log",
+        ylim=(0, None),
     )
     panel.grid(alpha=0.25)
     figure.legend(loc="outside right center")
