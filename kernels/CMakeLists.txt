@@ -16,3 +16,10 @@ set_source_files_properties(
   cpu/cluster.cc cpu/convert.cc cpu/pairwise.cc cpu/scorer.cc cpu/search.cc
   cpu/segmented.cc cpu/segmented_block.cc cpu/segmented_folds.cc cpu/segmented_stage.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")
+
+# Optimizing forces these files' loops inline, and with a sanitizer's checks in every copy they take
+# longer to compile than all the rest of the server.
+if(VECREDUCE_SANITIZER)
+  set_source_files_properties(cpu/segmented_columns.cc cpu/segmented_loops.cc
+    PROPERTIES COMPILE_OPTIONS -O0)
+endif()
