@@ -52,14 +52,40 @@ void BlockReader<T>::Fold(const Block& block, Op op, Quantity quantity, const T*
 
 template <typename T>
 void BlockReader<T>::FindExtremes(const Block& block, Op op, Wide<T>* values, Wide<T>* positions) {
-  if (task_.inner == 1 && !task_.skip_nan) {
-    const Rows<T> rows = ReadRows(block, op, Quantity::kTerm, nullptr);
-    loops_[op].fold_rows(rows, values, positions);
-    for (int v = 0; v < block.vectors(); ++v) {
-      if (values[v] == 0) values[v] = rows.start(v)[static_cast<int>(positions[v])];
-    }
-    return;
+  if (task_.skip_nan) return FindExtremesSkippingNan(block, op, values, positions);
+  if (task_.inner > 1) return FindExtremesOfColumns(block, op, values, positions);
+  const Rows<T> rows = ReadRows(block, op, Quantity::kTerm, nullptr);
+  loops_[op].fold_rows(rows, values, positions);
+  for (int v = 0; v < block.vectors(); ++v) {
+    if (values[v] == 0) values[v] = rows.start(v)[static_cast<int>(positions[v])];
   }
+}
+
+template <typename T>
+void BlockReader<T>::FindExtremesOfColumns(const Block& block, Op op, Wide<T>* values,
+                                           Wide<T>* positions) {
+  T* const rows = lanes_ + kBlockVectors + kLanes;
+  const bool in_place = IsPlain(Quantity::kTerm) && IsPadded(block);
+  const int patch_rows = in_place ? block.rows() : PatchRows(block);
+  int begin = 0;
+  do {
+    const Patch patch{block, begin, std::min(patch_rows, block.rows() - begin)};
+    const Columns<T> columns = in_place ? ReadColumns(patch, op, Quantity::kTerm, nullptr)
+                                        : StageColumns(patch, op, Quantity::kTerm, nullptr);
+    const int32_t part[] = {0, patch.rows};
+    column_loops_[op].locate({columns.terms, columns.stride, block.width,
+                              block.segments > 1 ? block.bounds : part, block.segments},
+                             begin, lanes_, rows);
+  } while ((begin += patch_rows) < block.rows());
+  ReadAs(lanes_, kDTypeOf<T>, 0, block.vectors(), values);
+  ReadAs(rows, kDTypeOf<T>, 0, block.vectors(), positions);
+}
+
+// A skipped element is staged as the identity, which a real one may equal, so a second pass over
+// the elements themselves finds the position.
+template <typename T>
+void BlockReader<T>::FindExtremesSkippingNan(const Block& block, Op op, Wide<T>* values,
+                                             Wide<T>* positions) {
   T extremes[kBlockVectors];
   Fold(block, op, Quantity::kTerm, nullptr, values);
   std::copy_n(values, block.vectors(), extremes);
@@ -165,10 +191,8 @@ template <typename T>
 void BlockReader<T>::FoldShortColumns(const Block& block, Op op, Quantity quantity,
                                       const T* parameters, Wide<T>* results) {
   const Patch whole{block, 0, block.rows()};
-  const bool padded =
-      block.width >= kLanes || block.first_row + block.rows() + kLanes <= task_.rows;
-  const Columns<T> columns = padded ? ReadColumns(whole, op, quantity, parameters)
-                                    : StageColumns(whole, op, quantity, parameters);
+  const Columns<T> columns = IsPadded(block) ? ReadColumns(whole, op, quantity, parameters)
+                                             : StageColumns(whole, op, quantity, parameters);
   column_loops_[op].fold_short(
       {columns.terms, columns.stride, block.width, block.bounds, block.segments}, lanes_);
   ReadAs(lanes_, kDTypeOf<T>, 0, block.vectors(), results);
@@ -219,6 +243,11 @@ template <typename T>
 bool BlockReader<T>::IsPlain(Quantity quantity) const {
   return quantity == Quantity::kTerm && task_.dtype == kDTypeOf<T> && !task_.weights &&
          !task_.skip_nan && !task_.order;
+}
+
+template <typename T>
+bool BlockReader<T>::IsPadded(const Block& block) const {
+  return block.width >= kLanes || block.first_row + block.rows() + kLanes <= task_.rows;
 }
 
 template class BlockReader<float>;

@@ -35,6 +35,8 @@ class BlockReader {
                         Wide<T>* results);
   void FoldColumns(const Block& block, Op op, Quantity quantity, const T* parameters,
                    Wide<T>* results);
+  void FindExtremesOfColumns(const Block& block, Op op, Wide<T>* values, Wide<T>* positions);
+  void FindExtremesSkippingNan(const Block& block, Op op, Wide<T>* values, Wide<T>* positions);
   void MergeLanes(Op op, int used, int width);
   void DivideColumns(const Block& block, const T* scales, const T* divisors)
     requires std::is_floating_point_v<T>;
@@ -44,6 +46,8 @@ class BlockReader {
   T TermAt(int64_t row, int64_t column);
 
   bool IsPlain(Quantity quantity) const;
+  // Whether the input has what ColumnSegments needs after the block's last element.
+  bool IsPadded(const Block& block) const;
 
   const SegmentedTask& task_;
   const SegmentedLoops<T>& loops_;

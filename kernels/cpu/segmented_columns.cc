@@ -121,7 +121,7 @@ HWY_INLINE hn::Vec<D> FoldLanes(D d, const Strip<T>& strip) {
 }
 
 template <Op kOp, typename T>
-void FoldShort(ShortColumns<T> columns, T* results) {
+void FoldShort(ColumnSegments<T> columns, T* results) {
   const hn::CappedTag<T, kLanes> d;
   constexpr int kStep = hn::MaxLanes(d);
   // The last register overlaps the one before it, or spills into the next segment's results.
@@ -146,9 +146,49 @@ void FoldShort(ShortColumns<T> columns, T* results) {
   }
 }
 
+// Goes on from the extremes of the rows before `row`. Taking a row again changes nothing.
+template <Op kOp, typename D, typename T>
+HWY_INLINE void LocateInStrip(D d, const T* terms, int64_t stride, int rows, int row, T* values,
+                              T* positions) {
+  auto best = row > 0 ? hn::LoadU(d, values) : hn::Set(d, IdentityOf<T>(kOp));
+  auto position = row > 0 ? hn::LoadU(d, positions) : hn::Set(d, rows > 0 ? T{0} : T{-1});
+  auto here = hn::Set(d, static_cast<T>(row));
+  for (int i = 0; i < rows; ++i, here = hn::Add(here, hn::Set(d, T{1}))) {
+    const auto x = hn::LoadU(d, terms + i * stride);
+    const auto no_better = kOp == Op::kMin ? hn::Ge(x, best) : hn::Le(x, best);
+    position = hn::IfThenElse(hn::Or(no_better, hn::IsNaN(best)), position, here);
+    best = Step<kOp>(d, best, x);
+  }
+  hn::StoreU(best, d, values);
+  hn::StoreU(position, d, positions);
+}
+
+template <Op kOp, typename T>
+void LocateInColumns(ColumnSegments<T> columns, int earlier, T* values, T* positions) {
+  const hn::CappedTag<T, kLanes> d;
+  constexpr int kStep = hn::MaxLanes(d);
+  const int last = std::max(columns.width - kStep, 0);  // as in FoldShort
+  const int together = last == 0 ? kPieceTerms : kColumnStreams;
+  for (int s = 0; s < columns.segments; ++s, values += columns.width, positions += columns.width) {
+    const int rows = columns.bounds[s + 1] - columns.bounds[s];
+    int row = 0;
+    do {
+      const T* terms = columns.terms + (columns.bounds[s] + row) * columns.stride;
+      for (int column = 0; column < columns.width; column += kStep) {
+        const int at = std::min(column, last);
+        LocateInStrip<kOp>(d, terms + at, columns.stride, std::min(together, rows - row),
+                           earlier + row, values + at, positions + at);
+      }
+    } while ((row += together) < rows);
+  }
+}
+
 template <typename T, int... kOp>
 constexpr ColumnLoops<T> MakeLoops(std::integer_sequence<int, kOp...> /*ops*/) {
-  return {{{{FoldIntoLanes<Op{kOp}, T>, FoldShort<Op{kOp}, T>}...}}};
+  ColumnLoops<T> loops{{{{FoldIntoLanes<Op{kOp}, T>, FoldShort<Op{kOp}, T>, nullptr}...}}};
+  loops.ops[static_cast<int>(Op::kMin)].locate = LocateInColumns<Op::kMin, T>;
+  loops.ops[static_cast<int>(Op::kMax)].locate = LocateInColumns<Op::kMax, T>;
+  return loops;
 }
 
 template <typename T>
@@ -182,7 +222,7 @@ void FoldIntegersIntoLanes(Columns<int64_t> columns, int64_t* lanes) {
 }
 
 template <Op kOp>
-void FoldShortIntegers(ShortColumns<int64_t> columns, int64_t* results) {
+void FoldShortIntegers(ColumnSegments<int64_t> columns, int64_t* results) {
   std::fill_n(results, columns.segments * columns.width, IdentityOf<int64_t>(kOp));
   for (int s = 0; s < columns.segments; ++s, results += columns.width) {
     for (int row = columns.bounds[s]; row < columns.bounds[s + 1]; ++row) {
@@ -191,10 +231,31 @@ void FoldShortIntegers(ShortColumns<int64_t> columns, int64_t* results) {
   }
 }
 
+template <Op kOp>
+void LocateIntegers(ColumnSegments<int64_t> columns, int earlier, int64_t* values,
+                    int64_t* positions) {
+  if (earlier == 0) {
+    std::fill_n(values, columns.segments * columns.width, IdentityOf<int64_t>(kOp));
+    std::fill_n(positions, columns.segments * columns.width, -1);
+  }
+  for (int s = 0; s < columns.segments; ++s, values += columns.width, positions += columns.width) {
+    for (int row = columns.bounds[s]; row < columns.bounds[s + 1]; ++row) {
+      const int64_t* terms = columns.terms + row * columns.stride;
+      for (int i = 0; i < columns.width; ++i) {
+        if (positions[i] >= 0 && !Beats(kOp, terms[i], values[i])) continue;
+        values[i] = terms[i];
+        positions[i] = earlier + row - columns.bounds[s];
+      }
+    }
+  }
+}
+
 template <Op... kOp>
 constexpr ColumnLoops<int64_t> MakeIntegerLoops() {
   ColumnLoops<int64_t> loops{};
   ((loops.ops[static_cast<int>(kOp)] = {FoldIntegersIntoLanes<kOp>, FoldShortIntegers<kOp>}), ...);
+  loops.ops[static_cast<int>(Op::kMin)].locate = LocateIntegers<Op::kMin>;
+  loops.ops[static_cast<int>(Op::kMax)].locate = LocateIntegers<Op::kMax>;
   return loops;
 }
 

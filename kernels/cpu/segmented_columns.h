@@ -20,10 +20,10 @@ struct Columns {
   int width;
 };
 
-// Consecutive segments of up to ShortColumnRows each. If `width` is below kLanes, then kLanes
+// Consecutive segments of `width` such vectors each. If `width` is below kLanes, then kLanes
 // elements must be readable after the last, and writable after the results.
 template <typename T>
-struct ShortColumns {
+struct ColumnSegments {
   const T* terms;
   int64_t stride;
   int width;
@@ -36,8 +36,11 @@ struct ColumnLoops {
   struct ForOp {
     // Folds row r into row r % kLanes of `lanes`, [kLanes, width].
     void (*fold_into_lanes)(Columns<T> columns, T* lanes);
-    // `results` is [segments, width].
-    void (*fold_short)(ShortColumns<T> columns, T* results);
+    // For segments of up to ShortColumnRows. `results` is [segments, width].
+    void (*fold_short)(ColumnSegments<T> columns, T* results);
+    // For kMin and kMax: each vector's extreme, and the row that first has it or -1. A lone segment
+    // may come in parts, each of which goes on from the results of the `earlier` rows.
+    void (*locate)(ColumnSegments<T> columns, int earlier, T* values, T* positions);
   };
 
   const ForOp& operator[](Op op) const { return ops[static_cast<int>(op)]; }

@@ -67,12 +67,10 @@ void Stager<T>::Transform(const Patch& patch, Op op, Quantity quantity) {
     case Quantity::kPositionOfMatch:
       break;
   }
-  const bool nan_matches = !task_.skip_nan;
   const int first = patch.begin * patch.width();
   static_assert(kPieceTerms * kBufferedColumns <= 1 << std::numeric_limits<float>::digits);
   for (int i = 0; i < size; ++i) {
-    const T term = Times(terms_[i], weights_[i]);
-    const bool matches = (term == parameters_[i]) | (nan_matches & IsNan(term));
+    const bool matches = Times(terms_[i], weights_[i]) == parameters_[i];
     const int place = first + i;
     terms_[i] = matches ? static_cast<T>(place) : identity;
   }

@@ -43,7 +43,7 @@ enum class Quantity : uint8_t {
   kScaledTerm,        // w x p
   kDeviation,         // w (x - p)
   kSquaredDeviation,  // w (x - p)^2
-  kPositionOfMatch,   // the place within the block if w x is p or NaN, and otherwise the identity
+  kPositionOfMatch,   // the place within the block if w x is p, and otherwise the identity
 };
 
 // Some of a block's rows, which fit a buffer.

@@ -85,6 +85,56 @@ TEST_P(CpuColumns, ShortAndLongSegmentsShareATask) {
   }
 }
 
+// Each column is a hard case. They are read in place or from a buffer, at once or in parts.
+TEST_P(CpuColumns, TheFirstExtremeOrNanOfEachColumnWins) {
+  constexpr int64_t kRows = 600;
+  for (const Fold fold : {Fold::kArgMax, Fold::kArgMin}) {
+    const double best = fold == Fold::kArgMax ? kInfinity : -kInfinity;
+    std::vector<Values> cases(7, Values(kRows, std::copysign(1, -best)));
+    cases[0].assign(kRows, -best);
+    cases[1][7] = cases[1][8] = cases[1][256] = best;
+    cases[2][3] = best, cases[2][256] = cases[2][257] = cases[2][599] = kNan;
+    cases[3][0] = kNan, cases[3][300] = best;
+    cases[4][255] = -0.0, cases[4][256] = 0.0;
+    cases[5][8] = 0.0, cases[5][9] = cases[5][512] = -0.0;
+    cases[6][599] = best;
+    for (const int64_t inner : {2, 7, 37}) {
+      const int64_t segments = inner == 2 ? 4 : 2;
+      Values x(segments * kRows * inner);
+      for (int64_t v = 0; v < segments * inner; ++v) {
+        for (int64_t i = 0; i < kRows; ++i) x[Place(v, i, kRows, inner)] = cases[v % 7][i];
+      }
+      for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+        CheckAll({fold, dtype}, x, kRows, inner, inner == 37 ? 4 : 1);
+      }
+    }
+  }
+}
+
+TEST_P(CpuColumns, IntegerExtremesAreExactAndMayEqualTheIdentity) {
+  constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
+  constexpr int64_t kRows = 300;
+  std::vector<int64_t> input(kRows * 2, kLeast);
+  input[2 * 5 + 1] = int64_t{1} << 60;
+  input[2 * 290 + 1] = input[2 * 295 + 1] = (int64_t{1} << 60) + 1;
+  const int64_t offsets[] = {0, 0, kRows};
+  int64_t values[4];
+  int64_t indices[4];
+  const SegmentedTask task{.fold = Fold::kArgMax,
+                           .input = input.data(),
+                           .dtype = DType::kInt64,
+                           .rows = kRows,
+                           .inner = 2,
+                           .segments = 2,
+                           .offsets = offsets,
+                           .values = values,
+                           .indices = indices};
+  Run(Segmented{DType::kInt64, {&task, 1}});
+  EXPECT_EQ(std::to_array(indices), (std::array<int64_t, 4>{-1, -1, 0, 290}));
+  EXPECT_EQ(values[2], kLeast);
+  EXPECT_EQ(values[3], (int64_t{1} << 60) + 1);
+}
+
 TEST_P(CpuColumns, SegmentsFillSeveralBlocks) {
   for (const Fold fold : {Fold::kMean, Fold::kVariance, Fold::kArgMax, Fold::kNormL1}) {
     CheckRagged({fold}, std::vector<int64_t>(800, 2), 3);
