@@ -19,9 +19,10 @@ namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // How many places in memory a loop reads in step. The hardware prefetches only so far ahead of
-// each, so one core reads four streams about 1.6 times as fast as one. They must take turns every
-// cache line or so, and run on for some pages. Prefetch instructions only slow them down. Where
-// four leaves' lanes would not fit in eight registers, there are two.
+// each, so one core reads four streams about 1.6 times as fast as one (though Zen 4 is a little
+// faster on one). They must take turns every cache line or so, and run on for some pages. Prefetch
+// instructions only slow them down. Where four leaves' lanes would not fit in eight registers,
+// there are two.
 template <typename T>
 inline constexpr int kStreams = 2 * hn::MaxLanes(hn::CappedTag<T, kLanes>()) >= kLanes ? 4 : 2;
 
