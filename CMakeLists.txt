@@ -11,6 +11,7 @@ include(cmake/Dependencies.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(client)
+add_subdirectory(tools/load)
 add_subdirectory(examples/demo)
 if(VECREDUCE_SERVER)
   add_subdirectory(kernels)

@@ -24,14 +24,3 @@ install(FILES cpp/vecreduce-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/vecreduce-c
 install(DIRECTORY cpp/vecreduce ${PROJECT_SOURCE_DIR}/proto/vecreduce
                   ${PROJECT_BINARY_DIR}/proto/vecreduce
   TYPE INCLUDE COMPONENT client FILES_MATCHING PATTERN *.h PATTERN *.proto)
-
-add_library(vecreduce_scrape STATIC load/scrape.cc)
-target_include_directories(vecreduce_scrape PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(vecreduce_scrape PUBLIC absl::statusor PRIVATE absl::cleanup absl::strings)
-
-add_executable(vecreduce-load
-  load/driver.cc load/main.cc load/report.cc load/wire.cc load/workload.cc)
-target_link_libraries(vecreduce-load PRIVATE
-  vecreduce_client vecreduce_scrape absl::cleanup absl::flags absl::flags_parse absl::str_format
-  absl::synchronization)
-install(TARGETS vecreduce-load COMPONENT load)

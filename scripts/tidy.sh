@@ -28,8 +28,8 @@ header_for() {
     *.cu | kernels/*) ;;
     tests/unit/* | tests/gpu_fault/*) echo gtest ;;
     tests/*) echo gtest_protobuf ;;
-    client/* | server/rpc/transport/* | server/server.cc | bench/serving/*) echo grpc ;;
-    server/rpc/* | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
+    client/* | tools/* | server/grpc/* | server/program/server.cc | bench/serving/*) echo grpc ;;
+    server/api/* | server/ops/*/decode.cc | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
     *) echo base ;;
   esac
 }

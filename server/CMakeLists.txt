@@ -1,6 +1,7 @@
 # Everything below gRPC. It links no protobuf, so that it can run under ThreadSanitizer.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-  batch/*.cc device/*.cc engine/*.cc metrics/*.cc ops/*.cc store/*.cc)
+  batch/*.cc device/*.cc engine/*.cc metrics/*.cc ops/*/*.cc plan/*.cc store/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "/decode.cc$")
 if(NOT VECREDUCE_CUDA)
   list(FILTER engine_sources EXCLUDE REGEX "/cuda_[^/]*$")
 endif()
@@ -11,20 +12,20 @@ target_link_libraries(vecreduce_engine PUBLIC
   ZLIB::ZLIB)
 
 # Requests to jobs and results to replies: protobuf, but no sockets.
-file(GLOB codec_sources CONFIGURE_DEPENDS rpc/*.cc)
+file(GLOB codec_sources CONFIGURE_DEPENDS api/*.cc ops/*/decode.cc)
 add_library(vecreduce_codec STATIC ${codec_sources})
 target_link_libraries(vecreduce_codec PUBLIC vecreduce_engine vecreduce_proto)
 
 find_package(OpenSSL REQUIRED)
-file(GLOB server_sources CONFIGURE_DEPENDS preflight.cc server.cc rpc/transport/*.cc)
+file(GLOB server_sources CONFIGURE_DEPENDS grpc/*.cc program/preflight.cc program/server.cc)
 add_library(vecreduce_server STATIC ${server_sources})
 target_link_libraries(vecreduce_server PUBLIC
   vecreduce_codec absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL)
-set_source_files_properties(server.cc PROPERTIES
+set_source_files_properties(program/server.cc PROPERTIES
   COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
 
-file(GLOB program_sources CONFIGURE_DEPENDS program/*.cc)
-add_library(vecreduce_program STATIC ${program_sources})
+add_library(vecreduce_program STATIC
+  program/flags.cc program/logging.cc program/probe.cc program/program.cc)
 target_link_libraries(vecreduce_program PUBLIC vecreduce_server absl::flags absl::flags_parse)
 if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)  # from there on, gRPC logs through Abseil
   target_compile_definitions(vecreduce_program PRIVATE VECREDUCE_ABSL_LOG)
@@ -32,5 +33,5 @@ if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)  # from there on, gRPC logs through 
     absl::log_globals absl::log_initialize absl::log_sink_registry)
 endif()
 
-add_executable(vecreduce-server main.cc)
+add_executable(vecreduce-server program/main.cc)
 target_link_libraries(vecreduce-server PRIVATE vecreduce_program)

@@ -6,7 +6,7 @@ target_link_libraries(vecreduce_test_support PUBLIC
 
 # Builds NAME_test from the folder NAME. Tests named Slow are left out of ctest's run.
 function(add_test_program name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cc)
   if(NOT sources)
     return()
   endif()

@@ -10,9 +10,9 @@
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
-#include "kernels/cpu/context.h"
-#include "kernels/search.h"
-#include "kernels/segmented.h"
+#include "kernels/core/cpu/context.h"
+#include "kernels/reduce/segmented.h"
+#include "kernels/search/search.h"
 #include "server/device/device.h"
 #include "server/device/workspace.h"
 

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/dtype.h"
-#include "kernels/segmented.h"
+#include "base/dtype.h"
+#include "kernels/reduce/segmented.h"
 
 namespace vecreduce::bench {
 

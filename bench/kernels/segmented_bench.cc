@@ -15,7 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "bench/kernels/device_helpers.h"
-#include "kernels/cuda/context.h"
+#include "kernels/core/cuda/context.h"
 #include "server/device/device.h"
 #include "server/device/workspace.h"
 

@@ -8,13 +8,13 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "kernels/dtype.h"
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "server/api/decode.h"
 #include "server/device/device.h"
 #include "server/engine/engine.h"
-#include "server/limits.h"
+#include "server/engine/limits.h"
 #include "server/metrics/metrics.h"
-#include "server/rpc/decode.h"
-#include "server/shape.h"
 #include "server/store/store.h"
 
 namespace vecreduce::bench {

@@ -15,7 +15,7 @@
 #include "absl/flags/parse.h"
 #include "absl/strings/str_cat.h"
 #include "bench/search/corpus.h"
-#include "kernels/cuda/context.h"
+#include "kernels/core/cuda/context.h"
 #include "nlohmann/json.hpp"
 #include "server/store/npy.h"
 #include "tests/support/search_rig.h"

@@ -25,10 +25,10 @@
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/grpcpp.h"
 #include "server/device/device.h"
-#include "server/limits.h"
-#include "server/preflight.h"
-#include "server/rpc/transport/grpc_settings.h"
-#include "server/rpc/transport/wire.h"
+#include "server/engine/limits.h"
+#include "server/grpc/grpc_settings.h"
+#include "server/grpc/wire.h"
+#include "server/program/preflight.h"
 #include "vecreduce/v1/reduction.grpc.pb.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "HOST:PORT. Port 0 picks a free one.");

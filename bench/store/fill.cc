@@ -8,7 +8,7 @@
 #include "bench/store/bench.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/ops/similarity.h"
+#include "server/ops/similarity/similarity.h"
 
 namespace vecreduce::bench {
 namespace {

@@ -13,8 +13,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "client/cpp/connection.h"
-#include "server/status_macros.h"
 
 namespace vecreduce::client {
 namespace internal {

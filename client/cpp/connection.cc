@@ -15,7 +15,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::client::internal {
 namespace {

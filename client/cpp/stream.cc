@@ -7,8 +7,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/status_macros.h"
 #include "client/cpp/connection.h"
-#include "server/status_macros.h"
 #include "vecreduce/client.h"
 #include "vecreduce/v1/reduction.grpc.pb.h"
 

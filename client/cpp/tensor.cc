@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "kernels/dtype.h"
-#include "server/status_macros.h"
+#include "base/dtype.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::client {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "absl/time/clock.h"
+#include "base/status_macros.h"
 #include "client/cpp/connection.h"
-#include "server/status_macros.h"
 #include "vecreduce/client.h"
 #include "vecreduce/v1/tensor.grpc.pb.h"
 

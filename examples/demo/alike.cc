@@ -9,7 +9,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::demo {
 namespace {

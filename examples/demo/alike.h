@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/load/histogram.h"
 #include "examples/demo/paragraphs.h"
+#include "tools/load/histogram.h"
 #include "vecreduce/client.h"
 
 namespace vecreduce::demo {

@@ -10,10 +10,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/load/scrape.h"
+#include "base/status_macros.h"
 #include "examples/demo/alike.h"
 #include "examples/demo/paragraphs.h"
-#include "server/status_macros.h"
+#include "tools/load/scrape.h"
 
 ABSL_FLAG(std::string, server, "127.0.0.1:50051", "The server's HOST:PORT");
 ABSL_FLAG(std::string, metrics, "127.0.0.1:9464", "HOST:PORT of its /metrics");

@@ -13,7 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::demo {
 namespace {

@@ -1,7 +1,7 @@
 #include "server/batch/admission.h"
 
 #include "absl/strings/str_format.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::batch {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "server/fragments.h"
+#include "server/device/fragments.h"
 
 namespace vecreduce::device {
 

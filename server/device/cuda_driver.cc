@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "kernels/cuda/context.h"
-#include "kernels/cuda/probe.h"
+#include "kernels/core/cuda/context.h"
+#include "kernels/core/cuda/probe.h"
 #include "server/device/driver.h"
 #include "server/device/error.h"
 

@@ -8,8 +8,8 @@
 #include <fstream>
 #include <utility>
 
-#include "kernels/cpu/thread_pool.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
+#include "kernels/core/cpu/thread_pool.h"
 
 namespace vecreduce::device {
 namespace {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "kernels/context.h"
+#include "kernels/core/context.h"
 
 namespace vecreduce::device {
 

@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "kernels/cpu/context.h"
+#include "kernels/core/cpu/context.h"
 #include "server/device/arena.h"
 #include "server/device/copy_past_cache.h"
 #include "server/device/device.h"

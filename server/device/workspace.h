@@ -6,8 +6,8 @@
 #include <memory>
 #include <span>
 
-#include "kernels/context.h"
-#include "server/fragments.h"
+#include "kernels/core/context.h"
+#include "server/device/fragments.h"
 
 namespace vecreduce::device {
 
@@ -100,7 +100,7 @@ class Workspace final : public kernels::Runner {
             static_cast<size_t>(count)};
   }
 
-  // Runs a kernel family: see kernels/context.h.
+  // Runs a kernel family: see kernels/core/context.h.
   template <typename Args>
   void Launch(const Args& args) {
 #ifdef VECREDUCE_WITH_CUDA

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "server/ops/reply_bytes.h"
+#include "server/engine/reply_bytes.h"
 
 namespace vecreduce::engine {
 namespace {

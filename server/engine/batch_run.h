@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "server/device/workspace.h"
+#include "server/engine/batch.h"
 #include "server/engine/call.h"
-#include "server/ops/batch.h"
 #include "server/store/store.h"
 
 namespace vecreduce::engine {

@@ -4,7 +4,7 @@
 #include "server/batch/admission.h"
 #include "server/batch/queues.h"
 #include "server/engine/engine.h"
-#include "server/ops/job.h"
+#include "server/engine/job.h"
 
 namespace vecreduce::engine {
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/search_filter.h"
+#include "kernels/search/search_filter.h"
 #include "server/batch/queues.h"
 #include "server/device/arena.h"
 #include "server/engine/call.h"

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "server/batch/admission.h"
-#include "server/ops/job.h"
+#include "server/engine/job.h"
 
 namespace vecreduce::device {
 class Device;

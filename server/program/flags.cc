@@ -18,7 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
-#include "server/server.h"
+#include "server/program/server.h"
 
 namespace vecreduce {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "server/options.h"
 #include "server/program/logging.h"
+#include "server/program/options.h"
 
 namespace vecreduce {
 

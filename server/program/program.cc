@@ -12,10 +12,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "server/device/device.h"
+#include "server/grpc/grpc_settings.h"
 #include "server/program/flags.h"
 #include "server/program/logging.h"
 #include "server/program/probe.h"
-#include "server/rpc/transport/grpc_settings.h"
 #include "spdlog/spdlog.h"
 
 namespace vecreduce {

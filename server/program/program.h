@@ -1,7 +1,7 @@
 // vecreduce-server as a process: flags, logs, signals and exit status.
 #pragma once
 
-#include "server/server.h"
+#include "server/program/server.h"
 
 namespace vecreduce {
 

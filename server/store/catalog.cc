@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 #include "server/store/cancellation.h"
 
 namespace vecreduce::store {

@@ -15,7 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::store {
 namespace {

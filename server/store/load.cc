@@ -14,7 +14,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 #include "server/store/file.h"
 #include "server/store/internals.h"
 #include "server/store/npy.h"

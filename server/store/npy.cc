@@ -16,7 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 
 namespace vecreduce::store {
 namespace {

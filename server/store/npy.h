@@ -6,8 +6,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 
 namespace vecreduce::store {
 

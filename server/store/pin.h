@@ -3,11 +3,11 @@
 #include <cstddef>
 #include <memory>
 
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 
 namespace vecreduce::kernels {
-struct RowStats;  // kernels/row_stats.h
+struct RowStats;  // kernels/score/row_stats.h
 }
 
 namespace vecreduce::store {

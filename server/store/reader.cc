@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 #include "server/store/internals.h"
 
 namespace vecreduce::store {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/copy_rows.h"
-#include "kernels/row_stats.h"
+#include "kernels/core/copy_rows.h"
+#include "kernels/score/row_stats.h"
 
 namespace vecreduce::store {
 namespace {

@@ -6,9 +6,9 @@
 #include <span>
 
 #include "absl/container/inlined_vector.h"
-#include "kernels/dtype.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "server/device/workspace.h"
-#include "server/shape.h"
 #include "server/store/allocator.h"
 
 namespace vecreduce::store {

@@ -6,7 +6,7 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 #include "server/store/internals.h"
 
 namespace vecreduce::store {

@@ -12,8 +12,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "server/store/store.h"
 
 namespace vecreduce::store {

@@ -1,4 +1,4 @@
-#include "server/rpc/transport/event_loop.h"
+#include "server/grpc/event_loop.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // Whatever the bytes, DataLeftInPlace must agree with protobuf's own parser.
-#include "server/rpc/transport/parse_in_place.h"
+#include "server/grpc/parse_in_place.h"
 
 #include <gtest/gtest.h>
 

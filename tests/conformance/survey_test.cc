@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "server/rpc/tensor_codec.h"
-#include "server/rpc/transport/wire.h"
+#include "server/api/tensor_codec.h"
+#include "server/grpc/wire.h"
 #include "tests/support/random_calls.h"
 #include "tests/support/tensors.h"
 

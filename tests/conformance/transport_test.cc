@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "server/server.h"
+#include "server/program/server.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"

@@ -13,12 +13,12 @@
 #include <utility>
 #include <vector>
 
+#include "server/api/decode.h"
+#include "server/api/parse_cost.h"
+#include "server/api/tensor_codec.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/ops/host_elements.h"
-#include "server/rpc/decode.h"
-#include "server/rpc/survey.h"
-#include "server/rpc/tensor_codec.h"
+#include "server/plan/host_elements.h"
 #include "server/store/store.h"
 #include "tests/fuzz/mutate_message.h"
 #include "tests/support/random_calls.h"

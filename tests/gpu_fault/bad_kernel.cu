@@ -1,6 +1,6 @@
 #include <cuda/std/chrono>
 
-#include "kernels/cuda/context.h"
+#include "kernels/core/cuda/context.h"
 #include "tests/gpu_fault/bad_kernel.h"
 
 namespace vecreduce::test {

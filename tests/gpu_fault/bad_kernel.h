@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/context.h"
+#include "kernels/core/context.h"
 
 namespace vecreduce::test {
 

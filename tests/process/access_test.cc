@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "grpcpp/create_channel.h"
-#include "server/rpc/transport/tokens.h"
+#include "server/grpc/tokens.h"
 #include "tests/support/certificates.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "nlohmann/json.hpp"
-#include "server/server.h"
+#include "server/program/server.h"
 #include "tests/support/certificates.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"

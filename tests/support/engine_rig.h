@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
+#include "server/engine/batch.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/ops/batch.h"
 #include "server/store/store.h"
 #include "tests/support/test_device.h"
 

@@ -6,8 +6,8 @@
 #include <random>
 #include <utility>
 
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::test {

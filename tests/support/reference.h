@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::test {

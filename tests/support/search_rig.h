@@ -15,7 +15,7 @@
 #include "server/device/device.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/ops/similarity.h"
+#include "server/ops/similarity/similarity.h"
 #include "server/store/store.h"
 #include "server/store/writer.h"
 

@@ -1,6 +1,6 @@
 #include "tests/support/tensor_service.h"
 
-#include "server/status_macros.h"
+#include "base/status_macros.h"
 #include "tests/support/tensors.h"
 
 namespace vecreduce::test {

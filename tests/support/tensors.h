@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "vecreduce/v1/tensor.pb.h"
 
 namespace vecreduce::test {

@@ -11,9 +11,9 @@
 #include "server/device/workspace.h"
 
 #ifdef VECREDUCE_WITH_CUDA
-#include "kernels/cuda/context.h"
+#include "kernels/core/cuda/context.h"
 #endif
-#include "kernels/cpu/context.h"
+#include "kernels/core/cpu/context.h"
 
 namespace vecreduce::test {
 

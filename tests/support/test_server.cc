@@ -14,8 +14,8 @@
 #include "grpcpp/generic/generic_stub.h"
 #include "gtest/gtest.h"
 #include "server/engine/engine.h"
-#include "server/rpc/transport/grpc_settings.h"
-#include "server/server.h"
+#include "server/grpc/grpc_settings.h"
+#include "server/program/server.h"
 #include "tests/support/grpc_calls.h"
 
 namespace vecreduce::test {

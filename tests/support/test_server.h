@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/options.h"
+#include "server/program/options.h"
 #include "vecreduce/v1/reduction.pb.h"
 
 namespace grpc {

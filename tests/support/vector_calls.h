@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/dtype.h"
-#include "server/shape.h"
+#include "base/dtype.h"
+#include "base/shape.h"
 #include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::test {

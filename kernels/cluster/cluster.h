@@ -1,0 +1,130 @@
+// Agglomerative clustering on a square matrix of distances.
+//
+// A cluster lives in the slot, a row and a column, of its first member. Merging two rewrites one
+// row and no column: a column is a cache miss for every element, and most of those would be
+// overwritten before anyone read them. Instead, the distance between two clusters is found in the
+// row of the younger, and the older copies it when its own row is next read.
+//
+// The merges depend on the distances and the backend alone. The work is quadratic on any data.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "base/portable.h"
+#include "kernels/core/context.h"
+#include "kernels/score/pairwise.h"
+
+namespace vecreduce::kernels {
+
+// Ward's works on squared Euclidean distances.
+enum class Linkage : uint8_t { kAverage, kSingle, kComplete, kWard };
+
+// Time is counted in merges. T is float or double.
+template <typename T>
+struct Forest {
+  static constexpr int kAlignment = 32;  // of rows, in elements
+  static constexpr int32_t kGone = -1;
+  static constexpr T kFar = std::numeric_limits<T>::infinity();
+
+  // What was found when a cluster's row was last read.
+  struct Reading {
+    int32_t time;     // the row is right for clusters born by then
+    int32_t nearest;  // or kGone if it has not been looked for
+    T distance;
+  };
+
+  // The cluster in slot `gone` joins the one in the lower slot `kept`.
+  struct Merge {
+    int32_t kept;
+    int32_t gone;
+    T distance;
+    T kept_size;
+    T gone_size;
+  };
+
+  struct Progress {
+    int32_t merges;
+    int32_t chain_length;
+    // For backends that also merge in rounds.
+    int32_t pairs;
+    int32_t rounds_stalled;
+  };
+
+  Linkage linkage;
+  int32_t count;   // of leaves
+  int32_t stride;  // `count`, rounded up to kAlignment
+
+  T* distances;        // [count + 1, stride]; the last row is only room to read past the end
+  int32_t* born;       // [stride]: a time, or kGone
+  T* sizes;            // [stride]
+  Reading* readings;   // [count]
+  int32_t* chain;      // [count]
+  Merge* merges;       // [count - 1], each after those that made its two clusters
+  Progress* progress;  // starts as zeros
+
+  VR_HOST_DEVICE T* row(int64_t slot) const { return distances + slot * stride; }
+
+  // Makes `slot`, which is below `stride`, a leaf or padding.
+  VR_HOST_DEVICE void Plant(int32_t slot) const {
+    born[slot] = slot < count ? 0 : kGone;
+    sizes[slot] = 1;
+    if (slot < count) readings[slot] = {0, kGone, kFar};
+  }
+
+  // Notes that merge number `index` has happened, but for the merged cluster's reading.
+  VR_HOST_DEVICE void Record(int32_t index, const Merge& merge) const {
+    born[merge.kept] = index + 1;
+    born[merge.gone] = kGone;
+    sizes[merge.kept] = merge.kept_size + merge.gone_size;
+  }
+};
+
+// The Lance-Williams formula: how far a merged cluster is from another of `size` members. It is
+// never nearer than both its parts were, not even by a rounding. The algorithms rest on that.
+template <typename T>
+VR_HOST_DEVICE T Linked(Linkage linkage, const typename Forest<T>::Merge& merge, T from_kept,
+                        T from_gone, T size) {
+  const T least = from_kept < from_gone ? from_kept : from_gone;
+  if (linkage == Linkage::kSingle) return least;
+  if (linkage == Linkage::kComplete) return from_kept < from_gone ? from_gone : from_kept;
+  // Both are written as a step from the larger part's distance, so that a cluster which grows by
+  // one member at a time gains one rounding each time.
+  const bool kept_larger = merge.kept_size >= merge.gone_size;
+  const T major = kept_larger ? from_kept : from_gone;
+  const T minor = kept_larger ? from_gone : from_kept;
+  const T minor_size = kept_larger ? merge.gone_size : merge.kept_size;
+  const T merged_size = merge.kept_size + merge.gone_size;
+  const T linked = linkage == Linkage::kAverage
+                       ? major + (minor - major) * (minor_size / merged_size)
+                       : major + ((minor - major) * minor_size + (minor - merge.distance) * size) /
+                                     (merged_size + size);
+  return linked > least ? linked : least;
+}
+
+// Takes `rows` into the forest, once they hold kernels/score/pairwise.h's scores from column
+// rows.begin on. Each range begins at a multiple of kAlignment, and every row must be taken before
+// merging.
+template <typename T>
+struct PlantRows {
+  Forest<T> forest;
+  Interval rows;
+  bool cosines;  // whether a distance is 1 - score
+};
+
+// Makes some milliseconds' worth of merges. Repeat it until progress->merges is count - 1.
+template <typename T>
+struct MergeSome {
+  Forest<T> forest;
+};
+
+template <typename T>
+void Launch(const PlantRows<T>& args, cpu::Context& context);
+template <typename T>
+void Launch(const PlantRows<T>& args, cuda::Context& context);
+template <typename T>
+void Launch(const MergeSome<T>& args, cpu::Context& context);
+template <typename T>
+void Launch(const MergeSome<T>& args, cuda::Context& context);
+
+}  // namespace vecreduce::kernels

@@ -1,0 +1,148 @@
+// One thread follows the chain. A row's distances to clusters that are gone are made infinite, so
+// that reading and merging rows are plain vector loops.
+#include "kernels/cluster/cluster.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/cluster/cluster_chain.h"
+#include "kernels/core/cpu/context.h"
+#include "kernels/reduce/cpu/loops.h"
+
+namespace vecreduce::kernels {
+namespace {
+
+constexpr int64_t kElementsPerLaunch = int64_t{1} << 25;
+
+template <typename T>
+class Soloist {
+ public:
+  using Merge = typename Forest<T>::Merge;
+
+  explicit Soloist(const Forest<T>& forest) : forest_(forest) {}
+
+  template <typename Function>
+  void Alone(Function function) {
+    function();
+  }
+
+  void Read(int32_t slot, int32_t time) {
+    CatchUp(slot, time);
+    FindNearest(slot, time);
+  }
+
+  void Join(const Merge& merge, int32_t time) {
+    CatchUp(merge.kept, time);
+    CatchUp(merge.gone, time);
+    LinkRows(merge);
+    T* row = forest_.row(merge.kept);
+    row[merge.kept] = row[merge.gone] = Forest<T>::kFar;
+    forest_.merges[time] = merge;
+    forest_.Record(time, merge);
+    FindNearest(merge.kept, time + 1);
+  }
+
+ private:
+  // Applies to a row the merges made since it was last read.
+  void CatchUp(int32_t slot, int32_t time) {
+    T* row = forest_.row(slot);
+    // Listed first and fetched afterwards, so that no mispredicted branch parts the cache misses.
+    constexpr int32_t kBatch = 256;
+    std::array<int32_t, kBatch> younger;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    for (int32_t begin = forest_.readings[slot].time; begin < time; begin += kBatch) {
+      int count = 0;
+      for (int32_t m = begin, end = std::min(begin + kBatch, time); m < end; ++m) {
+        const Merge& merge = forest_.merges[m];
+        row[merge.gone] = Forest<T>::kFar;
+        younger[count] = merge.kept;
+        count += forest_.born[merge.kept] == m + 1 ? 1 : 0;
+      }
+      for (int i = 0; i < count; ++i) row[younger[i]] = forest_.row(younger[i])[slot];
+    }
+  }
+
+  void LinkRows(const Merge& merge) {
+    switch (forest_.linkage) {
+      case Linkage::kAverage:
+        return LinkRows<Linkage::kAverage>(merge);
+      case Linkage::kSingle:
+        return LinkRows<Linkage::kSingle>(merge);
+      case Linkage::kComplete:
+        return LinkRows<Linkage::kComplete>(merge);
+      case Linkage::kWard:
+        return LinkRows<Linkage::kWard>(merge);
+    }
+  }
+
+  template <Linkage kLinkage>
+  void LinkRows(Merge merge) {
+    T* kept = forest_.row(merge.kept);
+    const T* gone = forest_.row(merge.gone);
+    const T* sizes = forest_.sizes;
+    for (int32_t j = 0; j < forest_.count; ++j) {
+      kept[j] = Linked(kLinkage, merge, kept[j], gone[j], sizes[j]);
+    }
+  }
+
+  void FindNearest(int32_t slot, int32_t time) {
+    const int32_t bounds[] = {0, forest_.count};
+    double distance = 0;
+    double nearest = 0;
+    loops_[cpu::Op::kMin].fold_rows({forest_.row(slot), bounds, 1, forest_.count}, &distance,
+                                    &nearest);
+    forest_.readings[slot] = {time, static_cast<int32_t>(nearest), static_cast<T>(distance)};
+  }
+
+  const Forest<T> forest_;
+  const cpu::SegmentedLoops<T>& loops_ = cpu::ChooseSegmentedLoops<T>();
+};
+
+// Turns the scores of a square into distances, and copies them across the diagonal.
+template <typename T>
+void PlantSquare(const PlantRows<T>& args, int64_t first_row, int64_t first_column) {
+  constexpr int kSide = Forest<T>::kAlignment;
+  const Forest<T>& forest = args.forest;
+  const int64_t rows = std::min<int64_t>(kSide, forest.count - first_row);
+  const int64_t columns = std::min<int64_t>(kSide, forest.count - first_column);
+  T transposed[kSide][kSide];
+  for (int64_t i = 0; i < rows; ++i) {
+    T* row = forest.row(first_row + i) + first_column;
+    for (int64_t j = 0; args.cosines && j < columns; ++j) row[j] = 1 - row[j];
+    if (first_row == first_column) row[i] = Forest<T>::kFar;
+    for (int64_t j = 0; j < columns; ++j) transposed[j][i] = row[j];
+  }
+  for (int64_t j = 0; j < columns; ++j) {
+    std::copy_n(transposed[j], rows, forest.row(first_column + j) + first_row);
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void Launch(const PlantRows<T>& args, cpu::Context& context) {
+  constexpr int kSide = Forest<T>::kAlignment;
+  context.Start(CeilDiv(args.forest.count - args.rows.begin, kSide), [&](int64_t tile, int) {
+    const int64_t column = args.rows.begin + tile * kSide;
+    for (int64_t row = args.rows.begin; row < args.rows.end && row <= column; row += kSide) {
+      PlantSquare(args, row, column);
+    }
+    if (column >= args.rows.end) return;
+    for (int i = 0; i < kSide; ++i) args.forest.Plant(static_cast<int32_t>(column + i));
+  });
+}
+
+template <typename T>
+void Launch(const MergeSome<T>& args, cpu::Context& context) {
+  context.Start(1, [&](int64_t, int) {
+    Soloist<T> soloist(args.forest);
+    FollowChain(args.forest, static_cast<int>(CeilDiv(kElementsPerLaunch, args.forest.count)),
+                soloist);
+  });
+}
+
+template void Launch(const PlantRows<float>&, cpu::Context&);
+template void Launch(const PlantRows<double>&, cpu::Context&);
+template void Launch(const MergeSome<float>&, cpu::Context&);
+template void Launch(const MergeSome<double>&, cpu::Context&);
+
+}  // namespace vecreduce::kernels

@@ -1,0 +1,172 @@
+// How one block reads and merges rows of a Forest.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/cluster/cluster.h"
+
+namespace vecreduce::kernels::cuda {
+
+// The team of kernels/cluster/cluster_chain.h. Every thread of the block calls each method.
+template <typename T, int kThreads>
+class RowTeam {
+ public:
+  using Merge = typename Forest<T>::Merge;
+
+  __device__ explicit RowTeam(const Forest<T>& forest) : forest_(forest) {}
+
+  template <typename Function>
+  __device__ __forceinline__ void Alone(Function function) {
+    __syncthreads();
+    if (threadIdx.x == 0) function();
+    __syncthreads();
+  }
+
+  // Blocks may read different rows at once: what one writes is in the older cluster's row, and
+  // what another fetches is in the younger's.
+  __device__ __forceinline__ void Read(int32_t slot, int32_t time) {
+    const int32_t last_read = forest_.readings[slot].time;
+    Prefetch(slot, last_read);
+    Candidate best;
+#pragma unroll 2
+    for (int first = threadIdx.x * kWide; first < forest_.stride; first += kThreads * kWide) {
+      const auto born = *reinterpret_cast<const Packet<int32_t>*>(forest_.born + first);
+      const Packet<T> distances = Distances(slot, last_read, first, born);
+#pragma unroll
+      for (int i = 0; i < kWide; ++i) {
+        if (born[i] > last_read) forest_.row(slot)[first + i] = distances[i];
+        if (born[i] != Forest<T>::kGone) best.Consider({distances[i], slot ^ (first + i)});
+      }
+    }
+    SetReading(slot, time, best, [] {});
+  }
+
+  __device__ __forceinline__ void Join(const Merge& merge, int32_t time) {
+    const int32_t kept_read = forest_.readings[merge.kept].time;
+    const int32_t gone_read = forest_.readings[merge.gone].time;
+    // Neither is a neighbour of the merged cluster.
+    Alone([&] { forest_.born[merge.kept] = forest_.born[merge.gone] = Forest<T>::kGone; });
+    Candidate best;
+    for (int first = threadIdx.x * kWide; first < forest_.stride; first += kThreads * kWide) {
+      const auto born = *reinterpret_cast<const Packet<int32_t>*>(forest_.born + first);
+      Packet<T> kept = Distances(merge.kept, kept_read, first, born);
+      const Packet<T> gone = Distances(merge.gone, gone_read, first, born);
+      Packet<T> sizes{};
+      if (forest_.linkage == Linkage::kWard) sizes = Stream(forest_.sizes + first);
+#pragma unroll
+      for (int i = 0; i < kWide; ++i) {
+        if (born[i] == Forest<T>::kGone) continue;
+        kept[i] = Linked(forest_.linkage, merge, kept[i], gone[i], sizes[i]);
+        best.Consider({kept[i], merge.kept ^ (first + i)});
+      }
+      *reinterpret_cast<Packet<T>*>(forest_.row(merge.kept) + first) = kept;
+    }
+    SetReading(merge.kept, time + 1, best, [&] {
+      forest_.merges[time] = merge;
+      forest_.Record(time, merge);
+    });
+  }
+
+ private:
+  static constexpr int kWide = 4;
+  static constexpr int kWarps = kThreads / 32;
+
+  template <typename Element>
+  struct alignas(16) Packet {
+    Element elements[kWide];
+
+    __device__ Element& operator[](int i) { return elements[i]; }
+    __device__ Element operator[](int i) const { return elements[i]; }
+  };
+
+  // Ties go to the least XOR of the two slots. Both clusters see the same order, and equal rows
+  // pair off all at once instead of queueing for the first.
+  struct Candidate {
+    T distance = Forest<T>::kFar;
+    int32_t key = std::numeric_limits<int32_t>::max();
+
+    __device__ __forceinline__ void Consider(Candidate other) {
+      if (other.distance < distance || (other.distance == distance && other.key < key)) {
+        *this = other;
+      }
+    }
+
+    __device__ __forceinline__ void ShareInWarp() {
+#pragma unroll
+      for (int lanes = 16; lanes > 0; lanes /= 2) {
+        Consider({__shfl_xor_sync(~0U, distance, lanes), __shfl_xor_sync(~0U, key, lanes)});
+      }
+    }
+  };
+
+  // Passes by the first cache, which is left to `born`.
+  static __device__ __forceinline__ Packet<T> Stream(const T* from) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+      const float4 all = __ldcg(reinterpret_cast<const float4*>(from));
+      return {all.x, all.y, all.z, all.w};
+    } else {
+      const double2 low = __ldcg(reinterpret_cast<const double2*>(from));
+      const double2 high = __ldcg(reinterpret_cast<const double2*>(from) + 1);
+      return {low.x, low.y, high.x, high.y};
+    }
+  }
+
+  // From `slot` to the clusters from `first` on. Those to clusters that are gone mean nothing.
+  __device__ __forceinline__ Packet<T> Distances(int32_t slot, int32_t last_read, int first,
+                                                 const Packet<int32_t>& born) const {
+    Packet<T> distances = Stream(forest_.row(slot) + first);
+    if (Youngest(born) <= last_read) return distances;
+#pragma unroll
+    for (int i = 0; i < kWide; ++i) {
+      if (born[i] > last_read) distances[i] = __ldcg(forest_.row(first + i) + slot);
+    }
+    return distances;
+  }
+
+  // A block that works alone has nothing else to hide the latency of memory behind.
+  __device__ __forceinline__ void Prefetch(int32_t slot, int32_t last_read) const {
+    if (gridDim.x > 1) return;
+    const auto prefetch = [](const T* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); };
+    for (int first = threadIdx.x * kWide; first < forest_.stride; first += kThreads * kWide) {
+      prefetch(forest_.row(slot) + first);
+      const auto born = *reinterpret_cast<const Packet<int32_t>*>(forest_.born + first);
+      if (Youngest(born) <= last_read) continue;
+#pragma unroll
+      for (int i = 0; i < kWide; ++i) {
+        if (born[i] > last_read) prefetch(forest_.row(first + i) + slot);
+      }
+    }
+  }
+
+  static __device__ __forceinline__ int32_t Youngest(const Packet<int32_t>& born) {
+    return max(max(born[0], born[1]), max(born[2], born[3]));
+  }
+
+  // One thread also runs `finish`.
+  template <typename Function>
+  __device__ __forceinline__ void SetReading(int32_t slot, int32_t time, Candidate best,
+                                             Function finish) {
+    __shared__ T distances[kWarps];
+    __shared__ int32_t keys[kWarps];
+    best.ShareInWarp();
+    if (threadIdx.x % 32 == 0) {
+      distances[threadIdx.x / 32] = best.distance;
+      keys[threadIdx.x / 32] = best.key;
+    }
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      best = {distances[threadIdx.x % kWarps], keys[threadIdx.x % kWarps]};
+      best.ShareInWarp();
+    }
+    if (threadIdx.x == 0) {
+      forest_.readings[slot] = {time, slot ^ best.key, best.distance};
+      finish();
+    }
+    __syncthreads();
+  }
+
+  const Forest<T>& forest_;
+};
+
+}  // namespace vecreduce::kernels::cuda

@@ -1,0 +1,153 @@
+// Weighs the samples that comparison features get wrong.
+//
+// Samples are first laid out column by column, as unsigned keys. A feature then reads a few
+// contiguous runs, and never stores its verdicts: each block of samples leaves one partial sum.
+// Blocks are counted from the first sample, so a feature's bits depend on no other feature, nor on
+// how a plan slices the work.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "base/dtype.h"
+#include "base/portable.h"
+#include "kernels/core/context.h"
+#include "kernels/core/rank.h"
+
+namespace vecreduce::kernels {
+
+// A slice starts at a multiple of this many samples.
+inline constexpr int64_t kSampleSliceMultiple = 512;
+
+// One side of each feature: [features, width] column numbers, all in range.
+struct FeatureSide {
+  const int64_t* columns;
+  int64_t width;
+};
+
+// A feature's error so far. All zeros at first.
+union RunningError {
+  struct {
+    double sum;
+    double lost;  // to rounding
+  } real;
+  uint64_t integer;  // wraps
+};
+
+// Adds one slice of the samples to the features' errors, in at most three launches.
+struct ScoreFeatures {
+  const void* samples;  // [rows, columns], with 1 row or more; aligned to its elements
+  DType dtype;
+  int64_t rows;
+  int64_t columns;
+  const double* labels;  // [rows], or null for all positive
+  // [rows], or null for ones. int64_t if `errors_dtype` is kInt64, and otherwise double.
+  const void* weights;
+
+  int64_t features;
+  FeatureSide high;
+  FeatureSide low;
+
+  RunningError* running;  // [features]
+  void* errors;           // [features]: gets `running`, rounded
+  DType errors_dtype;     // kFloat32, kFloat64 or kInt64
+
+  VR_HOST_DEVICE bool ShouldFire(int64_t row) const { return labels == nullptr || labels[row] > 0; }
+
+  template <typename Weight>
+  VR_HOST_DEVICE Weight WeightOf(int64_t row) const {
+    return weights != nullptr ? static_cast<const Weight*>(weights)[row] : Weight{1};
+  }
+};
+
+void Launch(const ScoreFeatures& args, cpu::Context& context);
+void Launch(const ScoreFeatures& args, cuda::Context& context);
+
+constexpr int SampleKeyBytes(DType dtype) { return SizeOf(dtype) == 2 ? 4 : SizeOf(dtype); }
+
+// What a slice needs at most, on either backend.
+constexpr int64_t ScoreFeaturesScratchBytes(DType dtype, int64_t rows, int64_t columns,
+                                            int64_t features) {
+  constexpr int64_t kShortestBlock = 64;
+  return CeilDiv(rows, kShortestBlock) *
+         (kShortestBlock * columns * SampleKeyBytes(dtype) + features * int64_t{sizeof(double)});
+}
+
+// Keys are ordered like the samples, and NaN is 0. Taking 1 from a float's key on the low side
+// makes NaN the greatest there, so on either side it keeps the feature from firing.
+template <typename T>
+VR_HOST_DEVICE auto SampleKey(T sample) {
+  if constexpr (kIsHalf<T>) {
+    return RankKey(static_cast<float>(sample), /*smallest=*/true);
+  } else if constexpr (sizeof(T) == 1) {
+    return static_cast<uint8_t>(sample + (std::is_signed_v<T> ? 128 : 0));
+  } else {
+    return RankKey(sample, /*smallest=*/true);
+  }
+}
+
+// The rest are tasks for for_each.h.
+
+// Fills each unused place of a feature's side with one of its columns, which changes no minimum or
+// maximum. A side with none stays -1.
+struct FillUnusedColumnsTask {
+  FeatureSide side;
+  int64_t features;
+  int64_t* filled;
+
+  int64_t items() const { return features; }
+
+  VR_HOST_DEVICE void Do(int64_t feature) const {
+    const int64_t* own = side.columns + feature * side.width;
+    int64_t used = -1;
+    for (int64_t i = 0; i < side.width; ++i) used = std::max(used, own[i]);
+    for (int64_t i = 0; i < side.width; ++i)
+      filled[feature * side.width + i] = own[i] < 0 ? used : own[i];
+  }
+};
+
+// The last step on either backend: adds the blocks' sums in order, keeping what rounding drops.
+struct AddBlockErrorsTask {
+  ScoreFeatures of;
+  const void* partials;  // [blocks, features], typed like the weights
+  int64_t blocks;
+
+  int64_t items() const { return of.features; }
+
+  VR_HOST_DEVICE void Do(int64_t feature) const {
+    if (of.errors_dtype == DType::kInt64) return AddIntegers(feature);
+    auto [sum, lost] = of.running[feature].real;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16  // for loads in flight
+#endif
+    for (int64_t block = 0; block < blocks; ++block) {
+      const double term = static_cast<const double*>(partials)[block * of.features + feature];
+      const double next = sum + term;
+      lost += std::abs(sum) >= std::abs(term) ? (sum - next) + term : (term - next) + sum;
+      sum = next;
+    }
+    of.running[feature].real = {sum, lost};
+    const double error = std::isfinite(sum) ? sum + lost : sum;
+    if (of.errors_dtype == DType::kFloat64) {
+      static_cast<double*>(of.errors)[feature] = error;
+    } else {
+      static_cast<float*>(of.errors)[feature] = static_cast<float>(error);
+    }
+  }
+
+  VR_HOST_DEVICE void AddIntegers(int64_t feature) const {
+    uint64_t sum = of.running[feature].integer;
+#ifdef __CUDA_ARCH__
+#pragma unroll 16
+#endif
+    for (int64_t block = 0; block < blocks; ++block) {
+      sum += static_cast<const uint64_t*>(partials)[block * of.features + feature];
+    }
+    of.running[feature].integer = sum;
+    static_cast<uint64_t*>(of.errors)[feature] = sum;
+  }
+};
+
+}  // namespace vecreduce::kernels

@@ -1,0 +1,219 @@
+// One thread's run, as the folds read it. Both kinds give the same terms in the same order:
+//
+//   ForTerms(body)        body(i, term), for the terms that count
+//   ForWeighted(body)     body(element, weight)
+//   Write(out, map)       writes map(term) over the run's place in `out`
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/reduce/cuda/plan.h"
+
+namespace vecreduce::kernels::cuda {
+
+template <typename Acc>
+inline constexpr int kRun = RunLength(sizeof(Acc));
+
+template <typename Acc>
+inline constexpr bool kIsFloat = std::is_floating_point_v<Acc>;
+
+// Unsigned integers wrap, as the contract asks.
+template <typename Acc>
+using Wrapping = std::conditional_t<kIsFloat<Acc>, Acc, uint64_t>;
+
+template <typename Acc>
+__device__ bool IsNan(Acc value) {
+  return value != value;
+}
+
+// Calls `visit` with a value of the element type, among those that `Acc` accumulates.
+template <typename Acc, typename Visitor>
+__device__ auto VisitSource(DType dtype, Visitor visit) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    if (dtype == DType::kFloat32) return visit(float{});
+    return dtype == DType::kFloat16 ? visit(Float16{}) : visit(BFloat16{});
+  } else {
+    if constexpr (kIsFloat<Acc>) {
+      if (dtype == DType::kFloat64) return visit(double{});
+    }
+    if (dtype == DType::kInt64) return visit(int64_t{});
+    if (dtype == DType::kInt32) return visit(int32_t{});
+    return dtype == DType::kUint8 ? visit(uint8_t{}) : visit(int8_t{});
+  }
+}
+
+// The same for what Normalize writes, which is never an integer.
+template <typename Acc, typename Visitor>
+__device__ void VisitTarget(DType dtype, Visitor visit) {
+  if constexpr (std::is_same_v<Acc, float>) {
+    VisitSource<Acc>(dtype, visit);
+  } else {
+    visit(Acc{});
+  }
+}
+
+// Where a run lies: its element i is `first + i * stride` elements from `base`. In a tile of rows
+// `Index` is int and the stride is known to be 1.
+template <typename Index>
+struct RunPlace {
+  const void* base;
+  Index first;
+  Index stride;
+  int count;
+  int64_t position;  // of its first element in its vector
+  int64_t row;       // and in the task
+  int64_t column;
+};
+
+// The run of any task. It reads one element at a time, which takes few registers, so that these
+// options do not slow the plain tasks that share the kernel.
+template <typename Acc, typename Index>
+class GeneralRun {
+ public:
+  static constexpr bool kMaySkip = true;
+
+  __device__ GeneralRun(const PlannedTask& task, const RunPlace<Index>& place)
+      : task_(task), place_(place) {}
+
+  __device__ int64_t position() const { return place_.position; }
+  __device__ bool empty() const { return place_.count == 0; }
+  // For a fold's rare cases, which should add little code.
+  __device__ GeneralRun Compact() const { return *this; }
+
+  __device__ void ForTerms(auto body) const {
+    ForEach([&](int i, Acc, Acc, Acc term) { body(i, term); });
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForEach([&](int, Acc x, Acc weight, Acc) { body(x, weight); });
+  }
+
+  __device__ void Write(void* out, auto map) const {
+    ForTerms([&](int i, Acc term) {
+      const Acc mapped = map(term);
+      VisitTarget<Acc>(task_.dtype, [&]<typename T>(T) {
+        static_cast<T*>(out)[place_.first + i * place_.stride] = Cast<T>(mapped);
+      });
+    });
+  }
+
+ protected:
+  __device__ void ForEach(auto body) const {
+#pragma unroll 1
+    for (int i = 0; i < place_.count; ++i) {
+      int64_t row = place_.row + i;
+      Index at = place_.first + i * place_.stride;
+      if (!std::is_same_v<Index, int> && task_.order != nullptr) {
+        row = task_.order[row];
+        at = static_cast<Index>(row * place_.stride + place_.column);
+      }
+      const Acc x = VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
+        return Cast<Acc>(static_cast<const T*>(place_.base)[at]);
+      });
+      const Acc weight = Weight(i, row);
+      const auto term = static_cast<Acc>(Wrapping<Acc>(x) * Wrapping<Acc>(weight));
+      if (!task_.skip_nan || !IsNan(term)) body(i, x, weight, term);
+    }
+  }
+
+  __device__ Acc Weight(int i, int64_t row) const {
+    const auto* weights = static_cast<const Acc*>(task_.weights);
+    if (weights == nullptr) return 1;
+    using Weights = SegmentedTask::Weights;
+    if (task_.weights_layout == Weights::kPerPosition) return weights[place_.position + i];
+    if (task_.weights_layout == Weights::kPerRow) return weights[row];
+    return weights[row * place_.stride + place_.column];
+  }
+
+  const PlannedTask& task_;
+  const RunPlace<Index>& place_;
+};
+
+// The run of a plain task. It reads in bursts, so that many loads are in flight and no element
+// needs a test of its own.
+template <typename Acc, typename Index>
+class PlainRun : public GeneralRun<Acc, Index> {
+ public:
+  static constexpr bool kMaySkip = false;
+
+  using GeneralRun<Acc, Index>::GeneralRun;
+
+  __device__ void ForTerms(auto body) const {
+    VisitSource<Acc>(this->task_.dtype, [&]<typename T>(T) { ForBursts<T>(body); });
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+  }
+
+  __device__ void Write(void* out, auto map) const {
+    VisitTarget<Acc>(this->task_.dtype, [&]<typename T>(T) {
+      T* target = static_cast<T*>(out) + this->place_.first;
+      ForBursts<T>([&](int, Acc x) {
+        *target = Cast<T>(map(x));
+        target += this->place_.stride;
+      });
+    });
+  }
+
+ private:
+  // Device memory needs more in flight than shared memory does: a whole run takes two bursts.
+  static constexpr int kBurst = std::is_same_v<Index, int> ? 8 : kRun<Acc> / 2 + 1;
+
+  template <typename T>
+  __device__ void ForBursts(auto body) const {
+    const RunPlace<Index>& place = this->place_;
+    const T* source = static_cast<const T*>(place.base) + place.first;
+    int at = 0;
+    const auto burst = [&]<int kCount>(std::integral_constant<int, kCount>) {
+      T x[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i, source += place.stride) x[i] = *source;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) body(at + i, Cast<Acc>(x[i]));
+      at += kCount;
+    };
+#pragma unroll 1
+    while (at + kBurst <= place.count) burst(std::integral_constant<int, kBurst>());
+    const int rest = place.count - at;
+    if constexpr (kBurst > 16) {
+      if ((rest & 16) != 0) burst(std::integral_constant<int, 16>());
+    }
+    if constexpr (kBurst > 8) {
+      if ((rest & 8) != 0) burst(std::integral_constant<int, 8>());
+    }
+    if ((rest & 4) != 0) burst(std::integral_constant<int, 4>());
+    if ((rest & 2) != 0) burst(std::integral_constant<int, 2>());
+    if ((rest & 1) != 0) burst(std::integral_constant<int, 1>());
+  }
+};
+
+// A plain run of full length, read once into registers.
+template <typename Acc, typename Index>
+class HeldRun : public GeneralRun<Acc, Index> {
+ public:
+  static constexpr bool kMaySkip = false;
+
+  __device__ HeldRun(const PlannedTask& task, const RunPlace<Index>& place)
+      : GeneralRun<Acc, Index>(task, place) {
+    VisitSource<Acc>(task.dtype, [&]<typename T>(T) {
+      const T* source = static_cast<const T*>(place.base) + place.first;
+#pragma unroll
+      for (int i = 0; i < kRun<Acc>; ++i, source += place.stride) terms_[i] = Cast<Acc>(*source);
+    });
+  }
+
+  __device__ void ForTerms(auto body) const {
+#pragma unroll
+    for (int i = 0; i < kRun<Acc>; ++i) body(i, terms_[i]);
+  }
+
+  __device__ void ForWeighted(auto body) const {
+    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+  }
+
+ private:
+  Acc terms_[kRun<Acc>];
+};
+
+}  // namespace vecreduce::kernels::cuda

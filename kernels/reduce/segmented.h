@@ -1,0 +1,84 @@
+// Reduces many vectors of any lengths: the one walk behind Normalize, Reduce, ReduceByKey and
+// ArgMax. Any number of tasks take one launch; long vectors may take up to three more.
+//
+// On each backend a vector's bits depend on its own elements, weights and length alone: not on
+// its neighbours, its alignment, `inner`, or whether `offsets` or `length` describes it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/dtype.h"
+#include "kernels/core/context.h"
+
+namespace vecreduce::kernels {
+
+// A term is an element times its weight, rounded to the accumulator.
+enum class Fold : uint8_t {
+  // `values` in the accumulator's dtype. An empty vector gives the identity, or NaN.
+  kSum,
+  kMean,      // weighted: sum(w x) / sum(w). Never in kInt64
+  kVariance,  // weighted: sum(w (x - mean)^2) / (sum(w) - ddof). Never in kInt64
+  kMin,
+  kMax,
+  kProduct,
+  // `values` in INT64.
+  kCountNonzero,
+  kCountNotNan,
+  // `values` in the accumulator's dtype, and `indices`. The first NaN wins; ties go to the lowest
+  // index; an empty vector gives -1 and NaN (0 in kInt64).
+  kArgMax,
+  kArgMin,
+  // `values` holds the norms in the accumulator's dtype, and `normalized`, if set, the scaled
+  // terms. Float input only.
+  kNormL2,
+  kNormL1,
+  kNormMax,
+};
+
+// A row-major matrix, [rows, inner], cut into segments of consecutive rows. Each column of each
+// segment is one vector, and results are [segments, inner].
+struct SegmentedTask {
+  Fold fold = Fold::kSum;
+  bool skip_nan = false;  // leave out elements whose term is NaN; not with the norms
+  int32_t ddof = 0;
+
+  const void* input = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  int64_t inner = 1;
+
+  int64_t segments = 0;
+  // Segment s is rows offsets[s] up to offsets[s + 1]. They never fall, from 0 to `rows`.
+  const int64_t* offsets = nullptr;
+  // Without `offsets`: rows in each segment, which may be 0. The last may be shorter.
+  int64_t length = 0;
+  // With inner > 1, and not for the norms: row r is read from row order[r] of input and weights.
+  const int64_t* order = nullptr;
+
+  enum class Weights : uint8_t {
+    kPerElement,   // [rows, inner]
+    kPerRow,       // [rows]
+    kPerPosition,  // [length], the same for every segment
+  };
+  const void* weights = nullptr;  // in the accumulator's dtype
+  Weights weights_layout = Weights::kPerElement;
+
+  void* values = nullptr;
+  int64_t* indices = nullptr;
+  void* normalized = nullptr;  // shaped and typed like `input`
+  int64_t* lengths = nullptr;  // if set, [segments]: the rows in each. Needs inner > 0
+};
+
+// The tasks' folds are all norms, all of kArgMax and kArgMin, or all others.
+struct Segmented {
+  // kFloat32 for FLOAT32 and 16-bit floats; kFloat64 for FLOAT64 or integers; kInt64 for
+  // integers, where it wraps.
+  DType accumulator;
+  std::span<const SegmentedTask> tasks;
+};
+
+void Launch(const Segmented& args, cpu::Context& context);
+void Launch(const Segmented& args, cuda::Context& context);
+
+}  // namespace vecreduce::kernels

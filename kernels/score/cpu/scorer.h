@@ -1,0 +1,97 @@
+// Scores a block of queries against a block of rows. Every score of the CPU backend comes from
+// here, which is what gives a pair the same bits in a matrix and in a search.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/score/cpu/pairwise_loops.h"
+#include "kernels/score/pairwise.h"
+
+namespace vecreduce::kernels::cpu {
+
+// Scheduling: a block of each fits the second cache. No score depends on it.
+inline constexpr int kPanelVectors = 72;
+
+// Up to kPanelVectors vectors of one width, which it presents slice by slice as T. It is large, and
+// meant to live on the stack.
+template <typename T>
+class Panel {
+ public:
+  // Vectors that are read many times are worth copying to aligned memory even if they are T.
+  Panel(int64_t width, bool reused);
+
+  int count() const { return count_; }
+  // Its last vector is repeated to fill a tile.
+  int padded_count() const { return static_cast<int>(RoundUp(count_, kTileRows)); }
+
+  void Clear() { count_ = 0; }
+  void Add(const std::byte* data, DType dtype, const RowStats* stats = nullptr);
+  void Add(const Rows& rows, int64_t row) {
+    Add(rows.row(row), rows.dtype, rows.stats ? rows.stats + row : nullptr);
+  }
+
+  // Finds the norms. A vector whose products could overflow or underflow is from then on
+  // presented times a power of two.
+  void Measure();
+  double norm(int i) const { return scaled_norms_[i] / scales_[i]; }
+  // Of the vectors as presented: 0 for a zero vector, NaN for one that is not finite.
+  const double* inverse_norms() const { return inverse_norms_; }
+
+  // Elements from `begin` on, padded with zeros to whole registers.
+  Slices<T> Slice(int64_t begin);
+
+ private:
+  struct Source {
+    const std::byte* data;
+    DType dtype;
+    const RowStats* stats;
+  };
+
+  void SumSquares(T* sums);
+  void Rescale();
+  double LargestMagnitude(const Source& source);
+
+  const PairwiseLoops<T>& loops_;
+  const int64_t width_;
+  const bool reused_;
+  int count_ = 0;
+  int64_t presented_ = -1;  // where the slice in `slices_` begins
+  int64_t upcoming_ = 0;
+
+  Source sources_[kPanelVectors];
+  double scales_[kPanelVectors];
+  double scaled_norms_[kPanelVectors];
+  double inverse_norms_[kPanelVectors];
+  const T* slices_[kPanelVectors];
+  alignas(64) T copies_[kPanelVectors * kMaxSliceBytes / sizeof(T)];
+};
+
+// Add the queries and call QueriesAdded; then, for each block of rows, add them and call Score.
+template <typename T>
+class Scorer {
+ public:
+  Scorer(Metric metric, int64_t width);
+
+  Panel<T>& queries() { return queries_; }
+  Panel<T>& rows() { return rows_; }
+
+  void QueriesAdded();
+  // Neither panel may be empty.
+  void Score();
+  // One for each row.
+  const T* scores(int query) const { return scores_ + query * rows_.padded_count(); }
+
+ private:
+  const Metric metric_;
+  const int64_t width_;
+  Panel<T> queries_;
+  Panel<T> rows_;
+  alignas(64) T scores_[kPanelVectors * kPanelVectors];
+};
+
+// Rows for one thread's turn against this many queries: whole panels, and enough to make up for
+// copying the queries.
+int64_t RowsPerTurn(int64_t queries, int64_t width);
+
+}  // namespace vecreduce::kernels::cpu

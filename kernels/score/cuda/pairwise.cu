@@ -1,0 +1,238 @@
+// A block scores either a tile of 64 queries by 64 rows through shared memory, or 32 separate
+// pairs. Both follow pair_score.cuh, so the choice changes no bit.
+#include <vector>
+
+#include "kernels/core/work_list.h"
+#include "kernels/score/cuda/pair_score.cuh"
+#include "kernels/score/cuda/pairwise.h"
+
+namespace vecreduce::kernels {
+namespace cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kTeams = kThreads / kRunChunks;
+constexpr int kTile = 64;
+constexpr int kSide = 16;             // threads along each side of a tile
+constexpr int kEach = kTile / kSide;  // queries, and rows, of one thread
+constexpr int kStageChunks = kThreads / (2 * kTile);
+constexpr int kStageTerms = kStageChunks * kChunkTerms;
+// With fewer queries or rows than this, most of a tile would be padding.
+constexpr int kMinTileSide = 6;
+
+VR_HOST_DEVICE bool IsTiled(const ScoreTask& task) {
+  return (task.pairing == Pairing::kAll || task.pairing == Pairing::kCondensed) &&
+         task.query_window.size() >= kMinTileSide && task.column_window.size() >= kMinTileSide;
+}
+
+int64_t BlocksOf(const ScoreTask& task) {
+  const int64_t queries = task.query_window.size();
+  const int64_t columns = task.column_window.size();
+  return IsTiled(task) ? CeilDiv(queries, kTile) * CeilDiv(columns, kTile)
+                       : CeilDiv(queries * columns, kTeams);
+}
+
+__device__ VectorRef QueryOf(const ScoreTask& task, int64_t query) {
+  if (task.searches != nullptr) return {task.searches[query].vector, task.searches[query].dtype};
+  return {task.queries.row(query), task.queries.dtype};
+}
+
+// -1 if there is none.
+__device__ int64_t RowOf(const ScoreTask& task, int64_t query, int64_t column) {
+  if (task.pairing == Pairing::kRowByRow) return query;
+  if (task.pairing != Pairing::kListed) return column;
+  return task.searches != nullptr ? task.searches[query].candidates[column]
+                                  : task.listed[query * task.listed_stride + column];
+}
+
+template <typename T>
+__device__ void Store(const ScoreTask& task, int64_t query, int64_t column, T score) {
+  T* scores = static_cast<T*>(task.scores);
+  if (task.searches != nullptr) {
+    scores[query * task.column_window.size() + column - task.column_window.begin] = score;
+  } else if (task.pairing != Pairing::kCondensed) {
+    scores[query * task.columns + column] = score;
+  } else if (column > query) {
+    scores[CondensedIndex(query, column, task.columns)] = score;
+  }
+}
+
+template <typename T>
+__device__ void ScoreSeparatePairs(const ScoreTask& task, int64_t block) {
+  // Queries vary fastest, so that neighbouring teams read one row.
+  const int64_t pair = block * kTeams + threadIdx.x / kRunChunks;
+  const int64_t query = task.query_window.begin + pair % task.query_window.size();
+  const int64_t column = task.column_window.begin + pair / task.query_window.size();
+  const bool inside = column < task.column_window.end;
+  const int64_t row = inside ? RowOf(task, query, column) : -1;
+  VectorRef a{};
+  VectorRef b{};
+  if (row >= 0) {
+    a = QueryOf(task, query);
+    b = {task.corpus.row(row), task.corpus.dtype};
+  }
+  const T score = ScoreByTeam<T>(task.metric, a, b, task.corpus.width);
+  if (inside && threadIdx.x % kRunChunks == 0) {
+    Store(task, query, column, row >= 0 ? score : std::numeric_limits<T>::quiet_NaN());
+  }
+}
+
+template <typename T>
+struct TileMemory {
+  static constexpr int kPerPacket = 16 / sizeof(T);
+  static constexpr int kChunkPackets = kChunkTerms / kPerPacket;
+  struct alignas(16) Packet {
+    T terms[kPerPacket];
+  };
+
+  // The tile's queries and then its rows. One packet of padding spreads them over the banks.
+  Packet stage[2 * kTile][kStageChunks * kChunkPackets + 1];
+  double squares[2 * kTile];
+};
+
+// Adds one staged chunk to the runs of this thread's pairs.
+template <bool kDistance, typename T>
+__device__ __forceinline__ void AddTileChunk(const TileMemory<T>& memory, int chunk,
+                                             T (&runs)[kEach][kEach]) {
+  using Memory = TileMemory<T>;
+  T sums[kEach][kEach] = {};
+#pragma unroll
+  for (int p = 0; p < Memory::kChunkPackets; ++p) {
+    const int packet = chunk * Memory::kChunkPackets + p;
+    typename Memory::Packet queries[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      queries[i] = memory.stage[threadIdx.x / kSide + i * kSide][packet];
+    }
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) {
+      const auto row = memory.stage[kTile + threadIdx.x % kSide + j * kSide][packet];
+#pragma unroll
+      for (int t = 0; t < Memory::kPerPacket; ++t) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          sums[i][j] = AddTerm<kDistance>(queries[i].terms[t], row.terms[t], sums[i][j]);
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kEach * kEach; ++i) runs[i / kEach][i % kEach] += sums[i / kEach][i % kEach];
+}
+
+// Each thread loads every kStageChunks-th chunk of one of the tile's vectors, `own`. For a cosine
+// it returns that vector's sum of squares.
+template <typename T>
+__device__ __forceinline__ double SumTile(Metric metric, VectorRef own, T scale, int64_t width,
+                                          TileMemory<T>& memory, Total<T> (&totals)[kEach][kEach]) {
+  using Memory = TileMemory<T>;
+  const int own_chunk = threadIdx.x % kStageChunks;
+  auto* own_packets = &memory.stage[threadIdx.x / kStageChunks][own_chunk * Memory::kChunkPackets];
+  Total<T> squares;
+  for (int64_t run = 0; run < width; run += kRunTerms) {
+    T runs[kEach][kEach] = {};
+    T run_squares = 0;
+#pragma unroll 1
+    for (int64_t begin = run; begin < run + kRunTerms && begin < width; begin += kStageTerms) {
+      T chunk[kChunkTerms];
+      LoadChunk(own, begin + own_chunk * kChunkTerms, width, scale, chunk);
+      if (metric == Metric::kCosine) {
+        const T sum = SumChunk<false>(chunk, chunk);
+#pragma unroll
+        for (int i = 0; i < kStageChunks; ++i) {
+          run_squares += __shfl_sync(~0U, sum, i, kStageChunks);
+        }
+      }
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kChunkTerms; ++i) {
+        own_packets[i / Memory::kPerPacket].terms[i % Memory::kPerPacket] = chunk[i];
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (int i = 0; i < kStageChunks; ++i) {
+        if (IsDistance(metric)) {
+          AddTileChunk<true>(memory, i, runs);
+        } else {
+          AddTileChunk<false>(memory, i, runs);
+        }
+      }
+    }
+    squares.Add(run_squares);
+#pragma unroll
+    for (int i = 0; i < kEach * kEach; ++i) {
+      totals[i / kEach][i % kEach].Add(runs[i / kEach][i % kEach]);
+    }
+  }
+  return squares.value();
+}
+
+template <typename T>
+__device__ void ScoreTile(const ScoreTask& task, int64_t block) {
+  __shared__ TileMemory<T> memory;
+  const int64_t query_tiles = CeilDiv(task.query_window.size(), kTile);
+  const int64_t first_query = task.query_window.begin + block % query_tiles * kTile;
+  const int64_t first_row = task.column_window.begin + block / query_tiles * kTile;
+  if (task.pairing == Pairing::kCondensed && first_row + kTile <= first_query) return;
+
+  const int vector = threadIdx.x / kStageChunks;
+  VectorRef own{};
+  if (vector < kTile) {
+    if (first_query + vector < task.query_window.end) own = QueryOf(task, first_query + vector);
+  } else if (first_row + vector - kTile < task.column_window.end) {
+    own = {task.corpus.row(first_row + vector - kTile), task.corpus.dtype};
+  }
+
+  Total<T> totals[kEach][kEach];
+  T scale = 1;
+  for (bool rescaled = false;; rescaled = true) {
+    const double squares = SumTile(task.metric, own, scale, task.corpus.width, memory, totals);
+    if (threadIdx.x % kStageChunks == 0) memory.squares[vector] = squares;
+    const bool may_rescale = task.metric == Metric::kCosine && !rescaled;
+    if (may_rescale) scale = CosineScale<T>(own, task.corpus.width, squares);
+    if (__syncthreads_or(may_rescale && scale != 1) == 0) break;
+#pragma unroll
+    for (int i = 0; i < kEach * kEach; ++i) totals[i / kEach][i % kEach] = {};
+  }
+
+#pragma unroll
+  for (int i = 0; i < kEach * kEach; ++i) {
+    const int query = threadIdx.x / kSide + i / kEach * kSide;
+    const int row = threadIdx.x % kSide + i % kEach * kSide;
+    if (first_query + query < task.query_window.end && first_row + row < task.column_window.end) {
+      Store(task, first_query + query, first_row + row,
+            ScoreOf<T>(task.metric, totals[i / kEach][i % kEach].value(), memory.squares[query],
+                       memory.squares[kTile + row]));
+    }
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
+    PairwiseKernel(const WorkList<ScoreTask> blocks) {
+  const auto [task, block] = blocks[blockIdx.x];
+  if (IsTiled(task)) {
+    ScoreTile<T>(task, block);
+  } else {
+    ScoreSeparatePairs<T>(task, block);
+  }
+}
+
+}  // namespace
+
+void LaunchScores(DType score_dtype, std::span<const ScoreTask> tasks, Context& context) {
+  const WorkList<ScoreTask> blocks(context.runner, tasks, BlocksOf);
+  context.Start(score_dtype == DType::kFloat64 ? PairwiseKernel<double> : PairwiseKernel<float>,
+                blocks.items, kThreads, 0, blocks);
+}
+
+}  // namespace cuda
+
+void Launch(const Pairwise& args, cuda::Context& context) {
+  std::vector<cuda::ScoreTask> tasks;
+  tasks.reserve(args.tasks.size());
+  for (const PairwiseTask& task : args.tasks) tasks.push_back({task});
+  cuda::LaunchScores(args.score_dtype, tasks, context);
+}
+
+}  // namespace vecreduce::kernels

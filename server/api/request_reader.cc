@@ -1,0 +1,283 @@
+#include "server/api/request_reader.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "base/status_macros.h"
+#include "server/engine/reply_bytes.h"
+#include "server/store/store.h"
+
+namespace vecreduce::rpc {
+namespace {
+
+Fragments DataOf(const v1::Tensor& tensor, const DecodeContext& context) {
+  if (context.data == nullptr) return {};
+  const auto found = context.data->find(&tensor);
+  return found == context.data->end() ? Fragments() : found->second;
+}
+
+absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
+  const int rank = vectors.input.rank();
+  if (axis < -rank || axis >= rank) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("along.axis is %d; for an input shaped %s it must be from %d to %d", axis,
+                        ToString(vectors.input.shape), -rank, rank - 1));
+  }
+  vectors.axis = axis < 0 ? axis + rank : axis;
+  return absl::OkStatus();
+}
+
+absl::Status CheckWeights(const ops::Vectors& vectors) {
+  const Shape& shape = vectors.weights->shape;
+  const Shape along_axis = {vectors.length()};
+  if (shape == vectors.input.shape || (vectors.axis && shape == along_axis)) {
+    return absl::OkStatus();
+  }
+  const bool two_ways = vectors.axis && vectors.input.rank() > 1;
+  return absl::InvalidArgumentError(
+      absl::StrCat("weights has the shape ", ToString(shape), "; it must be ",
+                   ToString(vectors.input.shape), ", like input",
+                   two_ways ? absl::StrCat(", or ", ToString(along_axis), ", like the axis") : ""));
+}
+
+absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
+  constexpr size_t kQuotedCharacters = 64;
+  const auto append_name = [](std::string* out, const ops::Field& field) {
+    absl::StrAppend(out, field.name);
+  };
+  return absl::InvalidArgumentError(absl::StrCat(
+      "output.store names the field \"", absl::CHexEscape(key.substr(0, kQuotedCharacters)),
+      "\", which this reply lacks; it has ", absl::StrJoin(fields, ", ", append_name)));
+}
+
+absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
+                       const DecodeContext& context, ops::OutputOptions& options) {
+  if (output.store().empty()) {
+    if (!output.has_ttl()) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        "output.ttl is set without output.store; it applies only to stored results");
+  }
+  if (!context.may_write) {
+    return absl::PermissionDeniedError("output.store needs a write token, and this one only reads");
+  }
+  if (output.has_ttl()) {
+    VR_ASSIGN_OR_RETURN(options.ttl, DecodeTtl(output.ttl(), "output.ttl"));
+  }
+  for (const auto& entry : output.store()) {
+    const std::string& field = entry.first;
+    const std::string& name = entry.second;
+    if (std::ranges::none_of(fields, [&](const ops::Field& f) { return f.name == field; })) {
+      return NoSuchField(field, fields);
+    }
+    VR_RETURN_IF_ERROR(store::CheckName(absl::StrCat("output.store[\"", field, "\"]"), name));
+    if (std::ranges::any_of(options.store, [&](const auto& kept) { return kept.second == name; })) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("output.store uses the name \"", name, "\" twice; give each field its own"));
+    }
+    VR_RETURN_IF_ERROR(context.store.CheckStorable(name));
+    options.store.emplace_back(field, name);
+  }
+  return absl::OkStatus();
+}
+
+bool IsStored(const ops::Field& field, const ops::OutputOptions& options) {
+  return std::ranges::any_of(options.store,
+                             [&](const auto& kept) { return kept.first == field.name; });
+}
+
+// How much of `limit` the reply's elements may take. The exact size is known only once the reply
+// is encoded, which is too late to refuse a call that has stored something. Such a call therefore
+// leaves room for the longest encoding.
+int64_t RoomForElements(const ops::Fields& fields, const ops::OutputOptions& options,
+                        int64_t limit) {
+  if (options.store.empty()) return limit;
+  constexpr int64_t kEnvelopeBytes = 20;  // a stream's id, tag and length
+  constexpr int64_t kFieldBytes = 40;     // tags, lengths, the dtype, and a shape within 2^48
+  int64_t room = limit - kEnvelopeBytes - (std::ssize(fields) * kFieldBytes);
+  for (const auto& [field, name] : options.store) room -= std::ssize(name);
+  const bool lists_integers = !options.raw && std::ranges::any_of(fields, [&](const auto& field) {
+    return !IsFloat(field.dtype) && !IsStored(field, options);
+  });
+  // They count as 8 bytes each, and a negative one takes 10.
+  return lists_integers && room > 0 ? room - ((room + 4) / 5) : room;
+}
+
+// The memory that the results take on the device, if they are within the limits.
+absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::OutputOptions& options,
+                                    const DecodeContext& context) {
+  int64_t downloaded = 0;
+  int64_t replied = 0;
+  int64_t stored = 0;
+  for (const ops::Field& field : fields) {
+    const int size = SizeOf(field.dtype);
+    if (IsStored(field, options)) {
+      stored += field.elements * size;
+    } else {
+      downloaded += field.elements * size;
+      replied += field.elements * ops::ReplyBytesPerElement(field.dtype, options.raw);
+    }
+  }
+  if (replied > options.max_reply_bytes) {
+    const bool by_stream = context.max_reply_bytes < context.limits.max_message_bytes;
+    const std::string room =
+        options.store.empty()
+            ? ""
+            : absl::StrCat(", of which a call that stores has ",
+                           std::max<int64_t>(options.max_reply_bytes, 0), " for elements");
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "the reply would take %d bytes, and %s is %d%s; ask for less at a time, or keep the result "
+        "on the server with output.store",
+        replied, by_stream ? "the call's max_reply_bytes" : "--max_message_bytes",
+        context.max_reply_bytes, room));
+  }
+  if (stored > 0 && stored > context.store.max_resident_bytes()) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("output.store would keep %d bytes, and --max_resident_bytes is %d", stored,
+                        context.store.max_resident_bytes()));
+  }
+  // Stored results count against --max_resident_bytes instead.
+  return downloaded;
+}
+
+kernels::Fold FoldOf(v1::Op op) {
+  switch (op) {
+    case v1::OP_MEAN:
+      return kernels::Fold::kMean;
+    case v1::OP_MIN:
+      return kernels::Fold::kMin;
+    case v1::OP_MAX:
+      return kernels::Fold::kMax;
+    case v1::OP_PRODUCT:
+      return kernels::Fold::kProduct;
+    case v1::OP_COUNT_NONZERO:
+      return kernels::Fold::kCountNonzero;
+    case v1::OP_VARIANCE:
+      return kernels::Fold::kVariance;
+    default:
+      return kernels::Fold::kSum;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
+                                                   absl::string_view field) {
+  return Read(tensor, field, DType::kFloat32);
+}
+
+absl::StatusOr<ops::Operand> RequestReader::Integers(const v1::Tensor& tensor,
+                                                     absl::string_view field) {
+  VR_ASSIGN_OR_RETURN(ops::Operand operand, Read(tensor, field, DType::kInt64));
+  VR_RETURN_IF_ERROR(RequireIntegers(operand));
+  return operand;
+}
+
+absl::StatusOr<ops::Operand> RequestReader::IntegerVector(const v1::Tensor& tensor,
+                                                          absl::string_view field) {
+  VR_ASSIGN_OR_RETURN(ops::Operand operand, Integers(tensor, field));
+  VR_RETURN_IF_ERROR(RequireVector(operand));
+  return operand;
+}
+
+absl::StatusOr<ops::Operand> RequestReader::Offsets(const v1::Tensor& tensor,
+                                                    absl::string_view field) {
+  VR_ASSIGN_OR_RETURN(ops::Operand operand, IntegerVector(tensor, field));
+  if (operand.elements() > 0) return operand;
+  return absl::InvalidArgumentError(absl::StrCat(
+      field, " is empty; it needs one entry more than there are groups, starting with 0"));
+}
+
+absl::StatusOr<ops::Operand> RequestReader::Read(const v1::Tensor& tensor, absl::string_view field,
+                                                 DType if_empty) {
+  // What protobuf hands out for a field that is not set.
+  if (&tensor == &v1::Tensor::default_instance()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(field, " is missing; give it elements, or the name of a resident tensor"));
+  }
+  if (tensor.name().empty()) {
+    absl::StatusOr<ops::Operand> sent =
+        DecodeSent(tensor, field, if_empty, DataOf(tensor, context_));
+    if (sent.ok()) sent_bytes_ += sent->bytes();
+    return sent;
+  }
+  VR_ASSIGN_OR_RETURN(store::Pin stored, Pin(tensor.name(), field));
+  std::shared_ptr<const ops::Operand> take;
+  if (tensor.has_take()) {
+    VR_ASSIGN_OR_RETURN(ops::Operand rows,
+                        IntegerVector(tensor.take(), absl::StrCat(field, ".take")));
+    take = std::make_shared<const ops::Operand>(std::move(rows));
+  }
+  return DecodeView(tensor, field, std::move(stored), std::move(take));
+}
+
+absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::string_view field) {
+  for (const auto& [pinned_name, pin] : pins_) {
+    if (pinned_name == name) return pin;
+  }
+  store::Pin pin = context_.store.Find(name);
+  if (pin == nullptr) {
+    VR_RETURN_IF_ERROR(store::CheckName(absl::StrCat(field, ".name"), name));
+    return absl::NotFoundError(absl::StrCat(
+        field, ".name is \"", name,
+        "\", and this server has no such tensor; Put it first, or see List for those it has"));
+  }
+  pins_.emplace_back(name, pin);
+  return pin;
+}
+
+absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, const v1::Along& along,
+                                                    const v1::Tensor* weights) {
+  ops::Vectors vectors;
+  VR_ASSIGN_OR_RETURN(vectors.input, Tensor(input, "input"));
+  if (along.kind_case() == v1::Along::kOffsets) {
+    if (vectors.input.rank() != 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("input has the shape ", ToString(vectors.input.shape),
+                       "; with along.offsets it must have one dimension"));
+    }
+    VR_ASSIGN_OR_RETURN(vectors.offsets, Offsets(along.offsets(), "along.offsets"));
+  } else if (along.kind_case() != v1::Along::kAll) {
+    VR_RETURN_IF_ERROR(
+        ReadAxis(along.kind_case() == v1::Along::kAxis ? along.axis() : -1, vectors));
+  } else if (!along.all()) {
+    return absl::InvalidArgumentError(
+        "along.all is false; set it to true, or leave along out for the last axis");
+  }
+  if (weights != nullptr) {
+    VR_ASSIGN_OR_RETURN(vectors.weights, Tensor(*weights, "weights"));
+    VR_RETURN_IF_ERROR(CheckWeights(vectors));
+  }
+  return vectors;
+}
+
+Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& output) {
+  const ops::Fields fields = job->ReplyFields();
+  job->output.raw = output.raw();
+  VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
+  job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
+  VR_ASSIGN_OR_RETURN(const int64_t result_bytes, ResultBytes(fields, job->output, context_));
+
+  job->pins.reserve(pins_.size());
+  for (auto& [name, pin] : pins_) job->pins.push_back(std::move(pin));
+  pins_.clear();
+  job->demand = job->Describe();
+  job->bytes = sent_bytes_ + job->demand.scratch_bytes + result_bytes;
+  return job;
+}
+
+absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddof,
+                                           const ops::Operand& values,
+                                           const std::optional<ops::Operand>& weights) {
+  if (ddof != 0 && op != v1::OP_VARIANCE) {
+    return absl::InvalidArgumentError(absl::StrCat("ddof is ", ddof, " and op is ", v1::Op_Name(op),
+                                                   "; ddof applies only to OP_VARIANCE"));
+  }
+  const kernels::Fold fold = FoldOf(op);
+  return ops::Folding{fold, skip_nan, ddof, ops::AccumulatorFor(fold, values, weights)};
+}
+
+}  // namespace vecreduce::rpc

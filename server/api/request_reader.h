@@ -1,0 +1,67 @@
+// What every decoder is made of:
+//
+//   RequestReader reader(context);
+//   auto job = std::make_unique<ops::SomeJob>();
+//   VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));
+//   return reader.Finish(std::move(job), request.output());
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "server/api/decode.h"
+#include "server/api/tensor_codec.h"
+#include "server/plan/folding.h"
+#include "server/plan/operand.h"
+#include "server/plan/vectors.h"
+
+namespace vecreduce::rpc {
+
+// Reads the tensors of one request. A name that occurs twice is the same version both times.
+class RequestReader {
+ public:
+  explicit RequestReader(const DecodeContext& context) : context_(context) {}
+
+  // In any form. A field that the request leaves out is refused: ask has_...() for optional ones.
+  absl::StatusOr<ops::Operand> Tensor(const v1::Tensor& tensor, absl::string_view field);
+  // The same, of an integer dtype and any shape. Inputs::Indices checks the values.
+  absl::StatusOr<ops::Operand> Integers(const v1::Tensor& tensor, absl::string_view field);
+  // Integers shaped [n], which [n, 1] becomes.
+  absl::StatusOr<ops::Operand> IntegerVector(const v1::Tensor& tensor, absl::string_view field);
+  // An IntegerVector of one entry or more.
+  absl::StatusOr<ops::Operand> Offsets(const v1::Tensor& tensor, absl::string_view field);
+
+  // The `input`, `along` and `weights` of a request.
+  template <typename Request>
+  absl::StatusOr<ops::Vectors> Vectors(const Request& request) {
+    return Vectors(request.input(), request.along(),
+                   request.has_weights() ? &request.weights() : nullptr);
+  }
+
+  // The last step of every decoder. Checks `output` against the job's ReplyFields, the caller's
+  // rights and the limit on replies, and sets the job's output, pins, demand and bytes.
+  Decoded Finish(std::unique_ptr<ops::Job> job, const v1::Output& output);
+
+ private:
+  absl::StatusOr<ops::Operand> Read(const v1::Tensor& tensor, absl::string_view field,
+                                    DType if_empty);
+  absl::StatusOr<store::Pin> Pin(absl::string_view name, absl::string_view field);
+  absl::StatusOr<ops::Vectors> Vectors(const v1::Tensor& input, const v1::Along& along,
+                                       const v1::Tensor* weights);
+
+  const DecodeContext& context_;
+  absl::InlinedVector<std::pair<absl::string_view, store::Pin>, 2> pins_;
+  int64_t sent_bytes_ = 0;
+};
+
+// The `op`, `skip_nan` and `ddof` of Reduce and ReduceByKey.
+absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddof,
+                                           const ops::Operand& values,
+                                           const std::optional<ops::Operand>& weights);
+
+}  // namespace vecreduce::rpc

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "server/device/workspace.h"
+#include "server/engine/job.h"
+
+namespace vecreduce::ops {
+
+// What a plan works with. The engine implements it, and when the plan returns it downloads or
+// stores what was emitted and answers each job.
+class Batch {
+ public:
+  virtual device::Workspace& workspace() = 0;
+
+  // Device memory for a field of the job's reply, which the plan must write whole, row-major. If
+  // that is past a limit, the job fails and gets none: check job.ok() before using it.
+  virtual std::byte* Emit(Job& job, absl::string_view field, DType dtype, Shape shape) = 0;
+
+  // Charges memory that Demand::scratch_bytes could not foresee. If there is no room, it fails
+  // the job and returns false.
+  virtual bool Charge(Job& job, int64_t bytes) = 0;
+
+  // For long plans, between slices: waits for the device, fails jobs that were cancelled or ran
+  // out of time, and says whether any is left.
+  virtual bool Continue() = 0;
+
+  // For long plans that have copied their inputs: waits for the device, and lets resident rows be
+  // overwritten again.
+  virtual void DoneReading() = 0;
+
+  // The jobs that have not failed so far.
+  template <typename JobType>
+  std::vector<JobType*> Live() const {
+    std::vector<JobType*> live;
+    live.reserve(jobs().size());
+    for (Job* job : jobs()) {
+      if (job->ok()) live.push_back(static_cast<JobType*>(job));
+    }
+    return live;
+  }
+
+ protected:
+  ~Batch() = default;
+  virtual std::span<Job* const> jobs() const = 0;
+};
+
+}  // namespace vecreduce::ops

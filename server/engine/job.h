@@ -1,0 +1,71 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "server/batch/task.h"
+#include "server/store/pin.h"
+
+namespace vecreduce::ops {
+
+class Batch;
+
+// A field that a job's reply will have.
+struct Field {
+  absl::string_view name;  // as in the response message
+  DType dtype;
+  // 0 where the data decide. Batch::Emit then checks the size against the limits.
+  int64_t elements;
+};
+using Fields = absl::InlinedVector<Field, 3>;
+
+struct OutputOptions {
+  bool raw = false;
+  // Reply fields to keep on the server, each with its tensor's name.
+  std::vector<std::pair<std::string, std::string>> store;
+  std::chrono::nanoseconds ttl = std::chrono::minutes(10);
+  int64_t max_reply_bytes = 0;
+};
+
+struct Result {
+  absl::string_view field;
+  DType dtype;
+  Shape shape;
+  std::shared_ptr<const std::byte> host;  // row-major elements, unless stored
+  std::string stored_as;
+};
+
+// A checked request. Each operation derives from this, adding its inputs and options.
+class Job : public batch::Task {
+ public:
+  virtual ~Job() = default;
+
+  virtual batch::Demand Describe() const = 0;
+  virtual Fields ReplyFields() const = 0;
+
+  // The operation's plan, called on one job for the whole batch, whose jobs have equal keys. It
+  // may be called again for the same jobs, so it changes nothing in them but their status.
+  virtual void RunBatch(Batch& batch) const = 0;
+
+  // Keeps the first failure. The rest of the batch goes on.
+  void Fail(const absl::Status& why) { status.Update(why); }
+  bool ok() const { return status.ok(); }
+
+  OutputOptions output;
+  std::vector<store::Pin> pins;  // every resident tensor that the job reads
+
+  absl::Status status;
+  absl::InlinedVector<Result, 3> results;
+};
+
+}  // namespace vecreduce::ops

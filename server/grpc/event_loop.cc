@@ -1,0 +1,117 @@
+#include "server/grpc/event_loop.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <utility>
+
+namespace vecreduce::rpc {
+namespace {
+
+thread_local const EventLoop* current_loop = nullptr;
+std::atomic<const EventLoop*> last_to_linger = nullptr;
+
+constexpr int64_t kLingerMicroseconds = 1000;
+
+}  // namespace
+
+EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue, std::function<void()> tick,
+                     std::chrono::nanoseconds period)
+    : queue_(std::move(queue)), tick_(std::move(tick)), period_(period) {
+  Arm();
+  thread_ = std::thread([this] { Run(); });
+}
+
+EventLoop::~EventLoop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    if (std::exchange(armed_, false)) alarm_.Cancel();
+  }
+  thread_.join();
+}
+
+void EventLoop::Post(std::span<void* const> events) {
+  if (IsCurrent()) {
+    ready_.insert(ready_.end(), events.begin(), events.end());
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  inbox_.insert(inbox_.end(), events.begin(), events.end());
+  if (std::exchange(armed_, false)) alarm_.Cancel();
+}
+
+void EventLoop::PostOnce(std::function<void()> work) {
+  auto* event = new Event;
+  *event = [event, work = std::move(work)](bool) {
+    work();
+    delete event;
+  };
+  Post(*event);
+}
+
+bool EventLoop::IsCurrent() const { return current_loop == this; }
+
+// The first call only starts the clock, so a slow caller costs no polling.
+void EventLoop::Linger() {
+  const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
+  lingering_ = last_to_linger.exchange(this) == this && gpr_time_cmp(now, next_call_by_) < 0;
+  next_call_by_ = gpr_time_add(now, gpr_time_from_micros(kLingerMicroseconds, GPR_TIMESPAN));
+}
+
+bool EventLoop::Lingers(gpr_timespec now) const {
+  return lingering_ && gpr_time_cmp(now, next_call_by_) < 0 && last_to_linger == this;
+}
+
+// Cancelling an alarm queues its tag on the spot. One that expires goes through gRPC's timer
+// threads first, which costs another wake-up.
+void EventLoop::Arm() {
+  alarm_.Set(queue_.get(), gpr_inf_future(GPR_CLOCK_MONOTONIC), &wake_);
+  armed_ = true;
+}
+
+void EventLoop::OnWake() {
+  const std::lock_guard lock(mutex_);
+  ready_.swap(inbox_);
+  if (stopping_) {
+    queue_->Shutdown();
+  } else {
+    Arm();
+  }
+}
+
+void EventLoop::RunReady() {
+  while (!ready_.empty()) {
+    running_.swap(ready_);
+    for (void* event : running_) (*static_cast<Event*>(event))(true);
+    running_.clear();
+  }
+}
+
+void EventLoop::Run() {
+  current_loop = this;
+  pthread_setname_np(pthread_self(), "rpc-loop");
+  const gpr_timespec period = gpr_time_from_nanos(period_.count(), GPR_TIMESPAN);
+  gpr_timespec next_tick = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), period);
+  while (true) {
+    void* event = nullptr;
+    bool ok = false;
+    const gpr_timespec deadline = lingering_ ? gpr_time_0(GPR_CLOCK_MONOTONIC) : next_tick;
+    const auto outcome = queue_->AsyncNext(&event, &ok, deadline);
+    if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
+    if (outcome == grpc::CompletionQueue::GOT_EVENT) {
+      (*static_cast<Event*>(event))(ok);
+    } else if (lingering_) {
+      std::this_thread::yield();
+    }
+    const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
+    lingering_ = Lingers(now);
+    if (gpr_time_cmp(now, next_tick) >= 0) {
+      if (tick_) tick_();
+      next_tick = gpr_time_add(now, period);
+    }
+    RunReady();
+  }
+}
+
+}  // namespace vecreduce::rpc

@@ -1,0 +1,64 @@
+#include "server/grpc/grpc_settings.h"
+
+#include <malloc.h>
+
+#include <algorithm>
+
+#include "absl/synchronization/mutex.h"
+#include "grpcpp/impl/rpc_service_method.h"
+#include "grpcpp/resource_quota.h"
+
+namespace vecreduce::rpc {
+
+RawService::RawService(const std::vector<std::string>& paths) : paths_(paths) {
+  using grpc::internal::RpcServiceMethod;  // as generated code does
+  for (const std::string& path : paths_) {
+    AddMethod(new RpcServiceMethod(path.c_str(), RpcServiceMethod::BIDI_STREAMING, nullptr));
+  }
+  for (int i = 0; i < std::ssize(paths_); ++i) MarkMethodRaw(i);
+}
+
+void ApplyGrpcSettings(grpc::ServerBuilder& builder, int64_t max_message_bytes,
+                       int64_t max_queue_bytes) {
+  builder.SetMaxReceiveMessageSize(static_cast<int>(max_message_bytes));
+  // With SO_REUSEPORT a second server would start on a taken port and get half of the callers.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 4096);
+  // Newer gRPCs cancel calls at random once 1,000 wait to be picked up. Admission answers better.
+  builder.AddChannelArgument("grpc.server.max_pending_requests", 1 << 16);
+  builder.AddChannelArgument("grpc.server.max_pending_requests_hard_limit", 1 << 17);
+
+  // Floats hardly compress, and a message would be inflated before anyone could count it.
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+  builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);
+
+  // Our own pings free what a vanished client's calls hold. Clients may ping as they like.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+
+  // Admission sees a message only when it is whole. This bounds the ones still on their way, and
+  // the few whose data is left in place, with room to spare: gRPC slows every connection down well
+  // before its quota is used up.
+  grpc::ResourceQuota quota;
+  quota.Resize(std::max<int64_t>(max_queue_bytes + 2 * max_message_bytes, 256 << 20));
+  quota.SetMaxThreads(16);  // reflection takes a thread for each open stream
+  builder.SetResourceQuota(quota);
+}
+
+int DefaultRpcThreads(int cores) { return std::clamp(cores / 2, 1, 16); }
+
+void TuneProcess() {
+  // Debian's Abseil looks for deadlocks on every lock that gRPC takes, even in release builds.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  // By default glibc returns a large message's memory at once, and the next one faults it back in
+  // page by page, which takes longer than copying the message.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
+  mallopt(M_TOP_PAD, 4 << 20);
+}
+
+}  // namespace vecreduce::rpc

@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "base/status_macros.h"
+#include "server/api/decode.h"
+#include "server/api/request_reader.h"
+#include "server/ops/cluster/cluster.h"
+
+namespace vecreduce::rpc {
+namespace {
+
+absl::Status CheckShape(const Shape& shape, const Limits& limits) {
+  if (shape.size() != 2 || shape[0] == 0) {
+    return absl::InvalidArgumentError(absl::StrCat("input has the shape ", ToString(shape),
+                                                   "; it must be [n, d], with one row or more"));
+  }
+  const int64_t most = std::min(limits.max_cluster_rows, ops::ClusterJob::kMaxRows);
+  if (shape[0] <= most) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "input has %d rows, and --max_cluster_rows allows %d; cluster a sample, or raise the limit",
+      shape[0], most));
+}
+
+kernels::Linkage LinkageOf(v1::Linkage linkage) {
+  if (linkage == v1::LINKAGE_SINGLE) return kernels::Linkage::kSingle;
+  if (linkage == v1::LINKAGE_COMPLETE) return kernels::Linkage::kComplete;
+  return linkage == v1::LINKAGE_WARD ? kernels::Linkage::kWard : kernels::Linkage::kAverage;
+}
+
+absl::StatusOr<kernels::Metric> MetricOf(const v1::ClusterRequest& request) {
+  const v1::Metric metric = request.metric();
+  if (metric == v1::METRIC_EUCLIDEAN) return kernels::Metric::kEuclidean;
+  if (request.linkage() == v1::LINKAGE_WARD) {
+    if (metric == v1::METRIC_UNSPECIFIED) return kernels::Metric::kEuclidean;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "metric is ", v1::Metric_Name(metric), "; with LINKAGE_WARD it must be METRIC_EUCLIDEAN"));
+  }
+  if (metric == v1::METRIC_DOT) {
+    return absl::InvalidArgumentError(
+        "metric is METRIC_DOT, which is not a distance; choose METRIC_COSINE, METRIC_EUCLIDEAN or "
+        "METRIC_SQUARED_EUCLIDEAN");
+  }
+  return metric == v1::METRIC_SQUARED_EUCLIDEAN ? kernels::Metric::kSquaredEuclidean
+                                                : kernels::Metric::kCosine;
+}
+
+absl::Status ReadCut(const v1::ClusterRequest& request, ops::ClusterJob& job) {
+  if (request.cut_case() == v1::ClusterRequest::kNumClusters) {
+    if (request.num_clusters() < 1 || request.num_clusters() > job.rows()) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("num_clusters is %d; it must be from 1 to %d, the rows of input",
+                          request.num_clusters(), job.rows()));
+    }
+    job.num_clusters = request.num_clusters();
+  } else if (request.cut_case() == v1::ClusterRequest::kMaxDistance) {
+    if (std::isnan(request.max_distance())) {
+      return absl::InvalidArgumentError("max_distance is NaN; it must be a number");
+    }
+    job.max_distance = request.max_distance();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) {
+  RequestReader reader(context);
+  auto job = std::make_unique<ops::ClusterJob>();
+  VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));
+  VR_RETURN_IF_ERROR(CheckShape(job->input.shape, context.limits));
+  VR_ASSIGN_OR_RETURN(job->metric, MetricOf(request));
+  job->linkage = LinkageOf(request.linkage());
+  VR_RETURN_IF_ERROR(ReadCut(request, *job));
+  return reader.Finish(std::move(job), request.output());
+}
+
+}  // namespace vecreduce::rpc

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "base/dtype.h"
+#include "server/device/workspace.h"
+#include "server/engine/job.h"
+#include "server/plan/operand.h"
+
+namespace vecreduce::ops {
+
+// What the integers of an operand must be before they may address anything.
+struct IndexRule {
+  enum class Kind : uint8_t { kAny, kRange, kOffsets };
+  Kind kind = Kind::kAny;
+  int64_t low = 0;
+  int64_t high = 0;
+
+  static IndexRule Any() { return {}; }
+  // From `low` up to but not including `high`.
+  static IndexRule Range(int64_t low, int64_t high) { return {Kind::kRange, low, high}; }
+  // Never falling, from 0 to `total`.
+  static IndexRule Offsets(int64_t total) { return {Kind::kOffsets, 0, total}; }
+};
+
+// Brings a batch's operands to the device in the form that its kernels read.
+//
+// Sent operands are converted and checked on the host as they are packed, with no launch.
+// Resident ones are read in place where possible, and otherwise gathered, converted and checked on
+// the device in launches that the whole batch shares. A bad value fails its own job.
+//
+// Addresses are known at once; they hold their elements after Prepare, for jobs that are still ok.
+class Inputs {
+ public:
+  explicit Inputs(device::Workspace& workspace);
+  ~Inputs();
+
+  // Row-major elements of `dtype`.
+  const std::byte* RowMajor(Job& job, const Operand& operand, DType dtype);
+  // Elements of `dtype` in the operand's own order, for kernels that can read either.
+  const std::byte* InOwnOrder(Job& job, const Operand& operand, DType dtype);
+  // Row-major integers that obey `rule`.
+  const int64_t* Indices(Job& job, const Operand& operand, IndexRule rule);
+
+  // Waits for the device only if something had to be checked there.
+  void Prepare();
+
+  // At most this much scratch goes into making `operand` row-major in `dtype`.
+  static int64_t ScratchBytes(const Operand& operand, DType dtype);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace vecreduce::ops

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+#include "server/engine/limits.h"
+
+namespace vecreduce {
+
+// Each field is set by the flag of its name; `vecreduce-server --help` describes them.
+struct ServerOptions {
+  // HOST:PORT. Port 0 picks a free one. The last two may be empty.
+  std::string listen = "127.0.0.1:50051";
+  std::string metrics_listen = "127.0.0.1:9464";
+  std::string health_listen;
+
+  std::string backend = "auto";
+  int max_batch_requests = 1024;
+  std::chrono::nanoseconds max_batch_delay{0};
+  Limits limits;
+
+  std::string data_dir;
+  std::string preload_dir;
+
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  std::string token_file;
+
+  int rpc_threads = 0;  // 0: from the machine's cores
+  int cpu_threads = 0;  // likewise
+  std::chrono::nanoseconds stall_timeout = std::chrono::seconds(60);
+  std::chrono::nanoseconds launch_timeout = std::chrono::seconds(30);
+  std::chrono::nanoseconds shutdown_delay{0};
+  std::chrono::nanoseconds shutdown_grace = std::chrono::seconds(25);
+
+  // For tests, and without a flag: fills pooled buffers with garbage between uses.
+  bool poison_pools = false;
+};
+
+}  // namespace vecreduce

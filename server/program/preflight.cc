@@ -1,0 +1,210 @@
+#include "server/program/preflight.h"
+
+#include <fcntl.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "absl/time/time.h"
+#include "base/status_macros.h"
+
+namespace vecreduce {
+namespace {
+
+absl::Status Bad(absl::string_view flag, const absl::AlphaNum& value, absl::string_view why) {
+  return absl::InvalidArgumentError(absl::StrCat("--", flag, "=", value, ": ", why));
+}
+
+std::string LastError() { return std::generic_category().message(errno); }
+
+absl::Status CheckRange(absl::string_view flag, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return Bad(flag, value, absl::StrCat("choose a value from ", low, " to ", high));
+}
+
+absl::Status CheckRange(absl::string_view flag, std::chrono::nanoseconds value,
+                        absl::Duration low) {
+  const absl::Duration duration = absl::FromChrono(value);
+  if (duration >= low && duration <= absl::Hours(24)) return absl::OkStatus();
+  return Bad(flag, absl::FormatDuration(duration),
+             absl::StrCat("choose a duration from ", absl::FormatDuration(low), " to 24h"));
+}
+
+absl::Status CheckRanges(const ServerOptions& options) {
+  constexpr int64_t kMaxInt = std::numeric_limits<int32_t>::max();
+  constexpr int64_t kMaxBytes = int64_t{1} << 50;
+  const Limits& limits = options.limits;
+  absl::Status status;
+  status.Update(CheckRange("max_message_bytes", limits.max_message_bytes, 1024, kMaxInt));
+  if (limits.max_queue_bytes != 0) {
+    status.Update(CheckRange("max_queue_bytes", limits.max_queue_bytes, 64 << 10, kMaxBytes));
+  }
+  status.Update(CheckRange("max_resident_bytes", limits.max_resident_bytes, 0, kMaxBytes));
+  status.Update(CheckRange("max_k", limits.max_k, 1, kMaxInt));
+  status.Update(CheckRange("max_cluster_rows", limits.max_cluster_rows, 1, 1 << 22));
+  status.Update(CheckRange("max_batch_requests", options.max_batch_requests, 1, 65'536));
+  status.Update(CheckRange("rpc_threads", options.rpc_threads, 0, 256));
+  status.Update(CheckRange("cpu_threads", options.cpu_threads, 0, 1024));
+  status.Update(CheckRange("max_batch_delay", options.max_batch_delay, absl::ZeroDuration()));
+  status.Update(CheckRange("shutdown_delay", options.shutdown_delay, absl::ZeroDuration()));
+  status.Update(CheckRange("shutdown_grace", options.shutdown_grace, absl::ZeroDuration()));
+  status.Update(CheckRange("stall_timeout", options.stall_timeout, absl::Milliseconds(10)));
+  status.Update(CheckRange("launch_timeout", options.launch_timeout, absl::Milliseconds(10)));
+  return status;
+}
+
+using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<Resolved> Resolve(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  absl::string_view host = absl::string_view(address).substr(0, colon);
+  const bool bracketed = absl::ConsumePrefix(&host, "[") && absl::ConsumeSuffix(&host, "]");
+  int port = -1;
+  if (colon == std::string::npos || host.empty() || (!bracketed && absl::StrContains(host, ':')) ||
+      !absl::SimpleAtoi(address.substr(colon + 1), &port) || port < 0 || port > 65'535) {
+    return absl::InvalidArgumentError("write HOST:PORT, such as 127.0.0.1:50051 or [::]:50051");
+  }
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error =
+      getaddrinfo(std::string(host).c_str(), absl::StrCat(port).c_str(), &hints, &found);
+  if (error != 0) return absl::InvalidArgumentError(gai_strerror(error));
+  return Resolved(found, &freeaddrinfo);
+}
+
+// Binds the address and lets it go again.
+absl::Status CheckAddress(absl::string_view flag, const std::string& address) {
+  const absl::StatusOr<Resolved> resolved = Resolve(address);
+  if (!resolved.ok()) return Bad(flag, address, resolved.status().message());
+  absl::Status failure;
+  bool bound = false;
+  for (const addrinfo* each = resolved->get(); each != nullptr; each = each->ai_next) {
+    const int socket = ::socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (socket < 0 && errno == EAFNOSUPPORT) {
+      bound = true;  // on a machine without IPv6, gRPC takes [::] as 0.0.0.0
+      continue;
+    }
+    const absl::Cleanup closer = [socket] { close(socket); };
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (bind(socket, each->ai_addr, each->ai_addrlen) == 0) {
+      bound = true;
+    } else if (errno == EADDRINUSE) {
+      return Bad(flag, address, "the port is taken; stop what has it, or choose another");
+    } else {
+      failure = Bad(flag, address, LastError());
+    }
+  }
+  return bound ? absl::OkStatus() : failure;
+}
+
+absl::Status CheckAddresses(const ServerOptions& options) {
+  VR_RETURN_IF_ERROR(CheckAddress("listen", options.listen));
+  if (!options.metrics_listen.empty()) {
+    VR_RETURN_IF_ERROR(CheckAddress("metrics_listen", options.metrics_listen));
+  }
+  if (options.health_listen.empty()) return absl::OkStatus();
+  return CheckAddress("health_listen", options.health_listen);
+}
+
+absl::StatusOr<std::string> ReadFile(absl::string_view flag, const std::string& path) {
+  constexpr size_t kMaxBytes = 4 << 20;
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return Bad(flag, path, LastError());
+  const absl::Cleanup closer = [file] { close(file); };
+  std::string text;
+  std::array<char, 4096> block{};
+  while (const ssize_t count = read(file, block.data(), block.size())) {
+    if (count < 0) return Bad(flag, path, LastError());
+    text.append(block.data(), count);
+    if (text.size() > kMaxBytes) return Bad(flag, path, "larger than 4 MiB; is it the right file?");
+  }
+  return text;
+}
+
+absl::Status CheckTls(const ServerOptions& options) {
+  const std::string& cert = options.tls_cert;
+  const std::string& key = options.tls_key;
+  const std::string& ca = options.tls_client_ca;
+  if (cert.empty() && key.empty() && ca.empty()) return absl::OkStatus();
+  if (cert.empty() || key.empty()) {
+    return absl::InvalidArgumentError("TLS needs both --tls_cert and --tls_key");
+  }
+  VR_RETURN_IF_ERROR(ReadFile("tls_cert", cert).status());
+  VR_RETURN_IF_ERROR(ReadFile("tls_key", key).status());
+
+  SSL_CTX* const tls = SSL_CTX_new(TLS_server_method());
+  const absl::Cleanup freer = [tls] {
+    SSL_CTX_free(tls);
+    ERR_clear_error();
+  };
+  SSL_CTX_set_default_passwd_cb(tls, [](char*, int, int, void*) { return 0; });  // never prompt
+  if (SSL_CTX_use_PrivateKey_file(tls, key.c_str(), SSL_FILETYPE_PEM) != 1) {
+    return Bad("tls_key", key, "not a private key in PEM form without a passphrase");
+  }
+  if (SSL_CTX_use_certificate_chain_file(tls, cert.c_str()) != 1) {
+    return Bad("tls_cert", cert, "not a usable certificate in PEM form");
+  }
+  if (SSL_CTX_check_private_key(tls) != 1) return Bad("tls_key", key, "not the key of --tls_cert");
+  if (ca.empty()) return absl::OkStatus();
+  VR_RETURN_IF_ERROR(ReadFile("tls_client_ca", ca).status());
+  if (SSL_CTX_load_verify_locations(tls, ca.c_str(), nullptr) != 1) {
+    return Bad("tls_client_ca", ca, "not a list of certificates in PEM form");
+  }
+  return absl::OkStatus();
+}
+
+bool IsLoopback(const addrinfo& address) {
+  if (address.ai_family == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(address.ai_addr)->sin6_addr);
+  }
+  const in_addr_t host = ntohl(reinterpret_cast<sockaddr_in*>(address.ai_addr)->sin_addr.s_addr);
+  return host >> 24 == IN_LOOPBACKNET;
+}
+
+}  // namespace
+
+absl::Status Preflight(const ServerOptions& options) {
+  VR_RETURN_IF_ERROR(CheckRanges(options));
+  VR_RETURN_IF_ERROR(CheckTls(options));
+  return CheckAddresses(options);
+}
+
+absl::StatusOr<std::optional<rpc::Tokens>> ReadTokens(const ServerOptions& options) {
+  if (options.token_file.empty()) return std::nullopt;
+  VR_ASSIGN_OR_RETURN(const std::string text, ReadFile("token_file", options.token_file));
+  absl::StatusOr<rpc::Tokens> tokens = rpc::Tokens::FromText(text);
+  if (!tokens.ok()) return Bad("token_file", options.token_file, tokens.status().message());
+  return std::optional(*std::move(tokens));
+}
+
+bool IsLoopback(const std::string& address) {
+  const absl::StatusOr<Resolved> resolved = Resolve(address);
+  if (!resolved.ok()) return false;
+  for (const addrinfo* each = resolved->get(); each != nullptr; each = each->ai_next) {
+    if (!IsLoopback(*each)) return false;
+  }
+  return true;
+}
+
+std::string WithPort(const std::string& address, int port) {
+  return absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
+}
+
+}  // namespace vecreduce

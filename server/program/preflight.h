@@ -1,0 +1,27 @@
+// What can be found wrong with the options before anything slow has been done.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/grpc/tokens.h"
+#include "server/program/options.h"
+
+namespace vecreduce {
+
+// Checks ranges, addresses and TLS files. gRPC would report most of these without their cause, or
+// only at the first handshake.
+absl::Status Preflight(const ServerOptions& options);
+
+// None without --token_file.
+absl::StatusOr<std::optional<rpc::Tokens>> ReadTokens(const ServerOptions& options);
+
+// Whether only this machine can reach HOST:PORT.
+bool IsLoopback(const std::string& address);
+
+// HOST:PORT with another port.
+std::string WithPort(const std::string& address, int port);
+
+}  // namespace vecreduce
