@@ -106,7 +106,7 @@ class GetInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ["backend", "device", "limits", "version"]
+    __slots__ = ["backend", "device", "limits", "store_id", "version"]
     class LimitsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -117,12 +117,14 @@ class GetInfoResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    STORE_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     backend: str
     device: str
     limits: _containers.ScalarMap[str, int]
+    store_id: str
     version: str
-    def __init__(self, version: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., limits: _Optional[_Mapping[str, int]] = ..., store_id: _Optional[str] = ...) -> None: ...
 
 class NormalizeRequest(_message.Message):
     __slots__ = ["along", "input", "norm", "norms_only", "output", "weights"]

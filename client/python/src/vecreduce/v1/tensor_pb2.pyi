@@ -17,24 +17,28 @@ DATA_TYPE_UNSPECIFIED: DataType
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DeleteRequest(_message.Message):
-    __slots__ = ["name"]
+    __slots__ = ["name", "write_id"]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    WRITE_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    write_id: str
+    def __init__(self, name: _Optional[str] = ..., write_id: _Optional[str] = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ["name", "raw", "take"]
+    __slots__ = ["name", "raw", "take", "version"]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     raw: bool
     take: Tensor
-    def __init__(self, name: _Optional[str] = ..., raw: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    version: int
+    def __init__(self, name: _Optional[str] = ..., raw: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class GetResponse(_message.Message):
     __slots__ = ["rows"]
@@ -43,8 +47,10 @@ class GetResponse(_message.Message):
     def __init__(self, rows: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ListRequest(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["names"]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListResponse(_message.Message):
     __slots__ = ["tensors"]
@@ -53,7 +59,7 @@ class ListResponse(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ["raw", "store", "ttl"]
+    __slots__ = ["raw", "store", "ttl", "write_id"]
     class StoreEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -64,28 +70,36 @@ class Output(_message.Message):
     RAW_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
+    WRITE_ID_FIELD_NUMBER: _ClassVar[int]
     raw: bool
     store: _containers.ScalarMap[str, str]
     ttl: _duration_pb2.Duration
-    def __init__(self, raw: bool = ..., store: _Optional[_Mapping[str, str]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    write_id: str
+    def __init__(self, raw: bool = ..., store: _Optional[_Mapping[str, str]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., write_id: _Optional[str] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ["append", "at_rows", "if_rows", "name", "persist", "rows", "ttl"]
+    __slots__ = ["append", "at_rows", "columns", "if_exists", "if_rows", "name", "persist", "rows", "ttl", "write_id"]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     AT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IF_EXISTS_FIELD_NUMBER: _ClassVar[int]
     IF_ROWS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PERSIST_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
+    WRITE_ID_FIELD_NUMBER: _ClassVar[int]
     append: bool
     at_rows: Tensor
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    if_exists: bool
     if_rows: int
     name: str
     persist: bool
     rows: Tensor
     ttl: _duration_pb2.Duration
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., append: bool = ..., persist: bool = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., at_rows: _Optional[_Union[Tensor, _Mapping]] = ..., if_rows: _Optional[int] = ...) -> None: ...
+    write_id: str
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., append: bool = ..., persist: bool = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., at_rows: _Optional[_Union[Tensor, _Mapping]] = ..., if_rows: _Optional[int] = ..., if_exists: bool = ..., write_id: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ["info"]
@@ -94,7 +108,7 @@ class PutResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["column_major", "data", "doubles", "dtype", "floats", "ints", "name", "shape", "take"]
+    __slots__ = ["column_major", "data", "doubles", "dtype", "floats", "ints", "name", "shape", "take", "version"]
     COLUMN_MAJOR_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     DOUBLES_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +118,7 @@ class Tensor(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     column_major: bool
     data: bytes
     doubles: _containers.RepeatedScalarFieldContainer[float]
@@ -113,21 +128,28 @@ class Tensor(_message.Message):
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     take: Tensor
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., floats: _Optional[_Iterable[float]] = ..., doubles: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ..., column_major: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    version: int
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., floats: _Optional[_Iterable[float]] = ..., doubles: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ..., column_major: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ["dtype", "name", "persistent", "shape", "size_bytes"]
+    __slots__ = ["columns", "dtype", "name", "persistent", "shape", "size_bytes", "ttl", "version"]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PERSISTENT_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedScalarFieldContainer[str]
     dtype: DataType
     name: str
     persistent: bool
     shape: _containers.RepeatedScalarFieldContainer[int]
     size_bytes: int
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size_bytes: _Optional[int] = ..., persistent: bool = ...) -> None: ...
+    ttl: _duration_pb2.Duration
+    version: int
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., size_bytes: _Optional[int] = ..., persistent: bool = ..., version: _Optional[int] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
