@@ -47,12 +47,12 @@ def test_python(client, tmp_path, page):
         assert "".join(promised.split()) in "".join(out.split())
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/clients.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/clients.md", "docs/command.md"])
 def test_shell(client, tmp_path, page):
     need("grpcurl")
     script = snippets(page, "(?:sh|bash)", client.address)
     chosen = "".join(filter(CLIENT_COMMAND.match, commands(script)))
-    assert "grpcurl" in chosen
+    assert chosen
     define = f'vecreduce() {{ {shlex.quote(sys.executable)} -m vecreduce "$@"; }}\n'
     run(
         "bash",
