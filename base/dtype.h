@@ -26,6 +26,45 @@ enum class DType : uint8_t {
   kInt8 = 8,
 };
 
+struct DTypeTraits {
+  DType dtype;
+  const char* name;  // as messages spell it
+  int bytes;
+  bool is_float;
+};
+
+inline constexpr DTypeTraits kDTypeTraits[] = {
+    {DType::kFloat32, "FLOAT32", 4, true}, {DType::kFloat64, "FLOAT64", 8, true},
+    {DType::kFloat16, "FLOAT16", 2, true}, {DType::kBFloat16, "BFLOAT16", 2, true},
+    {DType::kInt32, "INT32", 4, false},    {DType::kInt64, "INT64", 8, false},
+    {DType::kUint8, "UINT8", 1, false},    {DType::kInt8, "INT8", 1, false},
+};
+
+// One column of the table as four bits for each dtype, which a kernel reads with a shift.
+template <auto kColumn>
+inline constexpr uint64_t kPackedTrait = [] {
+  uint64_t packed = 0;
+  for (const DTypeTraits& row : kDTypeTraits) {
+    packed |= static_cast<uint64_t>(row.*kColumn) << (4 * static_cast<int>(row.dtype));
+  }
+  return packed;
+}();
+
+VR_HOST_DEVICE constexpr int SizeOf(DType dtype) {
+  return static_cast<int>(kPackedTrait<&DTypeTraits::bytes> >> (4 * static_cast<int>(dtype)) & 15);
+}
+
+VR_HOST_DEVICE constexpr bool IsFloat(DType dtype) {
+  return (kPackedTrait<&DTypeTraits::is_float> >> (4 * static_cast<int>(dtype)) & 1) != 0;
+}
+
+constexpr const char* NameOf(DType dtype) {
+  for (const DTypeTraits& row : kDTypeTraits) {
+    if (row.dtype == dtype) return row.name;
+  }
+  return "UNSPECIFIED";
+}
+
 // IEEE binary16. Conversion from float rounds to nearest, ties to even.
 struct Float16 {
   uint16_t bits;
@@ -123,21 +162,6 @@ VR_HOST_DEVICE constexpr decltype(auto) VisitDType(DType dtype, Visitor&& visit)
       break;
   }
   return visit(float{});
-}
-
-VR_HOST_DEVICE constexpr int SizeOf(DType dtype) {
-  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
-  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
-  return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 1;
-}
-
-VR_HOST_DEVICE constexpr bool IsFloat(DType dtype) { return dtype <= DType::kBFloat16; }
-
-// The name that messages use, such as "FLOAT32".
-constexpr const char* NameOf(DType dtype) {
-  constexpr const char* kNames[] = {"FLOAT32", "FLOAT64", "FLOAT16", "BFLOAT16",
-                                    "INT32",   "INT64",   "UINT8",   "INT8"};
-  return kNames[static_cast<int>(dtype) - 1];
 }
 
 }  // namespace vecreduce
