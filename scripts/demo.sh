@@ -5,7 +5,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 
 log=$(mktemp)
-"$bin/vecreduce-server" --listen=127.0.0.1:0 --metrics_listen=127.0.0.1:0 2>"$log" &
+"$bin/vecreduce-server" --in_memory --listen=127.0.0.1:0 --metrics_listen=127.0.0.1:0 2>"$log" &
 server=$!
 trap 'kill "$server" 2>/dev/null; wait; rm -f "$log"' EXIT
 

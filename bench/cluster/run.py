@@ -143,6 +143,7 @@ def main() -> None:
     command = [
         args.bin / "vecreduce-server",
         f"--backend={args.backend}",
+        "--in_memory",
         "--listen=127.0.0.1:0",
         "--metrics_listen=127.0.0.1:0",
     ]

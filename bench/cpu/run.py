@@ -219,6 +219,7 @@ def served(bench: Bench) -> Iterator[Figure]:
     options = {
         "backend": "cpu",
         "cpu_threads": bench.threads,
+        "in_memory": "true",
         "listen": "127.0.0.1:0",
         "metrics_listen": "127.0.0.1:0",
     }

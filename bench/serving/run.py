@@ -117,6 +117,7 @@ class Benchmark:
     def our_command(self, **more: object) -> list[object]:
         options = {
             "backend": self.arguments.backend,
+            "in_memory": "true",
             "listen": "127.0.0.1:0",
             "metrics_listen": "127.0.0.1:0",
             "preload_dir": self.corpus.path.parent,

@@ -108,11 +108,25 @@ std::string AbslUnparseFlag(Interval interval) {
   return absl::FormatDuration(absl::FromChrono(interval.length));
 }
 
+// A file or a folder. Unlike a string, it tells an empty value from a flag that was left out.
+struct Path {
+  std::string text;
+  bool given = false;
+};
+
+bool AbslParseFlag(absl::string_view text, Path* path, std::string* /*error*/) {
+  *path = {std::string(text), /*given=*/true};
+  return true;
+}
+
+std::string AbslUnparseFlag(const Path& path) { return path.text; }
+
 }  // namespace vecreduce
 
 using vecreduce::ByteCount;
 using vecreduce::Defaults;
 using vecreduce::Interval;
+using vecreduce::Path;
 
 ABSL_FLAG(std::string, listen, Defaults().listen, "HOST:PORT for gRPC. Port 0 picks a free one.");
 ABSL_FLAG(std::string, metrics_listen, Defaults().metrics_listen,
@@ -138,13 +152,15 @@ ABSL_FLAG(int64_t, max_k, Defaults().limits.max_k, "The largest k and top_k.");
 ABSL_FLAG(int64_t, max_cluster_rows, Defaults().limits.max_cluster_rows,
           "The most rows that Cluster takes.");
 
-ABSL_FLAG(std::string, data_dir, "", "A folder in which to keep persistent tensors.");
-ABSL_FLAG(std::string, preload_dir, "", "A folder of .npy files to serve as read-only tensors.");
+ABSL_FLAG(Path, data_dir, {},
+          "The folder that keeps uploads. Omitted: $XDG_DATA_HOME/vecreduce/PORT.");
+ABSL_FLAG(bool, in_memory, false, "Keep nothing on disk, even if --data_dir is set.");
+ABSL_FLAG(Path, preload_dir, {}, "A folder of .npy files to serve as read-only tensors.");
 
-ABSL_FLAG(std::string, tls_cert, "", "The server's certificate chain, in PEM. Reloaded on change.");
-ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM. Reloaded on change.");
-ABSL_FLAG(std::string, tls_client_ca, "", "Require client certificates from these authorities.");
-ABSL_FLAG(std::string, token_file, "", "Require a token: lines of `TOKEN read` or `TOKEN write`.");
+ABSL_FLAG(Path, tls_cert, {}, "The server's certificate chain, in PEM. Reloaded on change.");
+ABSL_FLAG(Path, tls_key, {}, "Its private key, in PEM. Reloaded on change.");
+ABSL_FLAG(Path, tls_client_ca, {}, "Require client certificates from these authorities.");
+ABSL_FLAG(Path, token_file, {}, "Require a token: lines of `TOKEN read` or `TOKEN write`.");
 
 ABSL_FLAG(Interval, stall_timeout, {Defaults().stall_timeout},
           "End a call when one of its messages takes this long to send or to read.");
@@ -180,7 +196,7 @@ void PrintHelp() {
       {"Addresses", "listen metrics_listen health_listen"},
       {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
       {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
-      {"Tensors", "data_dir preload_dir"},
+      {"Tensors", "data_dir in_memory preload_dir"},
       {"Access", "tls_cert tls_key tls_client_ca token_file"},
       {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
       {"Other", "log_format log_level probe"},
@@ -196,6 +212,48 @@ void PrintHelp() {
   }
   std::cout << "  --flagfile=\n      Read more flags from this file, one on each line.\n"
                "  --help, --version\n";
+}
+
+template <typename... Parts>
+[[noreturn]] void Refuse(const Parts&... parts) {
+  std::cerr << absl::StrCat("ERROR: ", parts..., "\n");
+  std::exit(EXIT_FAILURE);
+}
+
+// An unset shell variable must not turn a protection off.
+[[noreturn]] void RefuseEmpty(absl::string_view flag) {
+  Refuse("--", flag, " has an empty value; give it a path, or leave the flag out");
+}
+
+std::string PathOf(const absl::Flag<Path>& flag) {
+  const Path path = absl::GetFlag(flag);
+  // In `--data_dir $UNSET --next`, the next flag becomes the value.
+  if (path.given && (path.text.empty() || path.text.starts_with("--"))) {
+    RefuseEmpty(absl::GetFlagReflectionHandle(flag).Name());
+  }
+  return path.text;
+}
+
+// As the XDG Base Directory Specification has it.
+std::string DataHome() {
+  const char* data = std::getenv("XDG_DATA_HOME");
+  if (data != nullptr && data[0] == '/') return data;
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && home[0] == '/') return absl::StrCat(home, "/.local/share");
+  Refuse("neither XDG_DATA_HOME nor HOME names a folder; set --data_dir or --in_memory");
+}
+
+// Empty for none. Port 0 is another port at every start, so no folder could be found again by it.
+std::string DataFolder() {
+  std::string given = PathOf(FLAGS_data_dir);
+  if (absl::GetFlag(FLAGS_in_memory)) return "";
+  const std::string listen = absl::GetFlag(FLAGS_listen);
+  int port = 0;
+  if (!given.empty() || !absl::SimpleAtoi(listen.substr(listen.rfind(':') + 1), &port) ||
+      port == 0) {
+    return given;
+  }
+  return absl::StrCat(DataHome(), "/vecreduce/", port);
 }
 
 void AnswerHelpOrVersion(std::span<char*> arguments) {
@@ -224,12 +282,13 @@ ServerOptions OptionsFromFlags() {
                      .max_resident_bytes = GetFlag(FLAGS_max_resident_bytes).bytes,
                      .max_k = GetFlag(FLAGS_max_k),
                      .max_cluster_rows = GetFlag(FLAGS_max_cluster_rows)},
-          .data_dir = GetFlag(FLAGS_data_dir),
-          .preload_dir = GetFlag(FLAGS_preload_dir),
-          .tls_cert = GetFlag(FLAGS_tls_cert),
-          .tls_key = GetFlag(FLAGS_tls_key),
-          .tls_client_ca = GetFlag(FLAGS_tls_client_ca),
-          .token_file = GetFlag(FLAGS_token_file),
+          .data_dir = DataFolder(),
+          .in_memory = GetFlag(FLAGS_in_memory),
+          .preload_dir = PathOf(FLAGS_preload_dir),
+          .tls_cert = PathOf(FLAGS_tls_cert),
+          .tls_key = PathOf(FLAGS_tls_key),
+          .tls_client_ca = PathOf(FLAGS_tls_client_ca),
+          .token_file = PathOf(FLAGS_token_file),
           .rpc_threads = GetFlag(FLAGS_rpc_threads),
           .cpu_threads = GetFlag(FLAGS_cpu_threads),
           .stall_timeout = GetFlag(FLAGS_stall_timeout).length,
@@ -242,13 +301,14 @@ ServerOptions OptionsFromFlags() {
 
 CommandLine ParseCommandLine(int argc, char** argv) {
   AnswerHelpOrVersion(std::span(argv, argc).subspan(1));
-  const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
-  if (others.size() > 1) {
-    std::cerr << "ERROR: '" << others[1] << "' is not a flag; see --help\n";
-    std::exit(EXIT_FAILURE);
+  for (const absl::string_view argument : std::span(argv, argc)) {
+    if (argument == "--flagfile=" || argument == "-flagfile=") RefuseEmpty("flagfile");
   }
-  return {OptionsFromFlags(), absl::GetFlag(FLAGS_log_format), absl::GetFlag(FLAGS_log_level),
-          absl::GetFlag(FLAGS_probe)};
+  const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
+  if (others.size() > 1) Refuse("'", others[1], "' is not a flag; see --help");
+  const std::string probe = absl::GetFlag(FLAGS_probe);
+  return {probe.empty() ? OptionsFromFlags() : ServerOptions(), absl::GetFlag(FLAGS_log_format),
+          absl::GetFlag(FLAGS_log_level), probe};
 }
 
 }  // namespace vecreduce

@@ -20,7 +20,8 @@ struct ServerOptions {
   std::chrono::nanoseconds max_batch_delay{0};
   Limits limits;
 
-  std::string data_dir;
+  std::string data_dir;    // empty: none. The command line works out the flag's default
+  bool in_memory = false;  // whether having none was asked for
   std::string preload_dir;
 
   std::string tls_cert;

@@ -49,6 +49,18 @@ void ExitForLostDevice(const std::string& why) {
   std::_Exit(kExitDeviceLost);
 }
 
+void LogDataFolder(const ServerOptions& options) {
+  if (!options.data_dir.empty()) {
+    spdlog::info("uploads are kept in {}", options.data_dir);
+  } else if (options.in_memory) {
+    spdlog::info("uploads will be gone after a restart, since --in_memory is set");
+  } else {
+    spdlog::warn(
+        "uploads will be gone after a restart, since port 0 has no default data folder; set "
+        "--data_dir or --in_memory");
+  }
+}
+
 void LogReady(Server& server) {
   std::string line = absl::StrCat("ready: listen=", server.address());
   if (!server.metrics_address().empty()) {
@@ -84,6 +96,7 @@ int Serve(const ServerOptions& options, Server::Hooks hooks) {
     return kExitFailure;
   }
   process.serving = true;
+  LogDataFolder(options);
   LogReady(**server);
 
   process.stop.wait();

@@ -28,7 +28,8 @@ cp "$here/CMakeLists.txt" "$here/search.cc" "$scratch/user"
 cmake -S "$scratch/user" -B "$scratch/user/build" -G Ninja -Dvecreduce_ROOT="$scratch/moved" "$@"
 cmake --build "$scratch/user/build"
 
-"$build/bin/vecreduce-server" --backend=cpu --listen=127.0.0.1:0 --metrics_listen= 2>"$scratch/log" &
+"$build/bin/vecreduce-server" --backend=cpu --in_memory --listen=127.0.0.1:0 --metrics_listen= \
+  2>"$scratch/log" &
 server=$!
 for _ in $(seq 300); do
   sleep 0.1

@@ -3,6 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <optional>
 #include <sstream>
 
 #include "nlohmann/json.hpp"
@@ -19,6 +22,20 @@ using testing::HasSubstr;
 using testing::Not;
 
 int LinesIn(const std::string& text) { return static_cast<int>(std::ranges::count(text, '\n')); }
+
+// Sets a variable of the environment, for the servers that are started meanwhile.
+class ScopedVariable {
+ public:
+  ScopedVariable(std::string name, const std::string& value) : name_(std::move(name)) {
+    if (const char* old = std::getenv(name_.c_str())) old_ = old;
+    setenv(name_.c_str(), value.c_str(), /*replace=*/1);
+  }
+  ~ScopedVariable() { old_ ? setenv(name_.c_str(), old_->c_str(), 1) : unsetenv(name_.c_str()); }
+
+ private:
+  std::string name_;
+  std::optional<std::string> old_;
+};
 
 void ExpectRefusal(const std::vector<std::string>& flags, const std::vector<std::string>& words) {
   SCOPED_TRACE(flags.back());
@@ -94,10 +111,51 @@ TEST(Startup, AnUnusableFileGivesOneLine) {
                 {"not the key of --tls_cert"});
 }
 
+TEST(Startup, AnEmptyPathIsRefusedHoweverItIsGiven) {
+  const TempFolder folder;
+  for (const std::string name :
+       {"token_file", "tls_cert", "tls_key", "tls_client_ca", "data_dir", "preload_dir"}) {
+    const std::string flag = "--" + name;
+    const std::vector<std::string> words = {flag + " has an empty value"};
+    ExpectRefusal({flag + "="}, words);
+    ExpectRefusal({flag, ""}, words);
+    ExpectRefusal({flag, "--max_k=5"}, words);
+    ExpectRefusal({"--flagfile=" + folder.Write("flags", flag + "=\n")}, words);
+    const ScopedVariable variable("FLAGS_" + name, "");
+    ExpectRefusal({"--fromenv=" + name}, words);
+  }
+  ExpectRefusal({"--flagfile="}, {"--flagfile has an empty value"});
+}
+
+TEST(Startup, TheDefaultDataFolderIsNamedForThePort) {
+  const TempFolder home;
+  const TempFolder data;
+  const std::string address = ServerProcess().address();  // free again
+  const std::string port = address.substr(address.rfind(':') + 1);
+  const auto expect_folder = [&](const std::string& folder) {
+    const ServerProcess server({"--noin_memory", "--listen=" + address});
+    EXPECT_THAT(server.output(), HasSubstr("kept in " + folder + "\n"));
+    EXPECT_TRUE(std::filesystem::exists(folder + "/tensors.db"));
+  };
+  const ScopedVariable home_variable("HOME", home.path());
+  {
+    const ScopedVariable data_variable("XDG_DATA_HOME", data.path());
+    EXPECT_THAT(ServerProcess({"--listen=" + address}).output(), HasSubstr("--in_memory is set"));
+    EXPECT_THAT(ServerProcess({"--noin_memory"}).output(), HasSubstr("port 0 has no default"));
+    EXPECT_NE(ServerProcess({"--data_dir=" + data.PathOf("x"), "--in_memory"}).address(), "");
+    EXPECT_TRUE(std::filesystem::is_empty(data.path()));
+    expect_folder(data.PathOf("vecreduce/" + port));
+  }
+  const ScopedVariable no_data("XDG_DATA_HOME", "");
+  expect_folder(home.PathOf(".local/share/vecreduce/" + port));
+  const ScopedVariable no_home("HOME", "");
+  ExpectRefusal({"--noin_memory", "--listen=" + address}, {"--data_dir or --in_memory"});
+}
+
 TEST(Startup, CallsLeaveNothingInTheLog) {
   ServerProcess server;
   const std::string before = server.output();
-  EXPECT_EQ(LinesIn(before), 1);
+  EXPECT_EQ(LinesIn(before), 2);
   const Channel channel = Connect(server.address());
   EXPECT_TRUE(IsOk(CallThreeFour(channel)));
   EXPECT_FALSE(PutOne(channel, "bad\nname", Floats({1})).ok());

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <csignal>
@@ -71,6 +72,9 @@ ServerProcess::ServerProcess(const std::vector<std::string>& flags, const std::s
       std::filesystem::read_symlink("/proc/self/exe").parent_path() / program,
       "--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0", "--rpc_threads=2",
       "--backend=" + TestServer::DefaultOptions().backend};
+  if (std::ranges::none_of(flags, [](auto& flag) { return flag.starts_with("--data_dir"); })) {
+    command.emplace_back("--in_memory");
+  }
   command.insert(command.end(), flags.begin(), flags.end());
   pid_ = Spawn(command, folder_.PathOf("output"));
   EXPECT_TRUE(Eventually([this] { return !address().empty() || !Running(); }));
