@@ -8,6 +8,8 @@
 // The merges depend on the distances and the backend alone. The work is quadratic on any data.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -17,8 +19,48 @@
 
 namespace vecreduce::kernels {
 
-// Ward's works on squared Euclidean distances.
-enum class Linkage : uint8_t { kAverage, kSingle, kComplete, kWard };
+enum class Linkage : uint8_t {
+  kAverage,
+  kSingle,
+  kComplete,
+  kWard,
+  kWardOfSquares,  // the same tree, faster, from squared Euclidean distances
+};
+
+// A task for kernels/core/for_each.h: finds how large the elements are, a stretch at a time.
+struct MeasureElementsTask {
+  static constexpr int64_t kStretch = 1024;
+
+  struct Sizes {
+    double least = std::numeric_limits<double>::infinity();  // of those that are not zero
+    double most = 0;                                         // or the first that is not finite
+    int64_t place_of_most = 0;
+
+    VR_HOST_DEVICE void Add(const Sizes& later) {
+      if (later.least != 0 && later.least < least) least = later.least;
+      if (!std::isfinite(most) || later.most <= most) return;
+      most = later.most;
+      place_of_most = later.place_of_most;
+    }
+  };
+
+  Rows rows;
+  Sizes* sizes;  // [items()]
+
+  int64_t items() const { return CeilDiv(rows.count * rows.width, kStretch); }
+
+  VR_HOST_DEVICE void Do(int64_t item) const {
+    const int64_t end = std::min((item + 1) * kStretch, rows.count * rows.width);
+    Sizes found;
+    VisitDType(rows.dtype, [&]<typename Element>(Element) {
+      for (int64_t i = item * kStretch; i < end; ++i) {
+        const double size = Abs(Cast<double>(reinterpret_cast<const Element*>(rows.data)[i]));
+        found.Add({size, size, i});
+      }
+    });
+    sizes[item] = found;
+  }
+};
 
 // Time is counted in merges. T is float or double.
 template <typename T>
@@ -86,19 +128,28 @@ template <typename T>
 VR_HOST_DEVICE T Linked(Linkage linkage, const typename Forest<T>::Merge& merge, T from_kept,
                         T from_gone, T size) {
   const T least = from_kept < from_gone ? from_kept : from_gone;
+  const T most = from_kept < from_gone ? from_gone : from_kept;
   if (linkage == Linkage::kSingle) return least;
-  if (linkage == Linkage::kComplete) return from_kept < from_gone ? from_gone : from_kept;
-  // Both are written as a step from the larger part's distance, so that a cluster which grows by
-  // one member at a time gains one rounding each time.
+  if (linkage == Linkage::kComplete) return most;
+  // The others are written as a step from the larger part's distance, so that a cluster which grows
+  // by one member at a time gains few roundings each time.
   const bool kept_larger = merge.kept_size >= merge.gone_size;
   const T major = kept_larger ? from_kept : from_gone;
   const T minor = kept_larger ? from_gone : from_kept;
   const T minor_size = kept_larger ? merge.gone_size : merge.kept_size;
   const T merged_size = merge.kept_size + merge.gone_size;
+  const auto ward = [&](T major_square, T minor_square, T merge_square) {
+    return major_square +
+           ((minor_square - major_square) * minor_size + (minor_square - merge_square) * size) /
+               (merged_size + size);
+  };
+  // In units of `most`, no square overflows, and one that underflows does not matter.
+  const auto square = [&](T distance) { return (distance / most) * (distance / most); };
   const T linked = linkage == Linkage::kAverage
                        ? major + (minor - major) * (minor_size / merged_size)
-                       : major + ((minor - major) * minor_size + (minor - merge.distance) * size) /
-                                     (merged_size + size);
+                   : linkage == Linkage::kWardOfSquares
+                       ? ward(major, minor, merge.distance)
+                       : most * Sqrt(ward(square(major), square(minor), square(merge.distance)));
   return linked > least ? linked : least;
 }
 
@@ -109,7 +160,11 @@ template <typename T>
 struct PlantRows {
   Forest<T> forest;
   Interval rows;
-  bool cosines;  // whether a distance is 1 - score
+  AsDistance as_distance;
+
+  VR_HOST_DEVICE T DistanceOf(T score) const {
+    return as_distance == AsDistance::kOneMinusScore ? 1 - score : score;
+  }
 };
 
 // Makes some milliseconds' worth of merges. Repeat it until progress->merges is count - 1.

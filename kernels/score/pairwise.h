@@ -11,25 +11,18 @@
 
 #include "base/dtype.h"
 #include "kernels/core/context.h"
+#include "kernels/score/metric.h"
 #include "kernels/score/row_stats.h"
+#include "kernels/score/vector.h"
 
 namespace vecreduce::kernels {
 
-enum class Metric : uint8_t {
-  // Within [-1, 1], for elements of any finite size. NaN if either vector holds a NaN or an
-  // infinity, and otherwise 0 if either is zero.
-  kCosine,
-  kDot,
-  // Both sum (q - c)^2.
-  kEuclidean,
-  kSquaredEuclidean,
-};
+// FLOAT64 for the dtypes whose values FLOAT32 cannot hold.
+constexpr DType ScoreDTypeFor(DType corpus) {
+  return corpus != DType::kFloat32 && SizeOf(corpus) >= 4 ? DType::kFloat64 : DType::kFloat32;
+}
 
-// Whether a smaller score is a closer match.
-VR_HOST_DEVICE constexpr bool IsDistance(Metric metric) { return metric >= Metric::kEuclidean; }
-
-// A row-major matrix, aligned to its elements only. It is FLOAT64 if the scores are, and
-// otherwise FLOAT32, FLOAT16 or BFLOAT16.
+// A row-major matrix of VectorRefs.
 struct Rows {
   const std::byte* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -38,6 +31,7 @@ struct Rows {
   const RowStats* stats = nullptr;  // optional
 
   VR_HOST_DEVICE const std::byte* row(int64_t i) const { return data + i * width * SizeOf(dtype); }
+  VR_HOST_DEVICE VectorRef operator[](int64_t i) const { return {row(i), dtype}; }
 };
 
 // From `begin` up to but not including `end`.

@@ -9,8 +9,8 @@
 namespace vecreduce::kernels {
 
 struct RowStats {
-  // The L2 norm, within 2e-6 relative, with no overflow or underflow on the way. NaN if the row
-  // holds a NaN. Its bits depend on the row alone.
+  // The L2 norm. It is within 2e-6 relative if it lies in the SafeRange of second_try.h, and NaN if
+  // the row holds a NaN. Its bits depend on the row alone.
   double norm;
 };
 

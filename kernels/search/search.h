@@ -44,7 +44,7 @@ struct SearchQuery {
 
   VR_HOST_DEVICE bool Accepts(Metric metric, double score) const {
     if (!has_threshold) return score == score;
-    return IsDistance(metric) ? score <= threshold : score >= threshold;
+    return TraitsOf(metric).less_is_closer ? score <= threshold : score >= threshold;
   }
 };
 

@@ -37,7 +37,7 @@ struct FilterOutcome {
 // Five launches for a corpus that is one window, and one for each further window.
 struct Filter {
   Metric metric = Metric::kCosine;
-  Rows corpus;  // not FLOAT64, not empty, and with `stats`
+  Rows corpus;  // FLOAT32 or 16-bit floats, not empty, and with `stats`
   std::span<const SearchQuery> queries;
 
   // Whether a query is held as a high and a low half, which tightens the bounds for twice the

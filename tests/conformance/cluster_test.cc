@@ -213,7 +213,10 @@ TEST(ClusterTest, RefusesBadRequests) {
   EXPECT_TRUE(Refused(ClusterOf(Doubles({1, 2, kNan, 4}, {2, 2})), {"input", "NaN", "row 1"}));
   EXPECT_TRUE(Refused(ClusterOf(Resident(Raw(DType::kFloat16, {1, 2}, {1, -kInfinity}))),
                       {"infinity", "row 0"}));
-  EXPECT_TRUE(Refused(ClusterOf(Doubles({1, 1e200}, {2, 1})), {"1e+200", "row 1"}));
+  EXPECT_TRUE(Refused(ClusterOf(Doubles({1, 1e308, -1e308}, {3, 1})), {"1e+308", "row 1"}));
+  EXPECT_TRUE(Refused(
+      ClusterOf(Doubles({1, 1e200}, {2, 1}), v1::LINKAGE_SINGLE, v1::METRIC_SQUARED_EUCLIDEAN),
+      {"1e+200", "row 1"}));
   EXPECT_TRUE(Refused(ClusterOf(FivePoints(), v1::LINKAGE_SINGLE, v1::METRIC_DOT), {"METRIC_DOT"}));
   EXPECT_TRUE(Refused(ClusterOf(FivePoints(), v1::LINKAGE_WARD, v1::METRIC_COSINE),
                       {"METRIC_COSINE", "METRIC_EUCLIDEAN"}));

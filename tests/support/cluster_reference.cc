@@ -5,18 +5,20 @@
 #include <limits>
 #include <vector>
 
+#include "tests/support/similarity_check.h"
 #include "tests/support/tensors.h"
 
 namespace vecreduce::test {
 namespace {
 
-using Vector = std::vector<double>;
+using Real = long double;
+using Vector = std::vector<Real>;
 
-double Distance(v1::Metric metric, const Vector& a, const Vector& b) {
-  double dot = 0;
-  double aa = 0;
-  double bb = 0;
-  double squares = 0;
+Real Distance(v1::Metric metric, const Vector& a, const Vector& b) {
+  Real dot = 0;
+  Real aa = 0;
+  Real bb = 0;
+  Real squares = 0;
   for (size_t i = 0; i < a.size(); ++i) {
     dot += a[i] * b[i];
     aa += a[i] * a[i];
@@ -35,8 +37,12 @@ class Clusters {
     if (metric_ == v1::METRIC_UNSPECIFIED) {
       metric_ = linkage_ == v1::LINKAGE_WARD ? v1::METRIC_EUCLIDEAN : v1::METRIC_COSINE;
     }
-    const Vector elements = ToDoubles(request.input());
+    Vector elements = ToLongDoubles(request.input());
     const Shape shape = ShapeOf(request.input());
+    // Centroids of large integers would round, so the first row becomes the origin.
+    if (!IsFloat(DTypeOf(request.input())) && !cosines()) {
+      for (int64_t i = std::ssize(elements) - 1; i >= 0; --i) elements[i] -= elements[i % shape[1]];
+    }
     for (int64_t i = 0; i < shape[0]; ++i) {
       const Vector row(elements.begin() + i * shape[1], elements.begin() + (i + 1) * shape[1]);
       Add(1, row, [&](int64_t j) { return Distance(metric_, row, centroids_[j]); });
@@ -45,11 +51,11 @@ class Clusters {
 
   bool cosines() const { return metric_ == v1::METRIC_COSINE; }
   bool Has(int64_t number) const { return std::ranges::binary_search(left_, number); }
-  double SizeOf(int64_t number) const { return sizes_[number]; }
-  double Between(int64_t a, int64_t b) const { return distances_[std::max(a, b)][std::min(a, b)]; }
+  Real SizeOf(int64_t number) const { return sizes_[number]; }
+  Real Between(int64_t a, int64_t b) const { return distances_[std::max(a, b)][std::min(a, b)]; }
 
-  double Closest() const {
-    double closest = std::numeric_limits<double>::infinity();
+  Real Closest() const {
+    Real closest = std::numeric_limits<Real>::infinity();
     for (const int64_t number : left_) closest = std::min(closest, least_[number]);
     return closest;
   }
@@ -61,8 +67,8 @@ class Clusters {
         least_[number] = LeastBelow(number);
       }
     }
-    const double size = sizes_[a] + sizes_[b];
-    const auto mean = [&](double of_a, double of_b) {
+    const Real size = sizes_[a] + sizes_[b];
+    const auto mean = [&](Real of_a, Real of_b) {
       return (sizes_[a] * of_a + sizes_[b] * of_b) / size;
     };
     Vector centroid = centroids_[a];
@@ -78,7 +84,7 @@ class Clusters {
 
  private:
   template <typename DistanceTo>
-  void Add(double size, const Vector& centroid, DistanceTo distance_to) {
+  void Add(Real size, const Vector& centroid, DistanceTo distance_to) {
     const int64_t number = std::ssize(sizes_);
     Vector distances(number + 1);
     for (const int64_t other : left_) distances[other] = distance_to(other);
@@ -89,8 +95,8 @@ class Clusters {
     left_.push_back(number);
   }
 
-  double LeastBelow(int64_t number) const {
-    double least = std::numeric_limits<double>::infinity();
+  Real LeastBelow(int64_t number) const {
+    Real least = std::numeric_limits<Real>::infinity();
     for (const int64_t other : left_) {
       if (other < number) least = std::min(least, Between(number, other));
     }
@@ -115,7 +121,7 @@ testing::AssertionResult IsLinkageOf(const v1::Tensor& merges, const v1::Cluster
     return testing::AssertionFailure() << "merges is " << Describe(merges);
   }
   Clusters clusters(request);
-  const Vector matrix = ToDoubles(merges);
+  const std::vector<double> matrix = ToDoubles(merges);
   for (int64_t i = 0; i < leaves - 1; ++i) {
     const auto a = static_cast<int64_t>(matrix[4 * i]);
     const auto b = static_cast<int64_t>(matrix[4 * i + 1]);
@@ -128,8 +134,8 @@ testing::AssertionResult IsLinkageOf(const v1::Tensor& merges, const v1::Cluster
     if (a >= b || !clusters.Has(a) || !clusters.Has(b)) return failure() << "names wrong clusters";
     if (size != clusters.SizeOf(a) + clusters.SizeOf(b)) return failure() << "has a wrong size";
     if (!(height >= (i == 0 ? 0 : matrix[4 * i - 2]))) return failure() << "is out of order";
-    const double distance = clusters.Between(a, b);
-    const double slack = tolerance * (clusters.cosines() ? 1 : distance);
+    const Real distance = clusters.Between(a, b);
+    const Real slack = tolerance * (clusters.cosines() ? 1 : distance);
     if (std::abs(height - distance) > slack) return failure() << "should be at " << distance;
     if (distance > clusters.Closest() + slack) {
       return failure() << "passes over a pair at " << clusters.Closest();

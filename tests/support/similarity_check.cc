@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "tests/support/tensors.h"
@@ -29,7 +30,7 @@ struct Score {
 
 bool IsDistance(v1::Metric metric) { return metric >= v1::METRIC_EUCLIDEAN; }
 
-Score ReferenceScore(v1::Metric metric, const double* a, const double* b, int64_t width,
+Score ReferenceScore(v1::Metric metric, const long double* a, const long double* b, int64_t width,
                      DType dtype) {
   const long double accuracy = dtype == DType::kFloat64 ? 1e-14 : 2e-6;
   long double sum = 0;
@@ -52,10 +53,10 @@ Score ReferenceScore(v1::Metric metric, const double* a, const double* b, int64_
   return {norms == 0 ? 0 : sum / norms, norms == 0 ? 0 : 2 * accuracy};
 }
 
-std::vector<double> AsScoreDType(const v1::Tensor& tensor, DType dtype) {
-  std::vector<double> values = ToDoubles(tensor);
-  if (dtype == DType::kFloat32) {
-    for (double& value : values) value = static_cast<float>(value);
+std::vector<long double> AsScored(const v1::Tensor& tensor, DType dtype) {
+  std::vector<long double> values = ToLongDoubles(tensor);
+  if (DTypeOf(tensor) == DType::kFloat64 && dtype == DType::kFloat32) {
+    for (long double& value : values) value = static_cast<float>(value);
   }
   return values;
 }
@@ -64,7 +65,7 @@ AssertionResult FetchTable(const v1::SimilarityRequest& request, Table& table) {
   const v1::Tensor& corpus = request.has_corpus() ? request.corpus() : request.queries();
   const Shape shape = ShapeOf(request.queries());
   const int64_t width = shape.back();
-  table.dtype = DTypeOf(corpus) == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  table.dtype = ScoreDTypeOf(corpus);
   table.queries = shape.size() == 1 ? 1 : shape[0];
   table.rows = request.has_corpus() ? ShapeOf(corpus)[0] : table.queries;
 
@@ -74,15 +75,20 @@ AssertionResult FetchTable(const v1::SimilarityRequest& request, Table& table) {
   if (!reply.ok()) return testing::AssertionFailure() << reply.status();
   table.scores = ToDoubles(reply->scores());
 
-  const std::vector<double> queries = AsScoreDType(request.queries(), table.dtype);
-  const std::vector<double> rows = AsScoreDType(corpus, table.dtype);
+  const std::vector<long double> queries = AsScored(request.queries(), table.dtype);
+  const std::vector<long double> rows = AsScored(corpus, table.dtype);
   std::vector<double> expected;
   std::vector<double> tolerances;
   for (int64_t i = 0; i < table.queries * table.rows; ++i) {
     const Score score = ReferenceScore(request.metric(), queries.data() + i / table.rows * width,
                                        rows.data() + i % table.rows * width, width, table.dtype);
-    expected.push_back(static_cast<double>(score.value));
-    tolerances.push_back(std::isfinite(score.value) ? static_cast<double>(score.tolerance) : 0);
+    // A score may overflow, or be rounded to a subnormal.
+    const bool single = table.dtype == DType::kFloat32;
+    const double step = single ? std::numeric_limits<float>::denorm_min()
+                               : std::numeric_limits<double>::denorm_min();
+    expected.push_back(single ? static_cast<float>(score.value) : static_cast<double>(score.value));
+    const bool exact = !std::isfinite(expected.back()) || score.tolerance == 0;
+    tolerances.push_back(exact ? 0 : static_cast<double>(score.tolerance) + step);
   }
   return Within(reply->scores(), expected, tolerances) << " among the scores of all pairs";
 }
@@ -159,6 +165,19 @@ v1::SimilarityResponse ExpectedReply(const v1::SimilarityRequest& request, const
 }
 
 }  // namespace
+
+DType ScoreDTypeOf(const v1::Tensor& corpus) {
+  const DType dtype = DTypeOf(corpus);
+  const bool wide = dtype == DType::kFloat64 || dtype == DType::kInt32 || dtype == DType::kInt64;
+  return wide ? DType::kFloat64 : DType::kFloat32;
+}
+
+std::vector<long double> ToLongDoubles(const v1::Tensor& tensor) {
+  const auto widen = [](const auto& all) {
+    return std::vector<long double>(all.begin(), all.end());
+  };
+  return IsFloat(DTypeOf(tensor)) ? widen(ToDoubles(tensor)) : widen(ToInts(tensor));
+}
 
 v1::SimilarityRequest SimilarityOf(const v1::Tensor& queries, const v1::Tensor& corpus,
                                    v1::Metric metric) {

@@ -5,12 +5,18 @@
 
 #include <vector>
 
+#include "base/dtype.h"
 #include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::test {
 
 inline constexpr v1::Metric kMetrics[] = {v1::METRIC_COSINE, v1::METRIC_DOT, v1::METRIC_EUCLIDEAN,
                                           v1::METRIC_SQUARED_EUCLIDEAN};
+
+DType ScoreDTypeOf(const v1::Tensor& corpus);
+
+// With every INT64 exact.
+std::vector<long double> ToLongDoubles(const v1::Tensor& tensor);
 
 v1::SimilarityRequest SimilarityOf(const v1::Tensor& queries, const v1::Tensor& corpus,
                                    v1::Metric metric = v1::METRIC_COSINE);

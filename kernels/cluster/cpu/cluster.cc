@@ -71,6 +71,8 @@ class Soloist {
         return LinkRows<Linkage::kComplete>(merge);
       case Linkage::kWard:
         return LinkRows<Linkage::kWard>(merge);
+      case Linkage::kWardOfSquares:
+        return LinkRows<Linkage::kWardOfSquares>(merge);
     }
   }
 
@@ -107,7 +109,7 @@ void PlantSquare(const PlantRows<T>& args, int64_t first_row, int64_t first_colu
   T transposed[kSide][kSide];
   for (int64_t i = 0; i < rows; ++i) {
     T* row = forest.row(first_row + i) + first_column;
-    for (int64_t j = 0; args.cosines && j < columns; ++j) row[j] = 1 - row[j];
+    for (int64_t j = 0; j < columns; ++j) row[j] = args.DistanceOf(row[j]);
     if (first_row == first_column) row[i] = Forest<T>::kFar;
     for (int64_t j = 0; j < columns; ++j) transposed[j][i] = row[j];
   }

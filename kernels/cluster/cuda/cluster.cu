@@ -36,7 +36,7 @@ __global__ void PlantKernel(const PlantRows<T> args) {
     T* element = forest.row(first_row + i) + column;
     T distance = Forest<T>::kFar;
     if (column < forest.count && column != first_row + i) {
-      distance = args.cosines ? 1 - *element : *element;
+      distance = args.DistanceOf(*element);
     }
     *element = square[i][threadIdx.x] = distance;
   }

@@ -53,7 +53,9 @@ class RowTeam {
       Packet<T> kept = Distances(merge.kept, kept_read, first, born);
       const Packet<T> gone = Distances(merge.gone, gone_read, first, born);
       Packet<T> sizes{};
-      if (forest_.linkage == Linkage::kWard) sizes = Stream(forest_.sizes + first);
+      if (forest_.linkage == Linkage::kWard || forest_.linkage == Linkage::kWardOfSquares) {
+        sizes = Stream(forest_.sizes + first);
+      }
 #pragma unroll
       for (int i = 0; i < kWide; ++i) {
         if (born[i] == Forest<T>::kGone) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cluster/cluster.h"
 #include "kernels/core/cpu/context.h"
 #include "kernels/core/work_list.h"
 #include "kernels/features/score_features.h"
@@ -26,6 +27,7 @@ void Launch(const ForEach<Task>& args, cpu::Context& context) {
 template void Launch(const ForEach<WriteTermsTask>&, cpu::Context&);
 template void Launch(const ForEach<ListGroupsTask>&, cpu::Context&);
 template void Launch(const ForEach<CountRowsTask>&, cpu::Context&);
+template void Launch(const ForEach<MeasureElementsTask>&, cpu::Context&);
 template void Launch(const ForEach<FillUnusedColumnsTask>&, cpu::Context&);
 template void Launch(const ForEach<AddBlockErrorsTask>&, cpu::Context&);
 

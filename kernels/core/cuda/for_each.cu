@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "kernels/cluster/cluster.h"
 #include "kernels/core/cuda/context.h"
 #include "kernels/core/for_each.h"
 #include "kernels/core/work_list.h"
@@ -35,6 +36,7 @@ void Launch(const ForEach<Task>& args, cuda::Context& context) {
 template void Launch(const ForEach<WriteTermsTask>&, cuda::Context&);
 template void Launch(const ForEach<ListGroupsTask>&, cuda::Context&);
 template void Launch(const ForEach<CountRowsTask>&, cuda::Context&);
+template void Launch(const ForEach<MeasureElementsTask>&, cuda::Context&);
 template void Launch(const ForEach<FillUnusedColumnsTask>&, cuda::Context&);
 template void Launch(const ForEach<AddBlockErrorsTask>&, cuda::Context&);
 

@@ -1,7 +1,6 @@
 #include "kernels/score/pairwise.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -45,12 +44,10 @@ int64_t RowOf(const PairwiseTask& task, int64_t query, int64_t column) {
 // Writes one query's scores. `scores` leaves out the columns that list no row.
 template <typename T>
 void WriteScores(const PairwiseTask& task, int64_t query, Interval columns, const T* scores) {
-  // Which NaN an operation returns depends on the order of its operands.
-  const auto canonical = [](T score) { return std::isnan(score) ? kNan<T> : score; };
   T* all = static_cast<T*>(task.scores);
   if (task.pairing == Pairing::kListed) {
     for (int64_t j = columns.begin; j < columns.end; ++j) {
-      all[query * task.columns + j] = RowOf(task, query, j) < 0 ? kNan<T> : canonical(*scores++);
+      all[query * task.columns + j] = RowOf(task, query, j) < 0 ? kNan<T> : *scores++;
     }
     return;
   }
@@ -59,7 +56,7 @@ void WriteScores(const PairwiseTask& task, int64_t query, Interval columns, cons
   if (first >= columns.end) return;
   T* out =
       all + (condensed ? CondensedIndex(query, first, task.columns) : query * task.columns + first);
-  std::transform(scores + (first - columns.begin), scores + columns.size(), out, canonical);
+  std::copy(scores + (first - columns.begin), scores + columns.size(), out);
 }
 
 // `queries` share their rows, and fit a panel.

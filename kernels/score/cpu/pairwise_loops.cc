@@ -1,6 +1,7 @@
 #include "kernels/score/cpu/pairwise_loops.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/core/cpu/simd_targets.h"
 
@@ -21,12 +22,38 @@ constexpr int kChains = 4;
 
 constexpr int kCacheLineBytes = 64;
 
-enum class Term : uint8_t { kProduct, kSquaredDifference, kSquare };
+// A register, as metric.h computes with it. A metric's Add belongs to no instruction set, so it
+// could not call functions that must be inlined; SumTile flattens these instead.
+template <typename V>
+struct Lanes {
+  V all;
+};
+
+template <typename V>
+Lanes<V> operator+(const Lanes<V>& a, const Lanes<V>& b) {
+  return {hn::Add(a.all, b.all)};
+}
+template <typename V>
+Lanes<V> operator-(const Lanes<V>& a, const Lanes<V>& b) {
+  return {hn::Sub(a.all, b.all)};
+}
+template <typename V>
+Lanes<V> Abs(const Lanes<V>& a) {
+  return {hn::Abs(a.all)};
+}
+template <typename V>
+Lanes<V> MulAdd(const Lanes<V>& a, const Lanes<V>& b, const Lanes<V>& sum) {
+  return {hn::MulAdd(a.all, b.all, sum.all)};
+}
+
+// Stands for a metric where rows are multiplied by themselves.
+struct Squares : metrics::Dot {};
 
 // As many queries as leave a tile's sums and operands in registers.
-constexpr int TileQueries(Term term) {
-  if (term == Term::kSquare || HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128) return 1;
-  if (HWY_TARGET == HWY_AVX2) return term == Term::kProduct ? 3 : 2;
+template <typename M>
+constexpr int TileQueries() {
+  if (std::is_same_v<M, Squares> || HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128) return 1;
+  if (HWY_TARGET == HWY_AVX2) return std::is_same_v<M, metrics::Dot> ? 3 : 2;
   return 6;
 }
 
@@ -68,14 +95,13 @@ HWY_INLINE void StoreSums([[maybe_unused]] D d, const V (&rows)[kTileRows], hn::
 #endif
 }
 
-template <Term kTerm, typename V>
+template <typename M, typename V>
 HWY_INLINE V AddTerm(V query, V row, V sum) {
-  if constexpr (kTerm == Term::kProduct) return hn::MulAdd(query, row, sum);
-  const V root = kTerm == Term::kSquare ? row : hn::Sub(query, row);
-  return hn::MulAdd(root, root, sum);
+  return M::Add(Lanes<V>{std::is_same_v<M, Squares> ? row : query}, Lanes<V>{row}, Lanes<V>{sum})
+      .all;
 }
 
-template <Term kTerm, int kQueries, typename T, typename V>
+template <typename M, int kQueries, typename T, typename V>
 HWY_INLINE void SumChain(const T* const* queries, const T* const* rows, int64_t begin, int64_t end,
                          V (&sums)[kQueries][kTileRows]) {
   const hn::ScalableTag<T> d;
@@ -89,14 +115,14 @@ HWY_INLINE void SumChain(const T* const* queries, const T* const* rows, int64_t 
     for (int r = 0; r < kTileRows; ++r) {
       const V row = hn::LoadU(d, rows[r] + i);
 #pragma GCC unroll 6
-      for (int q = 0; q < kQueries; ++q) sums[q][r] = AddTerm<kTerm>(query[q], row, sums[q][r]);
+      for (int q = 0; q < kQueries; ++q) sums[q][r] = AddTerm<M>(query[q], row, sums[q][r]);
     }
   }
 }
 
-template <Term kTerm, int kQueries, typename T>
-HWY_NOINLINE void SumTile(const T* const* queries, const T* const* rows, int length, T* out,
-                          int64_t stride) {
+template <typename M, int kQueries, typename T>
+HWY_NOINLINE HWY_FLATTEN void SumTile(const T* const* queries, const T* const* rows, int length,
+                                      T* out, int64_t stride) {
   const hn::ScalableTag<T> d;
   using V = hn::Vec<decltype(d)>;
   constexpr int kChainLength = kChainTerms * hn::MaxLanes(d);
@@ -104,7 +130,7 @@ HWY_NOINLINE void SumTile(const T* const* queries, const T* const* rows, int len
   HWY_ALIGN T earlier[kQueries * kTileRows][hn::MaxLanes(d)];
   V sums[kQueries][kTileRows];
   for (int begin = 0;; begin += kChainLength) {
-    SumChain<kTerm>(queries, rows, begin, std::min(begin + kChainLength, length), sums);
+    SumChain<M>(queries, rows, begin, std::min(begin + kChainLength, length), sums);
     if (begin > 0) {
 #pragma GCC unroll 24
       for (int i = 0; i < kQueries * kTileRows; ++i) {
@@ -125,9 +151,9 @@ HWY_NOINLINE void SumTile(const T* const* queries, const T* const* rows, int len
 
 // A tile's rows stay in the first cache while the queries stream past from the second. Each step
 // prefetches its share of the next rows, so that reading memory overlaps the arithmetic.
-template <Term kTerm, typename T>
+template <typename M, typename T>
 void Sum(Slices<T> queries, Slices<T> rows, int length, T* sums) {
-  constexpr int kMost = TileQueries(kTerm);
+  constexpr int kMost = TileQueries<M>();
   constexpr int kFewer = std::min(kMost, 2);
   // With a single step, the processor's own prefetching does better.
   const int bytes =
@@ -146,15 +172,22 @@ void Sum(Slices<T> queries, Slices<T> rows, int length, T* sums) {
       }
       T* out = sums + q * rows.count + r;
       if (step == kMost) {
-        SumTile<kTerm, kMost>(queries.vectors + q, tile, length, out, rows.count);
+        SumTile<M, kMost>(queries.vectors + q, tile, length, out, rows.count);
       } else if (step == kFewer) {
-        SumTile<kTerm, kFewer>(queries.vectors + q, tile, length, out, rows.count);
+        SumTile<M, kFewer>(queries.vectors + q, tile, length, out, rows.count);
       } else {
-        SumTile<kTerm, 1>(queries.vectors + q, tile, length, out, rows.count);
+        SumTile<M, 1>(queries.vectors + q, tile, length, out, rows.count);
       }
       q += step;
     }
   }
+}
+
+template <typename T>
+typename PairwiseLoops<T>::Sum TermsOf(Metric metric) {
+  typename PairwiseLoops<T>::Sum sum = nullptr;
+  VisitTerm(metric, [&]<typename M>(M) { sum = Sum<M, T>; });
+  return sum;
 }
 
 template <typename T>
@@ -163,7 +196,7 @@ constexpr int kLanesOf = hn::MaxLanes(hn::ScalableTag<T>());
 template <typename T>
 constexpr PairwiseLoops<T> kLoops = {
     kLanesOf<T>, std::min<int>(kChains * kChainTerms * kLanesOf<T>, kMaxSliceBytes / sizeof(T)),
-    Sum<Term::kProduct, T>, Sum<Term::kSquaredDifference, T>, Sum<Term::kSquare, T>};
+    TermsOf<T>, Sum<Squares, T>};
 
 }  // namespace
 

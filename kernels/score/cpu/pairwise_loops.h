@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "kernels/score/metric.h"
+
 namespace vecreduce::kernels::cpu {
 
 inline constexpr int kTileRows = 4;
@@ -28,8 +30,7 @@ struct PairwiseLoops {
 
   int lanes;       // `length` is a multiple of this,
   int max_length;  // and at most this, which bounds the rounding error
-  Sum products;
-  Sum squared_differences;
+  Sum (*terms_of)(Metric);
   Sum squares;  // of the rows alone, as if for one query
 };
 

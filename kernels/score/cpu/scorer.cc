@@ -2,21 +2,20 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "kernels/core/cpu/convert.h"
+#include "kernels/score/second_try.h"
 
 namespace vecreduce::kernels::cpu {
 namespace {
 
 template <typename T>
-constexpr T kNan = std::numeric_limits<T>::quiet_NaN();
-
-// Products of vectors with such norms neither overflow nor lose anything that matters.
-template <typename T>
-bool IsOrdinary(double norm) {
-  constexpr double kLimit = std::is_same_v<T, float> ? 0x1p30 : 0x1p400;
-  return norm >= 1 / kLimit && norm <= kLimit;
+void ReadExactly(VectorRef vector, int64_t begin, int64_t count, T* out) {
+  if (IsFloat(vector.dtype)) return ReadAs(vector.data, vector.dtype, begin, count, out);
+  VisitDType(vector.dtype, [&]<typename Element>(Element) {
+    const Element* in = reinterpret_cast<const Element*>(vector.data) + begin;
+    for (int64_t i = 0; i < count; ++i) out[i] = ExactOrNan<T>(in[i]);
+  });
 }
 
 template <typename T>
@@ -57,9 +56,8 @@ Panel<T>::Panel(int64_t width, bool reused)
     : loops_(ChoosePairwiseLoops<T>()), width_(width), reused_(reused) {}
 
 template <typename T>
-void Panel<T>::Add(const std::byte* data, DType dtype, const RowStats* stats) {
-  sources_[count_] = {data, dtype, stats};
-  scales_[count_++] = 1;
+void Panel<T>::Add(VectorRef vector, const RowStats* stats) {
+  sources_[count_++] = {vector, stats};
   presented_ = -1;
 }
 
@@ -70,85 +68,43 @@ Slices<T> Panel<T>::Slice(int64_t begin) {
   const int64_t length = std::min<int64_t>(padded, width_ - begin);
   bool copied = false;
   for (int i = 0; i < count_; ++i) {
-    const Source& source = sources_[i];
-    if (!reused_ && source.dtype == kDTypeOf<T> && length == padded && scales_[i] == 1) {
+    const VectorRef source = vector(i);
+    if (!reused_ && source.dtype == kDTypeOf<T> && length == padded) {
       slices_[i] = reinterpret_cast<const T*>(source.data) + begin;
       continue;
     }
     T* copy = copies_ + i * padded;
-    ReadAs(source.data, source.dtype, begin, length, copy);
+    ReadExactly(source, begin, length, copy);
     std::fill(copy + length, copy + padded, T{0});
-    if (const double scale = scales_[i]; scale != 1) {
-      for (int j = 0; j < length; ++j) copy[j] = static_cast<T>(copy[j] * scale);
-    }
     slices_[i] = copy;
     copied = true;
   }
   std::fill(slices_ + count_, slices_ + padded_count(), slices_[count_ - 1]);
-  upcoming_ = count_ > kTileRows && !copied ? sources_[kTileRows].data - sources_[0].data : 0;
+  upcoming_ = count_ > kTileRows && !copied ? vector(kTileRows).data - vector(0).data : 0;
   presented_ = begin;
   return {slices_, padded_count(), upcoming_};
 }
 
 template <typename T>
-void Panel<T>::SumSquares(T* sums) {
-  SumVectors<kPanelVectors>(width_, loops_.max_length, count_, sums, [&](int64_t begin, T* out) {
-    const Slices<T> rows = Slice(begin);
-    loops_.squares({rows.vectors, 1}, rows, PaddedLength(loops_, width_ - begin), out);
-  });
-}
-
-template <typename T>
 void Panel<T>::Measure() {
   if (std::all_of(sources_, sources_ + count_, [](const Source& s) { return s.stats; })) {
-    for (int i = 0; i < count_; ++i) scaled_norms_[i] = sources_[i].stats->norm;
+    for (int i = 0; i < count_; ++i) norms_[i] = sources_[i].stats->norm;
   } else {
     T sums[kPanelVectors];
-    SumSquares(sums);
-    for (int i = 0; i < count_; ++i) scaled_norms_[i] = std::sqrt(double{sums[i]});
+    SumVectors<kPanelVectors>(width_, loops_.max_length, count_, sums, [&](int64_t begin, T* out) {
+      const Slices<T> rows = Slice(begin);
+      loops_.squares({rows.vectors, 1}, rows, PaddedLength(loops_, width_ - begin), out);
+    });
+    for (int i = 0; i < count_; ++i) norms_[i] = std::sqrt(double{sums[i]});
   }
-  if (!std::all_of(scaled_norms_, scaled_norms_ + count_, IsOrdinary<T>)) Rescale();
-  for (int i = 0; i < count_; ++i) {
-    const double norm = scaled_norms_[i];
-    const double inverse = std::isinf(norm) ? kNan<double> : 1 / norm;
-    inverse_norms_[i] = norm == 0 ? 0 : inverse;
-  }
+  for (int i = 0; i < count_; ++i) inverse_norms_[i] = InverseNorm<T>(norms_[i]);
 }
 
 template <typename T>
-void Panel<T>::Rescale() {
-  constexpr int kLargestExponent = 1000;
-  presented_ = -1;
-  for (int i = 0; i < count_; ++i) {
-    if (IsOrdinary<T>(scaled_norms_[i]) || std::isnan(scaled_norms_[i])) continue;
-    const double largest = LargestMagnitude(sources_[i]);
-    if (largest == 0 || std::isinf(largest)) continue;
-    scales_[i] = std::ldexp(1.0, std::min(-std::ilogb(largest), kLargestExponent));
-  }
-  if (std::all_of(scales_, scales_ + count_, [](double scale) { return scale == 1; })) return;
-  T sums[kPanelVectors];
-  SumSquares(sums);
-  for (int i = 0; i < count_; ++i) {
-    if (scales_[i] == 1) continue;
-    scaled_norms_[i] = std::sqrt(double{sums[i]});
-    // Just inside the limit after all. With its stats the vector would not have been scaled.
-    if (IsOrdinary<T>(norm(i))) {
-      scaled_norms_[i] = norm(i);
-      scales_[i] = 1;
-      presented_ = -1;
-    }
-  }
-}
-
-template <typename T>
-double Panel<T>::LargestMagnitude(const Source& source) {
-  T largest = 0;
-  for (int64_t begin = 0; begin < width_; begin += loops_.max_length) {
-    const int64_t length = std::min<int64_t>(loops_.max_length, width_ - begin);
-    ReadAs(source.data, source.dtype, begin, length, copies_);
-    for (int j = 0; j < length; ++j) largest = std::max(largest, std::abs(copies_[j]));
-  }
-  return largest;
+bool Panel<T>::HasExtremes(int i) {
+  std::optional<bool>& extreme = sources_[i].extreme;
+  if (!extreme) extreme = kernels::HasExtremes<T>(vector(i), width_);
+  return *extreme;
 }
 
 template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in Panel
@@ -160,34 +116,51 @@ Scorer<T>::Scorer(Metric metric, int64_t width)
 
 template <typename T>
 void Scorer<T>::QueriesAdded() {
-  if (metric_ == Metric::kCosine) queries_.Measure();
+  if (TraitsOf(metric_).needs_norms) queries_.Measure();
 }
 
 template <typename T>
 void Scorer<T>::Score() {
-  if (metric_ == Metric::kCosine) rows_.Measure();
+  if (TraitsOf(metric_).needs_norms) rows_.Measure();
   const PairwiseLoops<T>& loops = ChoosePairwiseLoops<T>();
-  const auto sum = IsDistance(metric_) ? loops.squared_differences : loops.products;
+  const auto sum = loops.terms_of(metric_);
   const int count = queries_.count() * rows_.padded_count();
   SumVectors<kPanelVectors * kPanelVectors>(
       width_, loops.max_length, count, scores_, [&](int64_t begin, T* out) {
         sum({queries_.Slice(begin).vectors, queries_.count()}, rows_.Slice(begin),
             PaddedLength(loops, width_ - begin), out);
       });
+  for (int query = 0; query < queries_.count(); ++query) Finish(query);
+}
 
-  if (metric_ == Metric::kEuclidean) {
-    for (int i = 0; i < count; ++i) scores_[i] = std::sqrt(scores_[i]);
-  } else if (metric_ == Metric::kCosine) {
-    const double* of_rows = rows_.inverse_norms();
-    for (int q = 0; q < queries_.count(); ++q) {
-      const double of_query = queries_.inverse_norms()[q];
-      T* scores = scores_ + q * rows_.padded_count();
-      for (int r = 0, rows = rows_.count(); r < rows; ++r) {
-        const auto cosine = static_cast<T>(scores[r] * (of_query * of_rows[r]));
-        scores[r] = std::min(std::max(cosine, T{-1}), T{1});  // in this order NaN stays
-      }
+template <typename T>
+void Scorer<T>::Finish(int query) {
+  T* sums = scores_ + query * rows_.padded_count();
+  const int count = rows_.count();
+  VisitMetric(metric_, [&]<typename M>(M) {
+    constexpr bool kNeedsNorms = M::Traits().needs_norms;
+    const double of_query = kNeedsNorms ? queries_.inverse_norms()[query] : 1;
+    const auto inverse_norms = [&](int r) { return of_query * rows_.inverse_norms()[r]; };
+    const auto in_doubt = [&](int r) {
+      return kNeedsNorms ? !(inverse_norms(r) > 0) : SumInDoubt<T>(sums[r]);
+    };
+    const auto sum = [&](int r) {
+      return kNeedsNorms ? static_cast<T>(sums[r] * inverse_norms(r)) : sums[r];
+    };
+
+    // The usual way is two loops without branches.
+    int doubts = 0;
+    for (int r = 0; r < count; ++r) doubts += in_doubt(r) ? 1 : 0;
+    if (doubts == 0) {
+      for (int r = 0; r < count; ++r) sums[r] = M::Finish(sum(r)) + T{0};
+      return;
     }
-  }
+    for (int r = 0; r < count; ++r) {
+      const bool again = in_doubt(r) && (queries_.HasExtremes(query) || rows_.HasExtremes(r));
+      sums[r] = again ? ScoreWidely<T>(metric_, queries_.vector(query), rows_.vector(r), width_)
+                      : Finished<T>(M::Traits().metric, sum(r));
+    }
+  });
 }
 
 int64_t RowsPerTurn(int64_t queries, int64_t width) {

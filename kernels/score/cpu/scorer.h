@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "kernels/score/cpu/pairwise_loops.h"
 #include "kernels/score/pairwise.h"
@@ -26,31 +27,28 @@ class Panel {
   int padded_count() const { return static_cast<int>(RoundUp(count_, kTileRows)); }
 
   void Clear() { count_ = 0; }
-  void Add(const std::byte* data, DType dtype, const RowStats* stats = nullptr);
+  void Add(VectorRef vector, const RowStats* stats = nullptr);
   void Add(const Rows& rows, int64_t row) {
-    Add(rows.row(row), rows.dtype, rows.stats ? rows.stats + row : nullptr);
+    Add(rows[row], rows.stats ? rows.stats + row : nullptr);
   }
+  VectorRef vector(int i) const { return sources_[i].vector; }
 
-  // Finds the norms. A vector whose products could overflow or underflow is from then on
-  // presented times a power of two.
+  // Finds the norms.
   void Measure();
-  double norm(int i) const { return scaled_norms_[i] / scales_[i]; }
-  // Of the vectors as presented: 0 for a zero vector, NaN for one that is not finite.
+  double norm(int i) const { return norms_[i]; }
+  // These two are as in second_try.h.
   const double* inverse_norms() const { return inverse_norms_; }
+  bool HasExtremes(int i);
 
   // Elements from `begin` on, padded with zeros to whole registers.
   Slices<T> Slice(int64_t begin);
 
  private:
   struct Source {
-    const std::byte* data;
-    DType dtype;
+    VectorRef vector;
     const RowStats* stats;
+    std::optional<bool> extreme;
   };
-
-  void SumSquares(T* sums);
-  void Rescale();
-  double LargestMagnitude(const Source& source);
 
   const PairwiseLoops<T>& loops_;
   const int64_t width_;
@@ -60,8 +58,7 @@ class Panel {
   int64_t upcoming_ = 0;
 
   Source sources_[kPanelVectors];
-  double scales_[kPanelVectors];
-  double scaled_norms_[kPanelVectors];
+  double norms_[kPanelVectors];
   double inverse_norms_[kPanelVectors];
   const T* slices_[kPanelVectors];
   alignas(64) T copies_[kPanelVectors * kMaxSliceBytes / sizeof(T)];
@@ -83,6 +80,9 @@ class Scorer {
   const T* scores(int query) const { return scores_ + query * rows_.padded_count(); }
 
  private:
+  // Turns a query's sums into its scores.
+  void Finish(int query);
+
   const Metric metric_;
   const int64_t width_;
   Panel<T> queries_;

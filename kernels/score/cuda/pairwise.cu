@@ -11,7 +11,7 @@ namespace cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kTeams = kThreads / kRunChunks;
+constexpr int kTeams = kThreads / kTeamLanes;
 constexpr int kTile = 64;
 constexpr int kSide = 16;             // threads along each side of a tile
 constexpr int kEach = kTile / kSide;  // queries, and rows, of one thread
@@ -34,7 +34,7 @@ int64_t BlocksOf(const ScoreTask& task) {
 
 __device__ VectorRef QueryOf(const ScoreTask& task, int64_t query) {
   if (task.searches != nullptr) return {task.searches[query].vector, task.searches[query].dtype};
-  return {task.queries.row(query), task.queries.dtype};
+  return task.queries[query];
 }
 
 // -1 if there is none.
@@ -60,7 +60,7 @@ __device__ void Store(const ScoreTask& task, int64_t query, int64_t column, T sc
 template <typename T>
 __device__ void ScoreSeparatePairs(const ScoreTask& task, int64_t block) {
   // Queries vary fastest, so that neighbouring teams read one row.
-  const int64_t pair = block * kTeams + threadIdx.x / kRunChunks;
+  const int64_t pair = block * kTeams + threadIdx.x / kTeamLanes;
   const int64_t query = task.query_window.begin + pair % task.query_window.size();
   const int64_t column = task.column_window.begin + pair / task.query_window.size();
   const bool inside = column < task.column_window.end;
@@ -69,10 +69,10 @@ __device__ void ScoreSeparatePairs(const ScoreTask& task, int64_t block) {
   VectorRef b{};
   if (row >= 0) {
     a = QueryOf(task, query);
-    b = {task.corpus.row(row), task.corpus.dtype};
+    b = task.corpus[row];
   }
   const T score = ScoreByTeam<T>(task.metric, a, b, task.corpus.width);
-  if (inside && threadIdx.x % kRunChunks == 0) {
+  if (inside && threadIdx.x % kTeamLanes == 0) {
     Store(task, query, column, row >= 0 ? score : std::numeric_limits<T>::quiet_NaN());
   }
 }
@@ -87,11 +87,12 @@ struct TileMemory {
 
   // The tile's queries and then its rows. One packet of padding spreads them over the banks.
   Packet stage[2 * kTile][kStageChunks * kChunkPackets + 1];
-  double squares[2 * kTile];
+  double inverse_norms[2 * kTile];
+  bool extreme[2 * kTile];
 };
 
 // Adds one staged chunk to the runs of this thread's pairs.
-template <bool kDistance, typename T>
+template <typename M, typename T>
 __device__ __forceinline__ void AddTileChunk(const TileMemory<T>& memory, int chunk,
                                              T (&runs)[kEach][kEach]) {
   using Memory = TileMemory<T>;
@@ -111,7 +112,7 @@ __device__ __forceinline__ void AddTileChunk(const TileMemory<T>& memory, int ch
       for (int t = 0; t < Memory::kPerPacket; ++t) {
 #pragma unroll
         for (int i = 0; i < kEach; ++i) {
-          sums[i][j] = AddTerm<kDistance>(queries[i].terms[t], row.terms[t], sums[i][j]);
+          sums[i][j] = M::Add(queries[i].terms[t], row.terms[t], sums[i][j]);
         }
       }
     }
@@ -120,10 +121,10 @@ __device__ __forceinline__ void AddTileChunk(const TileMemory<T>& memory, int ch
   for (int i = 0; i < kEach * kEach; ++i) runs[i / kEach][i % kEach] += sums[i / kEach][i % kEach];
 }
 
-// Each thread loads every kStageChunks-th chunk of one of the tile's vectors, `own`. For a cosine
-// it returns that vector's sum of squares.
+// Each thread loads every kStageChunks-th chunk of one of the tile's vectors, `own`. If the metric
+// needs norms, it returns that vector's sum of squares.
 template <typename T>
-__device__ __forceinline__ double SumTile(Metric metric, VectorRef own, T scale, int64_t width,
+__device__ __forceinline__ double SumTile(Metric metric, VectorRef own, int64_t width,
                                           TileMemory<T>& memory, Total<T> (&totals)[kEach][kEach]) {
   using Memory = TileMemory<T>;
   const int own_chunk = threadIdx.x % kStageChunks;
@@ -135,9 +136,9 @@ __device__ __forceinline__ double SumTile(Metric metric, VectorRef own, T scale,
 #pragma unroll 1
     for (int64_t begin = run; begin < run + kRunTerms && begin < width; begin += kStageTerms) {
       T chunk[kChunkTerms];
-      LoadChunk(own, begin + own_chunk * kChunkTerms, width, scale, chunk);
-      if (metric == Metric::kCosine) {
-        const T sum = SumChunk<false>(chunk, chunk);
+      LoadChunk(own, begin + own_chunk * kChunkTerms, width, chunk);
+      if (TraitsOf(metric).needs_norms) {
+        const T sum = SumChunk<metrics::Dot>(chunk, chunk);
 #pragma unroll
         for (int i = 0; i < kStageChunks; ++i) {
           run_squares += __shfl_sync(~0U, sum, i, kStageChunks);
@@ -151,11 +152,7 @@ __device__ __forceinline__ double SumTile(Metric metric, VectorRef own, T scale,
       __syncthreads();
 #pragma unroll 1
       for (int i = 0; i < kStageChunks; ++i) {
-        if (IsDistance(metric)) {
-          AddTileChunk<true>(memory, i, runs);
-        } else {
-          AddTileChunk<false>(memory, i, runs);
-        }
+        VisitTerm(metric, [&]<typename M>(M) { AddTileChunk<M>(memory, i, runs); });
       }
     }
     squares.Add(run_squares);
@@ -180,30 +177,46 @@ __device__ void ScoreTile(const ScoreTask& task, int64_t block) {
   if (vector < kTile) {
     if (first_query + vector < task.query_window.end) own = QueryOf(task, first_query + vector);
   } else if (first_row + vector - kTile < task.column_window.end) {
-    own = {task.corpus.row(first_row + vector - kTile), task.corpus.dtype};
+    own = task.corpus[first_row + vector - kTile];
   }
 
+  const Metric metric = task.metric;
+  const int64_t width = task.corpus.width;
   Total<T> totals[kEach][kEach];
-  T scale = 1;
-  for (bool rescaled = false;; rescaled = true) {
-    const double squares = SumTile(task.metric, own, scale, task.corpus.width, memory, totals);
-    if (threadIdx.x % kStageChunks == 0) memory.squares[vector] = squares;
-    const bool may_rescale = task.metric == Metric::kCosine && !rescaled;
-    if (may_rescale) scale = CosineScale<T>(own, task.corpus.width, squares);
-    if (__syncthreads_or(may_rescale && scale != 1) == 0) break;
-#pragma unroll
-    for (int i = 0; i < kEach * kEach; ++i) totals[i / kEach][i % kEach] = {};
+  const double squares = SumTile(metric, own, width, memory, totals);
+  if (threadIdx.x % kStageChunks == 0) {
+    memory.inverse_norms[vector] = InverseNorm<T>(sqrt(squares));
+    memory.extreme[vector] = false;
   }
+  __syncthreads();
 
+  const auto query_of = [](int i) { return threadIdx.x / kSide + i / kEach * kSide; };
+  const auto row_of = [](int i) { return threadIdx.x % kSide + i % kEach * kSide; };
+  unsigned doubts = 0;
 #pragma unroll
   for (int i = 0; i < kEach * kEach; ++i) {
-    const int query = threadIdx.x / kSide + i / kEach * kSide;
-    const int row = threadIdx.x % kSide + i % kEach * kSide;
+    const int query = query_of(i);
+    const int row = row_of(i);
     if (first_query + query < task.query_window.end && first_row + row < task.column_window.end) {
-      Store(task, first_query + query, first_row + row,
-            ScoreOf<T>(task.metric, totals[i / kEach][i % kEach].value(), memory.squares[query],
-                       memory.squares[kTile + row]));
+      const FirstTry<T> tried(metric, totals[i / kEach][i % kEach].value(),
+                              memory.inverse_norms[query] * memory.inverse_norms[kTile + row]);
+      Store(task, first_query + query, first_row + row, tried.score);
+      doubts |= tried.in_doubt ? 1U << i : 0;
     }
+  }
+
+  if (__syncthreads_or(doubts != 0) == 0) return;
+  if (own.data != nullptr && HasExtremes<T>(own, width, threadIdx.x % kStageChunks, kStageChunks)) {
+    memory.extreme[vector] = true;
+  }
+  __syncthreads();
+  for (; doubts != 0; doubts &= doubts - 1) {
+    const int query = query_of(__ffs(doubts) - 1);
+    const int row = row_of(__ffs(doubts) - 1);
+    if (!memory.extreme[query] && !memory.extreme[kTile + row]) continue;
+    Store(task, first_query + query, first_row + row,
+          ScoreWidely<T>(metric, QueryOf(task, first_query + query), task.corpus[first_row + row],
+                         width));
   }
 }
 

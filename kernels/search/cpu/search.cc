@@ -35,7 +35,7 @@ class Closest {
   Closest(const Scan& scan, const SearchQuery& query, Match* memory)
       : query_(query),
         metric_(scan.metric),
-        sign_(IsDistance(scan.metric) ? -1 : 1),
+        sign_(TraitsOf(scan.metric).less_is_closer ? -1 : 1),
         heap_(memory),
         capacity_(Capacity(scan, query)),
         bar_(query.has_threshold ? sign_ * static_cast<T>(query.threshold)
@@ -130,7 +130,7 @@ template <typename T>
 void ScanColumns(const Group& group, Interval columns, std::deque<Closest<T>>& closest) {
   const Scan& scan = *group.scan;
   cpu::Scorer<T> scorer(scan.metric, scan.corpus.width);
-  for (const SearchQuery& query : group.queries) scorer.queries().Add(query.vector, query.dtype);
+  for (const SearchQuery& query : group.queries) scorer.queries().Add({query.vector, query.dtype});
   scorer.QueriesAdded();
   int64_t rows[kPanelVectors];
   // A tile takes its rows from far apart: a core reads a few long streams faster than one.

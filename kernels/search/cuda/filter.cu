@@ -184,18 +184,19 @@ __device__ void Prune(const FilterScan& scan, const SearchQuery& query, const Qu
 
 __device__ void Rescore(const FilterScan& scan, const SearchQuery& query, Survivors& survivors) {
   const Metric metric = scan.metric;
-  constexpr int kWarpTeams = 32 / kRunChunks;
+  constexpr int kWarpTeams = 32 / kTeamLanes;
   const int count = survivors.count;
-  for (int i = threadIdx.x / kRunChunks; i - i % kWarpTeams < count; i += kThreads / kRunChunks) {
+  for (int i = threadIdx.x / kTeamLanes; i - i % kWarpTeams < count; i += kThreads / kTeamLanes) {
     const uint64_t row = i < count ? survivors.entries[i] : 0;
     const float score = ScoreByTeam<float>(
         metric, {query.vector, query.dtype},
         {i < count ? scan.corpus.row(row) : nullptr, scan.corpus.dtype}, scan.corpus.width);
     __syncwarp();
-    if (i >= count || threadIdx.x % kRunChunks != 0) continue;
+    if (i >= count || threadIdx.x % kTeamLanes != 0) continue;
     const bool matches = query.Accepts(metric, score);
     survivors.entries[i] =
-        matches ? uint64_t{RankKey(score, IsDistance(metric))} << 32 | row : Survivors::kNoMatch;
+        matches ? uint64_t{RankKey(score, TraitsOf(metric).less_is_closer)} << 32 | row
+                : Survivors::kNoMatch;
     if (matches) atomicAdd(&survivors.matches, 1);
   }
 }
@@ -250,7 +251,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = threadIdx.x; i < query.k; i += kThreads) {
     const bool found = i < survivors.matches;
     const uint64_t entry = found ? survivors.entries[i] : 0;  // key 0 is NaN's
-    static_cast<float*>(query.scores)[i] = ScoreOfKey<float>(entry >> 32, IsDistance(scan.metric));
+    static_cast<float*>(query.scores)[i] =
+        ScoreOfKey<float>(entry >> 32, TraitsOf(scan.metric).less_is_closer);
     query.indices[i] = found ? static_cast<int64_t>(entry & 0xffff'ffffU) : -1;
   }
   if (threadIdx.x == 0 && query.matches != nullptr) *query.matches = survivors.matches;

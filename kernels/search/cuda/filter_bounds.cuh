@@ -8,7 +8,7 @@
 namespace vecreduce::kernels::cuda {
 
 // Lowering one of these breaks exactness.
-inline constexpr double kAccumulationErrorPerTerm = 1.25 * 0x1p-23;
+inline constexpr double kAccumulationErrorPerTerm = 1.33 * 0x1p-23;
 inline constexpr double kTf32Error = 0x1p-10;
 inline constexpr double kGrowth = 1.02;
 inline constexpr double kExactScoreError = 1e-5;
@@ -57,7 +57,7 @@ __device__ inline QueryBounds BoundsOf(const SearchQuery& query, Metric metric, 
   const auto e1 =
       static_cast<float>(kGrowth * (tensor_error * before + (metric == Metric::kDot ? lost : 0)) +
                          kExactScoreError * before);
-  const double half = IsDistance(metric) ? scale / 2 : 0;
+  const double half = TraitsOf(metric).less_is_closer ? scale / 2 : 0;
   const double e2 = 2 * half * kExactScoreError;
   const auto e0 = static_cast<float>(e2 * (before / scale) * (before / scale));
   const bool restricted = query.mask != nullptr || query.skipped_row >= 0;

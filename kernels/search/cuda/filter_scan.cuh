@@ -48,8 +48,11 @@ __device__ inline bool IsModerate(double norm) { return norm >= 0x1p-30 && norm 
 
 // What a scan makes of a row's norm: negative for a row that can never match, and NaN for one
 // that has no bounds and so passes every gate.
-__device__ inline float ScanNorm(double norm) {
-  if (IsModerate(norm)) return static_cast<float>(norm);
+__device__ inline float ScanNorm(double norm, DType dtype) {
+  // Tensor cores align a FLOAT16 subnormal as if it were 2^-14, which must be small beside the
+  // norm.
+  const double least = dtype == DType::kFloat16 ? 0x1p-10 : 0;
+  if (IsModerate(norm) && norm >= least) return static_cast<float>(norm);
   if (norm == 0) return 0x1p-60F;
   return norm > 0 ? std::numeric_limits<float>::quiet_NaN() : -1;
 }
@@ -114,7 +117,8 @@ class Sieve {
 
   __device__ __forceinline__ void Sift(int tile, int fragment, const Norms& loaded,
                                        float (&products)[kColumns / 2]) {
-    const float norms[2] = {ScanNorm(loaded.values[0]), ScanNorm(loaded.values[1])};
+    const float norms[2] = {ScanNorm(loaded.values[0], scan_.corpus.dtype),
+                            ScanNorm(loaded.values[1], scan_.corpus.dtype)};
     if (scan_.state.split != 0) {
 #pragma unroll
       for (int i = 0; i < kColumns / 2; i += 2) products[i] += products[i + 1];

@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
     MergeKernel(const Step<T>* steps, const unsigned long long* matches) {
   const Step<T> step = steps[blockIdx.x];
   const SearchQuery query = *step.query;
-  const bool smallest = IsDistance(step.metric);
+  const bool smallest = TraitsOf(step.metric).less_is_closer;
   const int64_t first = blockIdx.y * kThreads + threadIdx.x;
   const auto put = [&](int64_t place, T score, int64_t index) {
     if (place >= query.k) return;
@@ -162,7 +162,7 @@ class WindowPlan {
                              .length = window.size(),
                              .index_base = window.begin,
                              .k = best.size,
-                             .smallest = IsDistance(task.metric),
+                             .smallest = TraitsOf(task.metric).less_is_closer,
                              .skip_nan = true,
                              .values = best.scores,
                              .indices = best.indices});

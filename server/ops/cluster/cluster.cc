@@ -9,7 +9,8 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "kernels/reduce/segmented.h"
+#include "kernels/core/for_each.h"
+#include "kernels/score/second_try.h"
 #include "server/engine/batch.h"
 #include "server/ops/cluster/dendrogram.h"
 #include "server/plan/inputs.h"
@@ -19,7 +20,9 @@ namespace {
 
 using kernels::Forest;
 using kernels::Interval;
+using kernels::Linkage;
 using kernels::Rows;
+using Sizes = kernels::MeasureElementsTask::Sizes;
 
 // A slice of the distances: some milliseconds of a GPU, or some tens of a few cores.
 struct Slicing {
@@ -31,40 +34,37 @@ constexpr Slicing kCpuSlicing = {288, int64_t{1} << 31};
 constexpr int64_t kTermsPerPair = 32;  // what a pair costs beyond its elements
 
 // Rows this long, and no longer, leave room for squared distances times a cluster's size squared.
-constexpr double kLongestInFloat32 = 1e11;
-constexpr double kLongestInFloat64 = 1e146;
-// Below this, squared distances would begin to underflow.
-constexpr double kShortestInFloat32 = 1e-11;
-
-// The dtype in which the kernels read the input.
-DType RowsDType(const Operand& input) {
-  return IsFloat(input.dtype) ? input.dtype : DType::kFloat32;
-}
-
-DType DistanceDType(DType rows) {
-  return rows == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-}
+template <typename T>
+constexpr double kLongestRow = sizeof(T) == 4 ? 1e11 : 1e146;
+// Rows with nothing larger than this are too small for FLOAT32 distances.
+constexpr double kSmallInFloat32 = 1e-11;
+// Distances up to this leave room in FLOAT64 for any linkage.
+constexpr double kFarthest = 1e300;
 
 int64_t StrideOf(int64_t rows) { return kernels::RoundUp(rows, Forest<float>::kAlignment); }
 
-bool ReadsInPlace(const Operand& input, DType dtype) {
-  return input.resident && Inputs::ScratchBytes(input, dtype) == 0;
+bool ReadsInPlace(const Operand& input) {
+  return input.resident && Inputs::ScratchBytes(input, input.dtype) == 0;
 }
 
-int64_t ScratchBytes(const ClusterJob& job, DType dtype) {
+int64_t ScratchBytes(const ClusterJob& job, DType distances) {
   constexpr int64_t kBytesPerLeaf = 256;  // the forest's arrays, and the tree on the host
+  const Operand& input = job.input;
   const int64_t copy =
-      ReadsInPlace(job.input, dtype) ? job.input.bytes() : Inputs::ScratchBytes(job.input, dtype);
-  return copy + (job.rows() + 1) * StrideOf(job.rows()) * SizeOf(DistanceDType(dtype)) +
+      ReadsInPlace(input) ? input.bytes() : Inputs::ScratchBytes(input, input.dtype);
+  const int64_t sizes =
+      input.elements() / kernels::MeasureElementsTask::kStretch * 2 * sizeof(Sizes);
+  return copy + sizes + (job.rows() + 1) * StrideOf(job.rows()) * SizeOf(distances) +
          job.rows() * kBytesPerLeaf;
 }
 
 // The input, in memory that no Put can change.
-Rows CopyInput(ClusterJob& job, DType dtype, device::Workspace& workspace) {
+Rows CopyInput(ClusterJob& job, device::Workspace& workspace) {
   Inputs inputs(workspace);
+  const DType dtype = job.input.dtype;
   Rows rows{inputs.RowMajor(job, job.input, dtype), dtype, job.rows(), job.width()};
   inputs.Prepare();
-  if (ReadsInPlace(job.input, dtype)) {
+  if (ReadsInPlace(job.input)) {
     std::byte* copy = workspace.ScratchBytes(job.input.bytes());
     workspace.Copy(copy, rows.data, job.input.bytes());
     rows.data = copy;
@@ -72,53 +72,56 @@ Rows CopyInput(ClusterJob& job, DType dtype, device::Workspace& workspace) {
   return rows;
 }
 
-// The largest magnitude in each row, or NaN.
-template <typename T>
-std::vector<double> LargestElements(const Rows& rows, device::Workspace& workspace) {
-  T* largest = workspace.Scratch<T>(rows.count);
-  const kernels::SegmentedTask task{.fold = kernels::Fold::kNormMax,
-                                    .input = rows.data,
-                                    .dtype = rows.dtype,
-                                    .rows = rows.count * rows.width,
-                                    .segments = rows.count,
-                                    .length = rows.width,
-                                    .values = largest};
-  workspace.Launch(kernels::Segmented{DistanceDType(rows.dtype), {&task, 1}});
-  const std::span<const T> read = workspace.Read(largest, rows.count);
+Sizes Measure(const Rows& rows, device::Workspace& workspace) {
+  kernels::MeasureElementsTask task{rows};
+  task.sizes = workspace.Scratch<Sizes>(task.items());
+  workspace.Launch(kernels::ForEach<kernels::MeasureElementsTask>{{&task, 1}});
+  const std::span<const Sizes> stretches = workspace.Read(task.sizes, task.items());
   workspace.Wait();
-  return {read.begin(), read.end()};
+  Sizes sizes;
+  for (const Sizes& stretch : stretches) sizes.Add(stretch);
+  return sizes;
 }
 
-// Fails the job unless the rows are finite. Returns the dtype that keeps their distances in range.
-DType CheckRange(ClusterJob& job, const Rows& rows, device::Workspace& workspace) {
-  const std::vector<double> largest = rows.dtype == DType::kFloat64
-                                          ? LargestElements<double>(rows, workspace)
-                                          : LargestElements<float>(rows, workspace);
-  const auto bad = std::ranges::find_if(largest, [](double x) { return !std::isfinite(x); });
-  if (bad != largest.end()) {
-    job.Fail(absl::InvalidArgumentError(
+absl::Status CheckRange(const ClusterJob& job, const Sizes& sizes) {
+  if (sizes.most == 0) return absl::OkStatus();
+  const int64_t row = sizes.place_of_most / job.width();
+  if (!std::isfinite(sizes.most)) {
+    return absl::InvalidArgumentError(
         absl::StrFormat("input holds %s in row %d; every element must be finite",
-                        std::isnan(*bad) ? "NaN" : "an infinity", bad - largest.begin())));
-    return rows.dtype;
+                        std::isnan(sizes.most) ? "NaN" : "an infinity", row));
   }
-  const auto most = std::ranges::max_element(largest);
-  if (job.metric == kernels::Metric::kCosine || *most == 0) return rows.dtype;
-  const double root = std::sqrt(static_cast<double>(rows.width));
-  if (*most * root > kLongestInFloat64) {
-    job.Fail(absl::InvalidArgumentError(absl::StrFormat(
-        "input holds an element of size %g in row %d, whose squared distances would overflow "
-        "FLOAT64; scale the input to within %g",
-        *most, most - largest.begin(), kLongestInFloat64 / root)));
-  }
-  const bool fits = *most * root <= kLongestInFloat32 && *most >= kShortestInFloat32;
-  return fits ? rows.dtype : DType::kFloat64;
+  const int degree = TraitsOf(job.metric).degree;
+  if (degree == 0) return absl::OkStatus();
+  const double limit = std::pow(kFarthest, 1.0 / degree) / static_cast<double>(job.width());
+  if (sizes.most <= limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "input holds an element of size %g in row %d, whose distances could overflow FLOAT64; scale "
+      "the input to within %g",
+      sizes.most, row, limit));
+}
+
+// Whether T has room for every squared distance, from the least that is not zero to the greatest.
+template <typename T>
+bool HoldsSquares(const ClusterJob& job, const Sizes& sizes) {
+  return sizes.least >= kernels::SafeRange<T>::kLeastElement &&
+         sizes.most * std::sqrt(job.width()) <= kLongestRow<T>;
+}
+
+// Heights are FLOAT64, so distances that FLOAT32 has no room for are computed in FLOAT64.
+bool NeedsFloat64(const ClusterJob& job, const Sizes& sizes) {
+  const int degree = TraitsOf(job.metric).degree;
+  if (degree == 0 || sizes.most == 0) return false;
+  if (degree == 2) return !HoldsSquares<float>(job, sizes);
+  return sizes.most < kSmallInFloat32 || sizes.most * std::sqrt(job.width()) > kLongestRow<float>;
 }
 
 template <typename T>
-Forest<T> NewForest(const ClusterJob& job, device::Workspace& workspace) {
+Forest<T> NewForest(const ClusterJob& job, const Sizes& sizes, device::Workspace& workspace) {
   const int64_t count = job.rows();
   const int64_t stride = StrideOf(count);
-  return {.linkage = job.linkage,
+  const bool squares = job.linkage == Linkage::kWard && HoldsSquares<T>(job, sizes);
+  return {.linkage = squares ? Linkage::kWardOfSquares : job.linkage,
           .count = static_cast<int32_t>(count),
           .stride = static_cast<int32_t>(stride),
           .distances = workspace.Scratch<T>((count + 1) * stride),
@@ -137,7 +140,7 @@ bool Plant(const ClusterJob& job, const Rows& rows, const Forest<T>& forest, Bat
   const Slicing slicing = workspace.on_gpu() ? kGpuSlicing : kCpuSlicing;
   const int64_t columns = kernels::RoundUp(
       slicing.terms / slicing.rows / (rows.width + kTermsPerPair) + 1, Forest<T>::kAlignment);
-  kernels::PairwiseTask task{.metric = job.linkage == kernels::Linkage::kWard
+  kernels::PairwiseTask task{.metric = forest.linkage == Linkage::kWardOfSquares
                                            ? kernels::Metric::kSquaredEuclidean
                                            : job.metric,
                              .queries = rows,
@@ -148,11 +151,12 @@ bool Plant(const ClusterJob& job, const Rows& rows, const Forest<T>& forest, Bat
     task.query_window = Interval{row, std::min(row + slicing.rows, rows.count)};
     for (int64_t column = row; column < rows.count; column += columns) {
       task.column_window = Interval{column, std::min(column + columns, rows.count)};
-      workspace.Launch(kernels::Pairwise{DistanceDType(rows.dtype), {&task, 1}});
+      workspace.Launch(
+          kernels::Pairwise{sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64, {&task, 1}});
       if (!batch.Continue()) return false;
     }
     workspace.Launch(
-        kernels::PlantRows<T>{forest, task.query_window, job.metric == kernels::Metric::kCosine});
+        kernels::PlantRows<T>{forest, task.query_window, TraitsOf(job.metric).as_distance});
   }
   return true;
 }
@@ -176,7 +180,7 @@ Dendrogram ReadTree(const Forest<T>& forest, device::Workspace& workspace) {
   merges.reserve(made.size());
   for (const auto& merge : made) {
     const double distance = merge.distance;
-    const bool squared = forest.linkage == kernels::Linkage::kWard;
+    const bool squared = forest.linkage == Linkage::kWardOfSquares;
     merges.push_back({merge.kept, merge.gone, squared ? std::sqrt(distance) : distance});
   }
   return Dendrogram(std::move(merges));
@@ -197,8 +201,8 @@ void Reply(ClusterJob& job, const Dendrogram& tree, Batch& batch) {
 }
 
 template <typename T>
-void Agglomerate(ClusterJob& job, const Rows& rows, Batch& batch) {
-  const Forest<T> forest = NewForest<T>(job, batch.workspace());
+void Agglomerate(ClusterJob& job, const Rows& rows, const Sizes& sizes, Batch& batch) {
+  const Forest<T> forest = NewForest<T>(job, sizes, batch.workspace());
   if (Plant(job, rows, forest, batch) && MergeAll(forest, batch)) {
     Reply(job, ReadTree(forest, batch.workspace()), batch);
   }
@@ -210,7 +214,7 @@ batch::Demand ClusterJob::Describe() const {
   // A pair is scored once, at some eight terms for a byte streamed, and read a few times more.
   const int64_t bytes_per_pair = width() / 8 + 32;
   return {.key = {batch::Operation::kCluster},
-          .scratch_bytes = ScratchBytes(*this, RowsDType(input)),
+          .scratch_bytes = ScratchBytes(*this, kernels::ScoreDTypeFor(input.dtype)),
           .work_bytes = CappedProduct(rows() * rows(), bytes_per_pair) / 2,
           .alone = true};
 }
@@ -223,17 +227,16 @@ Fields ClusterJob::ReplyFields() const {
 
 void ClusterJob::RunBatch(Batch& batch) const {
   ClusterJob& job = *batch.Live<ClusterJob>().front();
-  Rows rows = CopyInput(job, RowsDType(input), batch.workspace());
+  const Rows rows = CopyInput(job, batch.workspace());
   if (!job.ok()) return;
-  const DType dtype = CheckRange(job, rows, batch.workspace());
-  if (!job.ok()) return;
-  if (dtype != rows.dtype) {
-    if (!batch.Charge(job, ScratchBytes(job, dtype))) return;
-    rows = CopyInput(job, dtype, batch.workspace());
-  }
+  const Sizes sizes = Measure(rows, batch.workspace());
   batch.DoneReading();
-  if (dtype == DType::kFloat64) return Agglomerate<double>(job, rows, batch);
-  Agglomerate<float>(job, rows, batch);
+  if (const absl::Status status = CheckRange(job, sizes); !status.ok()) return job.Fail(status);
+  if (kernels::ScoreDTypeFor(rows.dtype) == DType::kFloat32) {
+    if (!NeedsFloat64(job, sizes)) return Agglomerate<float>(job, rows, sizes, batch);
+    if (!batch.Charge(job, ScratchBytes(job, DType::kFloat64))) return;
+  }
+  Agglomerate<double>(job, rows, sizes, batch);
 }
 
 }  // namespace vecreduce::ops

@@ -15,7 +15,7 @@ struct ClusterJob final : Job {
   static constexpr int64_t kMaxRows = int64_t{1} << 24;
 
   Operand input;                                      // [n, d], with n from 1 to kMaxRows
-  kernels::Metric metric = kernels::Metric::kCosine;  // not kDot; kEuclidean with kWard
+  kernels::Metric metric = kernels::Metric::kCosine;  // a distance; kEuclidean with kWard
   kernels::Linkage linkage = kernels::Linkage::kAverage;
   // At most one cut.
   std::optional<int64_t> num_clusters;

@@ -32,20 +32,22 @@ kernels::Linkage LinkageOf(v1::Linkage linkage) {
 }
 
 absl::StatusOr<kernels::Metric> MetricOf(const v1::ClusterRequest& request) {
-  const v1::Metric metric = request.metric();
-  if (metric == v1::METRIC_EUCLIDEAN) return kernels::Metric::kEuclidean;
-  if (request.linkage() == v1::LINKAGE_WARD) {
-    if (metric == v1::METRIC_UNSPECIFIED) return kernels::Metric::kEuclidean;
-    return absl::InvalidArgumentError(absl::StrCat(
-        "metric is ", v1::Metric_Name(metric), "; with LINKAGE_WARD it must be METRIC_EUCLIDEAN"));
+  const bool ward = request.linkage() == v1::LINKAGE_WARD;
+  if (request.metric() == v1::METRIC_UNSPECIFIED) {
+    return ward ? kernels::Metric::kEuclidean : kernels::Metric::kCosine;
   }
-  if (metric == v1::METRIC_DOT) {
+  const auto metric = static_cast<kernels::Metric>(request.metric());
+  const auto refuse = [&](absl::string_view why) {
     return absl::InvalidArgumentError(
-        "metric is METRIC_DOT, which is not a distance; choose METRIC_COSINE, METRIC_EUCLIDEAN or "
-        "METRIC_SQUARED_EUCLIDEAN");
+        absl::StrCat("metric is ", v1::Metric_Name(request.metric()), why));
+  };
+  if (ward && metric != kernels::Metric::kEuclidean) {
+    return refuse("; with LINKAGE_WARD it must be METRIC_EUCLIDEAN");
   }
-  return metric == v1::METRIC_SQUARED_EUCLIDEAN ? kernels::Metric::kSquaredEuclidean
-                                                : kernels::Metric::kCosine;
+  if (TraitsOf(metric).as_distance == kernels::AsDistance::kNone) {
+    return refuse(", which is not a distance; choose another, such as METRIC_COSINE");
+  }
+  return metric;
 }
 
 absl::Status ReadCut(const v1::ClusterRequest& request, ops::ClusterJob& job) {

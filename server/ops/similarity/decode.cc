@@ -12,19 +12,6 @@
 namespace vecreduce::rpc {
 namespace {
 
-kernels::Metric MetricOf(v1::Metric metric) {
-  switch (metric) {
-    case v1::METRIC_DOT:
-      return kernels::Metric::kDot;
-    case v1::METRIC_EUCLIDEAN:
-      return kernels::Metric::kEuclidean;
-    case v1::METRIC_SQUARED_EUCLIDEAN:
-      return kernels::Metric::kSquaredEuclidean;
-    default:
-      return kernels::Metric::kCosine;
-  }
-}
-
 absl::Status WrongShape(const ops::Operand& operand, absl::string_view right) {
   return absl::InvalidArgumentError(absl::StrCat(operand.field, " has the shape ",
                                                  ToString(operand.shape), "; it must be ", right));
@@ -126,7 +113,9 @@ absl::Status ReadCandidates(const v1::Tensor& tensor, RequestReader& reader,
 Decoded Decode(const v1::SimilarityRequest& request, const DecodeContext& context) {
   RequestReader reader(context);
   auto job = std::make_unique<ops::SimilarityJob>();
-  job->metric = MetricOf(request.metric());
+  if (request.metric() != v1::METRIC_UNSPECIFIED) {
+    job->metric = static_cast<kernels::Metric>(request.metric());
+  }
   VR_RETURN_IF_ERROR(ReadVectors(request, reader, *job));
   if (request.pairs() == v1::PAIRS_ROW_BY_ROW || request.pairs() == v1::PAIRS_CONDENSED) {
     VR_RETURN_IF_ERROR(ReadPairs(request, *job));

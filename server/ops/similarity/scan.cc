@@ -37,8 +37,10 @@ bool AnyOk(const ScanGroup& group, Interval queries) {
 
 bool ShouldFilter(const ScanGroup& group, SearchPath path) {
   const kernels::Rows& corpus = group.corpus;
-  if (path == SearchPath::kExact || group.listed || corpus.dtype == DType::kFloat64 ||
-      corpus.count == 0 || corpus.count > kernels::kFilterMaxRows || corpus.width == 0 ||
+  if (path == SearchPath::kExact || group.listed || !IsFloat(corpus.dtype) ||
+      corpus.dtype == DType::kFloat64 ||
+      TraitsOf(group.metric).dot_form == kernels::DotForm::kNone || corpus.count == 0 ||
+      corpus.count > kernels::kFilterMaxRows || corpus.width == 0 ||
       corpus.width > kernels::kFilterMaxWidth) {
     return false;
   }

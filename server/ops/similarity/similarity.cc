@@ -15,10 +15,9 @@ namespace {
 using kernels::Interval;
 using kernels::Pairing;
 
-// Kernels read 16-bit floats as they are, beside FLOAT32 scores.
+// Kernels read operands as they are, but FLOAT64 queries are rounded to the scores' dtype.
 DType DeviceDType(const Operand& operand, DType score_dtype) {
-  const bool half = IsFloat(operand.dtype) && SizeOf(operand.dtype) == 2;
-  return half && score_dtype == DType::kFloat32 ? operand.dtype : score_dtype;
+  return operand.dtype == DType::kFloat64 ? score_dtype : operand.dtype;
 }
 
 // Whether kernels read `operand` where it is stored, with the rows that it was stored with.
@@ -109,9 +108,7 @@ int64_t SimilarityJob::columns() const {
   return pairing == Pairing::kRowByRow ? 1 : row_count();
 }
 
-DType SimilarityJob::score_dtype() const {
-  return scanned().dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-}
+DType SimilarityJob::score_dtype() const { return kernels::ScoreDTypeFor(scanned().dtype); }
 
 Shape SimilarityJob::ResultShape() const {
   const int64_t m = query_count();

@@ -142,7 +142,7 @@ TEST_P(CpuSimilarity, SearchInWindowsRanksAsTheMatrixDoes) {
       std::vector<int64_t> ranked(kRows);
       std::iota(ranked.begin(), ranked.end(), 0);
       std::stable_sort(ranked.begin(), ranked.end(), [&](int64_t a, int64_t b) {
-        return IsDistance(metric) ? all[a] < all[b] : all[a] > all[b];
+        return TraitsOf(metric).less_is_closer ? all[a] < all[b] : all[a] > all[b];
       });
       for (int64_t i = 0; i < kK; ++i) {
         EXPECT_EQ(queries[q].indices[i], ranked[i]);
