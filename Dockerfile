@@ -31,7 +31,7 @@ ARG CUDA_ARCHITECTURES="75-real;80-real;86-real;89-real;90a-real;100-real;120-re
 RUN --mount=type=cache,id=vecreduce,target=/ccache \
     export CCACHE_DIR=/ccache CUDAARCHS="$CUDA_ARCHITECTURES" CUDACXX=/opt/cuda/bin/nvcc && \
     cmake -S /src -B /build -G Ninja -DVECREDUCE_CUDA="$CUDA" -DVECREDUCE_TESTS=OFF \
-      -DCMAKE_PREFIX_PATH=/opt/vecreduce \
+      -DVECREDUCE_TOOLS=OFF -DCMAKE_PREFIX_PATH=/opt/vecreduce \
       -DCMAKE_EXE_LINKER_FLAGS="-L/opt/vecreduce/lib -Wl,-rpath,/opt/vecreduce/lib" \
       -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache && \
     ninja -C /build -j "$(nproc)" vecreduce-server

@@ -1,17 +1,18 @@
 set(VECREDUCE_SANITIZER "" CACHE STRING
-  "address: ASan and UBSan, and with Clang the fuzzers. thread: TSan, for unit_test alone")
+  "address: ASan and UBSan, and with Clang the fuzzers. thread: TSan, for threads_test")
 if(NOT VECREDUCE_SANITIZER)
   return()
 endif()
 
 if(VECREDUCE_SANITIZER STREQUAL "address")
-  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -O1)
 elseif(VECREDUCE_SANITIZER STREQUAL "thread")
-  # gRPC's own locks are invisible to it, so programs that use gRPC drown in false reports.
-  set(sanitize -fsanitize=thread)
+  # gRPC's own locks are invisible to it, so programs that use gRPC drown in false reports. Its
+  # tests compute little, so optimizing would take longer than it saves.
+  set(sanitize -fsanitize=thread -O0)
 else()
   message(FATAL_ERROR "VECREDUCE_SANITIZER is '${VECREDUCE_SANITIZER}'; choose address or thread")
 endif()
 set(VECREDUCE_CUDA OFF CACHE BOOL "Build the CUDA backend" FORCE)
-add_compile_options(${sanitize} -O1 -g1 -fno-omit-frame-pointer)
+add_compile_options(${sanitize} -g1 -fno-omit-frame-pointer)
 add_link_options(${sanitize})

@@ -56,13 +56,14 @@ finish() {
 
 for shard in 0 1; do
   GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=$shard \
-    check "conformance-$shard" "$bin/conformance_test" '--gtest_filter=-*Slow*' &
+    check "conformance-$shard" "$bin/conformance_test" '--gtest_filter=-*_SLOW*' &
   running+=($!)
 done
-check unit "$bin/unit_test" '--gtest_filter=-*Slow*:*Cpu*' &
+check unit "$bin/unit_test" '--gtest_filter=-*_SLOW*:*Cpu*' &
 running+=($!)
 finish
 
+check process "$bin/process_test" '--gtest_filter=-*_SLOW*' || failed=1
 check faults "$bin/gpu_fault_test" || failed=1
 for tool in memcheck racecheck initcheck; do
   sanitize "$tool" &

@@ -25,12 +25,12 @@ build_with() {
 build_with address request_fuzzer npy_fuzzer
 ctest --test-dir build-address --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
 
-if $full; then
-  build_with thread unit_test
-  build-thread/bin/unit_test --gtest_brief=1 --gtest_filter='-*Slow*'
+build_with thread threads_test
+build-thread/bin/threads_test --gtest_brief=1 --gtest_filter='-*_SLOW*:*Large*'
 
+if $full; then
   build_with address unit_test conformance_test process_test
-  build-address/bin/unit_test --gtest_brief=1 --gtest_filter='-*Slow*'
-  build-address/bin/conformance_test --gtest_brief=1 --gtest_filter='-*Slow*'
+  build-address/bin/unit_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
+  build-address/bin/conformance_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
   build-address/bin/process_test --gtest_filter='Churn.*'
 fi

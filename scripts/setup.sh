@@ -78,7 +78,7 @@ need_python() {
 need_libraries() {
   need_packages g++ cmake ninja-build pkg-config libgrpc++-dev libprotobuf-dev \
     protobuf-compiler-grpc libabsl-dev prometheus-cpp-dev libhwy-dev libspdlog-dev libsqlite3-dev \
-    libssl-dev zlib1g-dev nlohmann-json3-dev libgtest-dev libgmock-dev
+    libssl-dev libcurl4-openssl-dev zlib1g-dev nlohmann-json3-dev libgtest-dev libgmock-dev
 }
 
 # Configures a build folder, with more options. --fresh forgets what an interrupted attempt found.

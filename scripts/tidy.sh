@@ -29,7 +29,7 @@ header_for() {
     tests/unit/* | tests/gpu_fault/*) echo gtest ;;
     tests/*) echo gtest_protobuf ;;
     client/* | tools/* | server/grpc/* | server/program/server.cc | bench/serving/*) echo grpc ;;
-    server/api/* | server/ops/*/decode.cc | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
+    server/api/* | server/service/* | server/ops/*/decode.cc | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
     *) echo base ;;
   esac
 }

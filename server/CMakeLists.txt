@@ -1,4 +1,4 @@
-# Everything below gRPC. It links no protobuf, so that it can run under ThreadSanitizer.
+# Jobs and all below them: no protobuf.
 file(GLOB engine_sources CONFIGURE_DEPENDS
   batch/*.cc device/*.cc engine/*.cc metrics/*.cc ops/*/*.cc plan/*.cc store/*.cc)
 list(FILTER engine_sources EXCLUDE REGEX "/decode.cc$")
@@ -11,18 +11,18 @@ target_link_libraries(vecreduce_engine PUBLIC
   absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3
   ZLIB::ZLIB)
 
-# Requests to jobs and results to replies: protobuf, but no sockets.
-file(GLOB codec_sources CONFIGURE_DEPENDS api/*.cc ops/*/decode.cc)
-add_library(vecreduce_codec STATIC ${codec_sources})
-target_link_libraries(vecreduce_codec PUBLIC vecreduce_engine vecreduce_proto)
-
+# The whole service: protobuf, but no gRPC, so that it can run under ThreadSanitizer.
 find_package(OpenSSL REQUIRED)
+file(GLOB service_sources CONFIGURE_DEPENDS api/*.cc ops/*/decode.cc service/*.cc)
+add_library(vecreduce_service STATIC ${service_sources})
+target_link_libraries(vecreduce_service PUBLIC vecreduce_engine vecreduce_proto OpenSSL::Crypto)
+set_source_files_properties(service/service.cc PROPERTIES
+  COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
+
 file(GLOB server_sources CONFIGURE_DEPENDS grpc/*.cc program/preflight.cc program/server.cc)
 add_library(vecreduce_server STATIC ${server_sources})
 target_link_libraries(vecreduce_server PUBLIC
-  vecreduce_codec absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL)
-set_source_files_properties(program/server.cc PROPERTIES
-  COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
+  vecreduce_service absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL)
 
 add_library(vecreduce_program STATIC
   program/flags.cc program/logging.cc program/probe.cc program/program.cc)

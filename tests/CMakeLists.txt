@@ -4,7 +4,7 @@ target_link_libraries(vecreduce_test_support PUBLIC
   vecreduce_server $<TARGET_NAME_IF_EXISTS:vecreduce_client> GTest::gmock
   nlohmann_json::nlohmann_json)
 
-# Builds NAME_test from the folder NAME. Tests named Slow are left out of ctest's run.
+# Builds NAME_test from the folder NAME. Tests marked _SLOW are left out of ctest's run.
 function(add_test_program name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cc)
   if(NOT sources)
@@ -14,13 +14,23 @@ function(add_test_program name)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gmock_main)
   # Optimizing GoogleTest's macros takes longer than running the tests.
   target_compile_options(${name}_test PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_filter=-*Slow*
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_filter=-*_SLOW*
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
-add_test_program(unit vecreduce_engine)
+add_test_program(unit vecreduce_service)
 add_test_program(conformance vecreduce_test_support)
 add_test_program(process vecreduce_test_support)
+
+add_test(NAME includes COMMAND ${PROJECT_SOURCE_DIR}/scripts/check-includes.sh)
+
+# The part of unit_test that is about threads, which is all that ThreadSanitizer's build needs.
+if(VECREDUCE_SANITIZER STREQUAL "thread")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/server/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/unit/server/ops/")
+  add_executable(threads_test ${sources})
+  target_link_libraries(threads_test PRIVATE vecreduce_service GTest::gmock_main)
+endif()
 
 add_subdirectory(soak)
 if(VECREDUCE_CUDA)

@@ -1,2 +1,2 @@
-add_executable(bench-keys keys_bench.cc local_service.cc)
-target_link_libraries(bench-keys PRIVATE vecreduce_codec absl::flags_parse)
+add_executable(bench-keys keys_bench.cc)
+target_link_libraries(bench-keys PRIVATE vecreduce_service absl::flags_parse)

@@ -15,7 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "bench/keys/local_service.h"
+#include "bench/keys/bench_client.h"
 
 ABSL_FLAG(vecreduce::device::Backend, backend, vecreduce::device::Backend::kAuto,
           "auto, cuda or cpu");
@@ -50,7 +50,7 @@ void Store(const std::vector<std::string>& fields, v1::Output& output) {
 }
 
 template <typename Request>
-void Measure(LocalService& service, const std::string& name, const Request& request,
+void Measure(BenchClient& service, const std::string& name, const Request& request,
              absl::FunctionRef<bool()> is_right) {
   service.Call(request);
   if (!is_right()) throw std::runtime_error(name + " gave a wrong answer");
@@ -70,8 +70,7 @@ void Measure(LocalService& service, const std::string& name, const Request& requ
 }
 
 template <typename Key>
-void SumByKey(LocalService& service, const std::vector<float>& values, DType dtype,
-              int64_t groups) {
+void SumByKey(BenchClient& service, const std::vector<float>& values, DType dtype, int64_t groups) {
   const std::string name = absl::StrCat("by_key/", NameOf(dtype), "/", groups);
   if (!Wanted(name)) return;
   const std::vector<Key> keys = Uniform<Key>(kValues, static_cast<double>(groups), 2);
@@ -92,7 +91,7 @@ void SumByKey(LocalService& service, const std::vector<float>& values, DType dty
   });
 }
 
-void TopK(LocalService& service, const std::vector<float>& values, int64_t length, int k) {
+void TopK(BenchClient& service, const std::vector<float>& values, int64_t length, int k) {
   const std::string name = absl::StrCat("top_k/", length, "/", k);
   if (!Wanted(name)) return;
   const int64_t vectors = kValues / length;
@@ -119,7 +118,7 @@ void TopK(LocalService& service, const std::vector<float>& values, int64_t lengt
   });
 }
 
-void ScoreFeatures(LocalService& service) {
+void ScoreFeatures(BenchClient& service) {
   constexpr int64_t kSamples = 30'000;
   constexpr int64_t kColumns = 9216;
   constexpr int64_t kFeatures = 10'000;
@@ -163,7 +162,7 @@ void ScoreFeatures(LocalService& service) {
 }
 
 void RunCases() {
-  LocalService service(
+  BenchClient service(
       {.backend = absl::GetFlag(FLAGS_backend), .cpu_threads = absl::GetFlag(FLAGS_threads)});
   ScoreFeatures(service);
   const std::vector<float> values = Uniform<float>(kValues, 1, 1);

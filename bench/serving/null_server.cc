@@ -27,7 +27,7 @@
 #include "server/device/device.h"
 #include "server/engine/limits.h"
 #include "server/grpc/grpc_settings.h"
-#include "server/grpc/wire.h"
+#include "server/grpc/serialization.h"
 #include "server/program/preflight.h"
 #include "vecreduce/v1/reduction.grpc.pb.h"
 

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "server/api/tensor_codec.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 using google::protobuf::FieldDescriptor;
@@ -60,4 +60,4 @@ absl::Status Check(const Message& message, const Path* path) {
 
 absl::Status CheckKnown(const Message& message) { return Check(message, nullptr); }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

@@ -1,10 +1,12 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/message.h>
 
+#include <algorithm>
+
 #include "server/api/decode.h"
 #include "server/api/tensor_codec.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 // A response has so few fields that this beats a look-up in the descriptor pool.
@@ -15,7 +17,35 @@ const google::protobuf::FieldDescriptor* FieldNamed(const google::protobuf::Desc
   return type.field(i);
 }
 
+// The result itself, and the message with its bytes.
+int64_t EncodingBytes(DType dtype, int64_t elements, bool raw) {
+  const int64_t size = SizeOf(dtype);
+  if (raw) return elements * 2 * size;
+  constexpr int64_t kListedIntegerBytes = 8 + 10;  // in the list, and as the longest varint
+  return elements *
+         (size + (IsFloat(dtype) ? 2 * std::max<int64_t>(size, 4) : kListedIntegerBytes));
+}
+
 }  // namespace
+
+int64_t PlannedEncodingBytes(const ops::Job& job) {
+  int64_t bytes = 0;
+  for (const ops::Field& field : job.ReplyFields()) {
+    const bool stored = std::ranges::any_of(
+        job.output.store, [&](const auto& entry) { return entry.first == field.name; });
+    if (!stored) bytes += EncodingBytes(field.dtype, field.elements, job.output.raw);
+  }
+  return bytes;
+}
+
+int64_t EncodingBytes(const ops::Job& job) {
+  int64_t bytes = 0;
+  for (const ops::Result& result : job.results) {
+    if (!result.stored_as.empty()) continue;
+    bytes += EncodingBytes(result.dtype, ElementsOf(result.shape), job.output.raw);
+  }
+  return bytes;
+}
 
 void Encode(const ops::Job& job, google::protobuf::Message& response) {
   const google::protobuf::Descriptor& type = *response.GetDescriptor();
@@ -34,4 +64,4 @@ void Encode(const ops::Job& job, google::protobuf::Message& response) {
   }
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

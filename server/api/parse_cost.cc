@@ -8,7 +8,7 @@
 #include "google/protobuf/wire_format.h"
 #include "vecreduce/v1/reduction.pb.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 using google::protobuf::Descriptor;
@@ -66,23 +66,23 @@ const Layout& LayoutOf(const Descriptor& type) {
   return layouts->at(&type);
 }
 
-class Surveyor {
+class Estimator {
  public:
-  explicit Surveyor(CodedInputStream& in) : in_(in) {}
+  explicit Estimator(CodedInputStream& in) : in_(in) {}
 
-  const Survey& survey() const { return survey_; }
+  const ParseCost& cost() const { return cost_; }
 
   // Stops at the first malformed field, as the parser will.
   void Message(const Layout& layout) {
-    survey_.parsed_bytes += kObjectBytes;
+    cost_.bytes += kObjectBytes;
     while (const uint32_t tag = in_.ReadTag()) {
       const Layout::Field& field = layout[WireFormatLite::GetTagFieldNumber(tag)];
-      if (tag != field.tag) survey_.known = false;
+      if (tag != field.tag) cost_.known = false;
       const auto type = WireFormatLite::GetTagWireType(tag);
       const bool delimited = type == WireFormatLite::WIRETYPE_LENGTH_DELIMITED;
       if (!(delimited ? Delimited(field) : Scalar(field, type))) break;
     }
-    if (in_.BytesUntilLimit() != 0) survey_.known = false;
+    if (in_.BytesUntilLimit() != 0) cost_.known = false;
   }
 
  private:
@@ -90,7 +90,7 @@ class Surveyor {
   // contents pass as further fields.
   bool Scalar(const Layout::Field& field, WireFormatLite::WireType type) {
     const bool group = type == WireFormatLite::WIRETYPE_START_GROUP;
-    survey_.parsed_bytes += group ? kObjectBytes : 2 * kElementBytes;
+    cost_.bytes += group ? kObjectBytes : 2 * kElementBytes;
     if (type == WireFormatLite::WIRETYPE_FIXED64) return in_.Skip(8);
     if (type == WireFormatLite::WIRETYPE_FIXED32) return in_.Skip(4);
     if (type != WireFormatLite::WIRETYPE_VARINT) return true;
@@ -98,7 +98,7 @@ class Surveyor {
     if (!in_.ReadVarint64(&value)) return false;
     if (field.values != nullptr &&
         field.values->FindValueByNumber(static_cast<int>(value)) == nullptr) {
-      survey_.known = false;
+      cost_.known = false;
     }
     return true;
   }
@@ -108,12 +108,12 @@ class Surveyor {
     if (!in_.ReadVarintSizeAsInt(&length)) return false;
     const auto outer = in_.PushLimit(std::min(length, in_.BytesUntilLimit()));
     if (field.message == nullptr) {
-      survey_.parsed_bytes += ContentBytes(field);
+      cost_.bytes += ContentBytes(field);
     } else {
       if (in_.IncrementRecursionDepth()) {
         Message(*field.message);
       } else {
-        survey_.known = false;
+        cost_.known = false;
       }
       in_.DecrementRecursionDepth();
     }
@@ -145,15 +145,15 @@ class Surveyor {
   }
 
   CodedInputStream& in_;
-  Survey survey_;
+  ParseCost cost_;
 };
 
 }  // namespace
 
-Survey SurveyMessage(CodedInputStream& in, const Descriptor& type) {
-  Surveyor surveyor(in);
-  surveyor.Message(LayoutOf(type));
-  return surveyor.survey();
+ParseCost ParseCostOf(CodedInputStream& in, const Descriptor& type) {
+  Estimator estimator(in);
+  estimator.Message(LayoutOf(type));
+  return estimator.cost();
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

@@ -6,18 +6,18 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
-struct Survey {
+struct ParseCost {
   // A bound on the memory that parsing the message and converting its lists will take. It ranges
-  // from the wire size for raw data to 16 times that for `ints`.
-  int64_t parsed_bytes = 0;
+  // from the serialized size for raw data to 16 times that for `ints`.
+  int64_t bytes = 0;
   // Whether it is sure to pass CheckKnown, which takes several times as long to find out.
   bool known = true;
 };
 
 // Reads `in` up to its limit, and takes no memory. `type` is a message of the API.
-Survey SurveyMessage(google::protobuf::io::CodedInputStream& in,
-                     const google::protobuf::Descriptor& type);
+ParseCost ParseCostOf(google::protobuf::io::CodedInputStream& in,
+                      const google::protobuf::Descriptor& type);
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

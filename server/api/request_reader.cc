@@ -11,14 +11,8 @@
 #include "server/engine/reply_bytes.h"
 #include "server/store/store.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
-
-Fragments DataOf(const v1::Tensor& tensor, const DecodeContext& context) {
-  if (context.data == nullptr) return {};
-  const auto found = context.data->find(&tensor);
-  return found == context.data->end() ? Fragments() : found->second;
-}
 
 absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
   const int rank = vectors.input.rank();
@@ -143,6 +137,21 @@ absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::Output
   return downloaded;
 }
 
+// No operation does more than take each element with each other one. Rows without elements, a
+// `take` that repeats rows, and a huge k or num_groups could ask for far more in a few bytes.
+absl::Status CheckWork(double steps, const ops::Fields& fields, int64_t data) {
+  constexpr int64_t kLeastData = 1 << 14;
+  for (const ops::Field& field : fields) {
+    steps = std::max(steps, static_cast<double>(field.elements));
+  }
+  const auto counted = static_cast<double>(std::max(data, kLeastData));
+  if (steps <= counted * counted) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "the call would take %.3g steps, and its %d elements of data allow %.3g; ask for fewer "
+      "results, rows without elements or repeated rows at a time",
+      steps, data, counted * counted));
+}
+
 kernels::Fold FoldOf(v1::Op op) {
   switch (op) {
     case v1::OP_MEAN:
@@ -199,9 +208,9 @@ absl::StatusOr<ops::Operand> RequestReader::Read(const v1::Tensor& tensor, absl:
         absl::StrCat(field, " is missing; give it elements, or the name of a resident tensor"));
   }
   if (tensor.name().empty()) {
-    absl::StatusOr<ops::Operand> sent =
-        DecodeSent(tensor, field, if_empty, DataOf(tensor, context_));
-    if (sent.ok()) sent_bytes_ += sent->bytes();
+    VR_ASSIGN_OR_RETURN(ops::Operand sent, DecodeSent(tensor, field, if_empty));
+    sent_bytes_ += sent.bytes();
+    data_ += sent.elements();
     return sent;
   }
   VR_ASSIGN_OR_RETURN(store::Pin stored, Pin(tensor.name(), field));
@@ -211,7 +220,16 @@ absl::StatusOr<ops::Operand> RequestReader::Read(const v1::Tensor& tensor, absl:
                         IntegerVector(tensor.take(), absl::StrCat(field, ".take")));
     take = std::make_shared<const ops::Operand>(std::move(rows));
   }
-  return DecodeView(tensor, field, std::move(stored), std::move(take));
+  VR_ASSIGN_OR_RETURN(ops::Operand view,
+                      DecodeView(tensor, field, std::move(stored), std::move(take)));
+  data_ += std::min(view.elements(), ElementsOf(view.resident->shape));
+  steps_ = std::max(steps_, static_cast<double>(view.elements()));
+  return view;
+}
+
+void RequestReader::Compares(int64_t m, int64_t n, int64_t width) {
+  steps_ = std::max(steps_, static_cast<double>(m) * static_cast<double>(n) *
+                                static_cast<double>(std::max<int64_t>(width, 1)));
 }
 
 absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::string_view field) {
@@ -260,6 +278,7 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
   job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
   VR_ASSIGN_OR_RETURN(const int64_t result_bytes, ResultBytes(fields, job->output, context_));
+  VR_RETURN_IF_ERROR(CheckWork(steps_, fields, data_));
 
   job->pins.reserve(pins_.size());
   for (auto& [name, pin] : pins_) job->pins.push_back(std::move(pin));
@@ -280,4 +299,4 @@ absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddo
   return ops::Folding{fold, skip_nan, ddof, ops::AccumulatorFor(fold, values, weights)};
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

@@ -20,7 +20,7 @@
 #include "server/plan/operand.h"
 #include "server/plan/vectors.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 // Reads the tensors of one request. A name that occurs twice is the same version both times.
 class RequestReader {
@@ -43,8 +43,12 @@ class RequestReader {
                    request.has_weights() ? &request.weights() : nullptr);
   }
 
+  // For a job that takes each of `m` things with each of `n`, over `width` elements.
+  void Compares(int64_t m, int64_t n, int64_t width);
+
   // The last step of every decoder. Checks `output` against the job's ReplyFields, the caller's
-  // rights and the limit on replies, and sets the job's output, pins, demand and bytes.
+  // rights and the limit on replies, and the job's work against its data. Sets the job's output,
+  // pins, demand and bytes.
   Decoded Finish(std::unique_ptr<ops::Job> job, const v1::Output& output);
 
  private:
@@ -57,6 +61,8 @@ class RequestReader {
   const DecodeContext& context_;
   absl::InlinedVector<std::pair<absl::string_view, store::Pin>, 2> pins_;
   int64_t sent_bytes_ = 0;
+  int64_t data_ = 0;  // the elements read, without those that `take` repeats
+  double steps_ = 0;  // the job's work, at least
 };
 
 // The `op`, `skip_nan` and `ddof` of Reduce and ReduceByKey.
@@ -64,4 +70,4 @@ absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddo
                                            const ops::Operand& values,
                                            const std::optional<ops::Operand>& weights);
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

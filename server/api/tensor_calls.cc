@@ -16,7 +16,7 @@
 #include "server/store/store.h"
 #include "server/store/writer.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 // Well within gRPC's default limit of 4 MiB, and small enough for a slow caller to hold.
@@ -247,4 +247,4 @@ absl::StatusOr<v1::DeleteResponse> DeleteTensor(const v1::DeleteRequest& request
   return v1::DeleteResponse();
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

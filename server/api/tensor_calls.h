@@ -17,7 +17,7 @@ namespace vecreduce::store {
 class Store;
 }
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 // Dropping it before Commit, or after a failure, leaves the old tensor.
 class PutCall {
@@ -63,4 +63,4 @@ absl::StatusOr<v1::DeleteResponse> DeleteTensor(const v1::DeleteRequest& request
                                                 store::Store& store,
                                                 const std::atomic<bool>& cancelled);
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

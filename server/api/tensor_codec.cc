@@ -12,7 +12,7 @@
 #include "kernels/core/materialize.h"
 #include "server/plan/host_elements.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensor.data is read in place");
@@ -83,14 +83,13 @@ void PointAt(const google::protobuf::RepeatedField<T>& list, DType dtype, ops::O
   operand.sent = std::as_bytes(std::span(list.data(), list.size()));
 }
 
-absl::Status PointAtData(const v1::Tensor& tensor, Fragments data, ops::Operand& operand) {
+absl::Status PointAtData(const v1::Tensor& tensor, ops::Operand& operand) {
   if (tensor.dtype() == v1::DATA_TYPE_UNSPECIFIED) {
     return Invalid("%s has data but no dtype; set one, such as DATA_TYPE_FLOAT32", operand.field);
   }
   operand.dtype = static_cast<DType>(tensor.dtype());
-  operand.fragments = data;
-  if (data.empty()) operand.sent = std::as_bytes(std::span(tensor.data()));
-  const auto bytes = static_cast<int64_t>(operand.sent.size() + TotalSize(data));
+  operand.sent = std::as_bytes(std::span(tensor.data()));
+  const auto bytes = static_cast<int64_t>(operand.sent.size());
   const int size = SizeOf(operand.dtype);
   if (bytes % size != 0) {
     return Invalid("%s.data has %d bytes; for %s that must be a multiple of %d", operand.field,
@@ -124,7 +123,7 @@ void FillList(DType dtype, const std::byte* elements, int64_t count, DType list_
 }  // namespace
 
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,
-                                        DType if_empty, Fragments data) {
+                                        DType if_empty) {
   VR_RETURN_IF_ERROR(CheckOneForm(tensor, field));
   if (!tensor.name().empty()) {
     return Invalid("%s has a name; here it must carry its elements, in a list or in data", field);
@@ -137,7 +136,7 @@ absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_v
   if (!tensor.floats().empty()) PointAt(tensor.floats(), DType::kFloat32, operand);
   if (!tensor.doubles().empty()) PointAt(tensor.doubles(), DType::kFloat64, operand);
   if (!tensor.ints().empty()) PointAt(tensor.ints(), DType::kInt64, operand);
-  if (!tensor.data().empty()) VR_RETURN_IF_ERROR(PointAtData(tensor, data, operand));
+  if (!tensor.data().empty()) VR_RETURN_IF_ERROR(PointAtData(tensor, operand));
 
   // While the operand is still flat, so that the elements keep their order.
   const auto dtype = static_cast<DType>(tensor.dtype());
@@ -212,4 +211,4 @@ void EncodeTensor(DType dtype, const Shape& shape, const std::byte* elements, bo
   }
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

@@ -14,17 +14,16 @@
 #include "server/plan/operand.h"
 #include "vecreduce/v1/tensor.pb.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 // UNIMPLEMENTED if `message`, or any message in it, has a field or an enum value that this build
 // does not know. Whatever reads a request makes sure of this first, and may then trust every enum.
 absl::Status CheckKnown(const google::protobuf::Message& message);
 
 // A tensor that carries its elements; one with a `name` is refused. The operand points into
-// `tensor` unless a list had to be converted. `if_empty` is its dtype when nothing tells. `data`,
-// if given, is read in place of the tensor's own.
+// `tensor` unless a list had to be converted. `if_empty` is its dtype when nothing tells.
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,
-                                        DType if_empty = DType::kFloat32, Fragments data = {});
+                                        DType if_empty = DType::kFloat32);
 
 // What `tensor`'s shape, dtype and order make of `stored`, or of the rows `take` if that is set.
 absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_view field,
@@ -45,4 +44,4 @@ absl::StatusOr<std::chrono::nanoseconds> DecodeTtl(const google::protobuf::Durat
 void EncodeTensor(DType dtype, const Shape& shape, const std::byte* elements, bool raw,
                   v1::Tensor& tensor);
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

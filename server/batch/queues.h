@@ -41,84 +41,79 @@ struct Policy {
   int64_t min_overlapped_requests = 0;
 };
 
-// A waiting task. Whoever pushes it owns it.
-struct Entry {
-  Task* task = nullptr;
-  Clock::time_point arrival;
-};
-
 // Heavy and light tasks of one key wait and run apart, so that light ones can pass.
-struct LaneId {
+struct QueueId {
   Key key;
   bool heavy = false;
 
-  bool operator==(const LaneId&) const = default;
+  bool operator==(const QueueId&) const = default;
 
   template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const LaneId& id) {
+  friend Hash AbslHashValue(Hash hash, const QueueId& id) {
     return Hash::combine(std::move(hash), id.key.operation, id.key.variant, id.key.scanned,
                          id.heavy);
   }
 };
 
-// Lanes take turns, and within a lane callers do; one caller's tasks in a lane keep their order.
+// Queues take turns, and within a queue callers do; one caller's tasks in a queue keep their order.
 class Queues {
  public:
   explicit Queues(const Policy& policy) : policy_(policy) {}
 
-  void Push(Entry& entry);
+  // The task must stay where it is until it comes out again.
+  void Push(Task& task);
 
   // When Pop will next have something, unless more is pushed or released. It may be in the past,
   // and is Clock::time_point::max() if there is nothing to wait for.
   Clock::time_point NextDue() const;
 
-  // Appends the next batch to `batch`, which is empty, and returns its lane for Release. Dead tasks
-  // that it comes across go to `dead`, even if there is no batch.
-  std::optional<LaneId> Pop(Clock::time_point now, std::vector<Entry*>& batch,
-                            std::vector<Entry*>& dead);
-  // The device has finished the lane's oldest batch, on which its kernels took `device_time`.
-  void Release(const LaneId& id, std::chrono::nanoseconds device_time = {});
+  // Appends the next batch to `batch`, which is empty, and returns its queue for Release. Dead
+  // tasks that it comes across go to `dead`, even if there is no batch.
+  std::optional<QueueId> Pop(Clock::time_point now, std::vector<Task*>& batch,
+                             std::vector<Task*>& dead);
+  // The device has finished the queue's oldest batch, on which its kernels took `device_time`.
+  void Release(const QueueId& id, std::chrono::nanoseconds device_time = {});
 
   // Each appends what it removes.
-  void RemoveDead(Clock::time_point now, std::vector<Entry*>& dead);
-  void RemoveAll(std::vector<Entry*>& removed);
+  void RemoveDead(Clock::time_point now, std::vector<Task*>& dead);
+  void RemoveAll(std::vector<Task*>& removed);
 
   void StopDelaying() { policy_.max_delay = {}; }
 
   int64_t waiting() const { return waiting_; }
 
  private:
-  struct Lane {
-    LaneId id;
+  struct Queue {
+    QueueId id;
     std::deque<uint64_t> turns;  // the callers that have something waiting
-    absl::flat_hash_map<uint64_t, std::deque<Entry*>> by_caller;
+    absl::flat_hash_map<uint64_t, std::deque<Task*>> by_caller;
     int64_t requests = 0;
     int64_t bytes = 0;
     int64_t scan_queries = 0;
     Clock::time_point oldest;  // kept up only while there is a delay
   };
-  using Lanes = std::list<Lane>;
+  using List = std::list<Queue>;
 
-  bool Blocked(const LaneId& id) const;
-  Clock::time_point ScanDue(const Lane& lane) const;
-  Clock::time_point Due(const Lane& lane) const;
-  int64_t ScanWidth(const Lane& lane) const;
-  void Fill(Lane& lane, Clock::time_point now, std::vector<Entry*>& batch,
-            std::vector<Entry*>& dead);
-  void Uncount(Lane& lane, const Entry& entry);
-  // After removals. Erases the lane if it is empty, and says whether it is still there.
-  bool Tidy(Lanes::iterator lane);
+  bool Blocked(const QueueId& id) const;
+  Clock::time_point ScanDue(const Queue& queue) const;
+  Clock::time_point Due(const Queue& queue) const;
+  int64_t ScanWidth(const Queue& queue) const;
+  void Fill(Queue& queue, Clock::time_point now, std::vector<Task*>& batch,
+            std::vector<Task*>& dead);
+  void Uncount(Queue& queue, const Task& task);
+  // After removals. Erases the queue if it is empty, and says whether it is still there.
+  bool Tidy(List::iterator queue);
   template <typename Predicate>
-  void RemoveIf(Predicate predicate, std::vector<Entry*>& removed);
+  void RemoveIf(Predicate predicate, std::vector<Task*>& removed);
 
   Policy policy_;
-  Lanes lanes_;  // the one served longest ago first
-  absl::flat_hash_map<LaneId, Lanes::iterator> lane_by_id_;
-  std::vector<LaneId> running_;
+  List queues_;  // the one served longest ago first
+  absl::flat_hash_map<QueueId, List::iterator> queue_by_id_;
+  std::vector<QueueId> running_;
 
   // Of the tensor that was scanned last. Scans of several tensors overlap each other anyway.
   struct {
-    LaneId id;
+    QueueId id;
     Clock::time_point began;
     std::chrono::nanoseconds device_time{0};  // 0: not known yet
   } last_scan_;

@@ -9,24 +9,15 @@ namespace vecreduce::batch {
 
 using Clock = std::chrono::steady_clock;
 
-enum class Operation : uint8_t {
-  kNormalize,
-  kReduceByKey,
-  kArgMax,
-  kSimilarity,
-  kReduce,
-  kCluster,
-  kScoreFeatures,
-};
-
 // Tasks with equal keys may share a batch.
 struct Key {
-  Operation operation;
-  // Whatever else the operation's plan wants equal, such as a dtype.
+  // Whatever the operation's plan wants equal, such as a dtype.
   uint32_t variant = 0;
   // The resident tensor that the batch scans once for all its tasks. Only one batch of such a key
   // runs at a time: a second would split the waiting tasks between two scans.
   const void* scanned = nullptr;
+  // Tells operations apart. The engine sets it.
+  const void* operation = nullptr;
 
   bool operator==(const Key&) const = default;
 };
@@ -51,6 +42,7 @@ struct Task {
   int64_t bytes = 0;
   // Identifies the connection, for fair shares.
   uint64_t caller = 0;
+  Clock::time_point arrival;
   Clock::time_point deadline = Clock::time_point::max();
   // Any thread may set it, at any time.
   std::atomic<bool> cancelled = false;

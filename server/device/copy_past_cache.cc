@@ -26,7 +26,7 @@ void StreamLine(const std::byte* from, std::byte* to) {
 
 }  // namespace
 
-void CopyPastCache(Fragment from, std::byte* to) {
+void CopyPastCache(std::span<const std::byte> from, std::byte* to) {
   constexpr size_t kAheadBytes = 4 * kLineBytes;
   const size_t head = std::min(from.size(), -reinterpret_cast<uintptr_t>(to) % kLineBytes);
   const size_t share = (from.size() - head) / (kStreams * kLineBytes) * kLineBytes;
@@ -42,7 +42,9 @@ void CopyPastCache(Fragment from, std::byte* to) {
   _mm_sfence();  // such stores are not ordered with the one that starts the device's copy
 }
 #else
-void CopyPastCache(Fragment from, std::byte* to) { std::copy_n(from.data(), from.size(), to); }
+void CopyPastCache(std::span<const std::byte> from, std::byte* to) {
+  std::copy_n(from.data(), from.size(), to);
+}
 #endif
 
 }  // namespace vecreduce::device

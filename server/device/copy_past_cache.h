@@ -1,13 +1,12 @@
 #pragma once
 
 #include <cstddef>
-
-#include "server/device/fragments.h"
+#include <span>
 
 namespace vecreduce::device {
 
 // Copies bytes that only the device will read. Where the processor can, it writes them straight to
 // memory, which takes less time and leaves the cache to gRPC.
-void CopyPastCache(Fragment from, std::byte* to);
+void CopyPastCache(std::span<const std::byte> from, std::byte* to);
 
 }  // namespace vecreduce::device

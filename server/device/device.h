@@ -49,8 +49,6 @@ class Device {
   // Never kAuto.
   Backend backend() const { return on_gpu() ? Backend::kCuda : Backend::kCpu; }
   bool on_gpu() const { return driver_->properties().gpu; }
-  // The card is always the first that CUDA_VISIBLE_DEVICES leaves, so no thread has to select it.
-  int ordinal() const { return 0; }
   const std::string& name() const { return driver_->properties().name; }
   // The card's memory that was free at the start, or HostMemoryBytes.
   int64_t memory_bytes() const { return driver_->properties().memory_bytes; }

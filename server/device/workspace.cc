@@ -58,7 +58,7 @@ struct Workspace::State {
   void Await(int event);
   void Poll(int event);
   void WaitForAll();
-  void UploadInSlices(std::byte* to, FragmentReader from, size_t bytes);
+  void UploadInSlices(std::byte* to, std::span<const std::byte> from);
 
   Device& device;
   const bool shares_host_memory;
@@ -119,16 +119,16 @@ void Workspace::State::WaitForAll() {
   idle = true;
 }
 
-void Workspace::State::UploadInSlices(std::byte* to, FragmentReader from, size_t bytes) {
-  for (size_t done = 0; done < bytes; done += kUploadSliceBytes) {
+void Workspace::State::UploadInSlices(std::byte* to, std::span<const std::byte> from) {
+  for (size_t done = 0; done < from.size(); done += kUploadSliceBytes) {
     const int slice = std::exchange(next_slice, (next_slice + 1) % kUploadSlices);
     if (slices[slice].data() == nullptr) {
       slices[slice] = device.pinned_pool().Take(kUploadSliceBytes);
     } else {
       Await(kFirstSlice + slice);
     }
-    const size_t size = std::min(kUploadSliceBytes, bytes - done);
-    from.Read(slices[slice].data(), size, CopyPastCache);
+    const size_t size = std::min(kUploadSliceBytes, from.size() - done);
+    CopyPastCache(from.subspan(done, size), slices[slice].data());
     Busy().Copy(to + done, slices[slice].data(), size);
     stream->Record(kFirstSlice + slice);
   }
@@ -165,19 +165,15 @@ const std::byte* Workspace::UploadBytes(std::span<const std::byte> bytes) {
   if (!state_->shares_host_memory && bytes.size() <= kSmallBytes && !in_long_loop) {
     state_->staged_upload_bytes += RoundUp(bytes.size() + 1, 256);
     const Mirror mirror = Stage(bytes.size());
-    CopyFragment(bytes, mirror.host);
+    // Not std::ranges::copy, which in GCC 12 moves one byte at a time.
+    std::copy_n(bytes.data(), bytes.size(), mirror.host);
     return mirror.device;
   }
-  return Gather({&bytes, 1});
-}
-
-const std::byte* Workspace::Gather(Fragments fragments) {
-  const size_t bytes = TotalSize(fragments);
-  std::byte* device = state_->scratch.Take(bytes);
+  std::byte* device = state_->scratch.Take(bytes.size());
   if (state_->shares_host_memory) {
-    FragmentReader(fragments).Read(device, bytes);
+    std::copy_n(bytes.data(), bytes.size(), device);
   } else {
-    state_->UploadInSlices(device, FragmentReader(fragments), bytes);
+    state_->UploadInSlices(device, bytes);
   }
   return device;
 }

@@ -7,7 +7,6 @@
 #include <span>
 
 #include "kernels/core/context.h"
-#include "server/device/fragments.h"
 
 namespace vecreduce::device {
 
@@ -75,9 +74,6 @@ class Workspace final : public kernels::Runner {
   const std::byte* UploadBytes(std::span<const std::byte> bytes) override;
   void Fill(void* device, uint8_t value, size_t bytes) override;
   void BeginLaunch() override;
-
-  // Like UploadBytes, and joins them.
-  const std::byte* Gather(Fragments fragments);
 
   // Like UploadBytes, for bytes that outlive the batch. The CPU backend reads them in place.
   const std::byte* Borrow(std::span<const std::byte> bytes);

@@ -9,10 +9,10 @@
 namespace vecreduce::engine {
 namespace {
 
-std::vector<store::Pin> PinsOf(std::span<batch::Entry* const> calls) {
+std::vector<store::Pin> PinsOf(std::span<ops::Job* const> jobs) {
   std::vector<store::Pin> pins;
-  for (batch::Entry* call : calls) {
-    for (const store::Pin& pin : Call::Of(call).job().pins) {
+  for (const ops::Job* job : jobs) {
+    for (const store::Pin& pin : job->pins) {
       if (pins.empty() || pins.back() != pin) pins.push_back(pin);
     }
   }
@@ -39,16 +39,11 @@ bool Foreseen(const ops::Job& job, absl::string_view name) {
 
 }  // namespace
 
-BatchRun::BatchRun(std::span<batch::Entry* const> calls, device::Workspace& workspace,
+BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace,
                    store::Store& store)
-    : workspace_(workspace), store_(store), lease_(PinsOf(calls)) {
-  jobs_.reserve(calls.size());
-  members_.reserve(calls.size());
-  for (batch::Entry* entry : calls) {
-    const Call& call = Call::Of(entry);
-    jobs_.push_back(&call.job());
-    members_.push_back({.ticket = call.ticket, .admitted_bytes = call.ticket->bytes()});
-  }
+    : workspace_(workspace), store_(store), jobs_(jobs), lease_(PinsOf(jobs)) {
+  members_.reserve(jobs.size());
+  for (const ops::Job* job : jobs) members_.push_back({job->submission.ticket->bytes()});
 }
 
 BatchRun::~BatchRun() {
@@ -56,7 +51,7 @@ BatchRun::~BatchRun() {
   for (size_t i = 0; i < jobs_.size(); ++i) {
     if (executed_ && jobs_[i]->ok()) continue;
     jobs_[i]->results.clear();
-    members_[i].ticket->ShrinkTo(members_[i].admitted_bytes);
+    jobs_[i]->submission.ticket->ShrinkTo(members_[i].admitted_bytes);
   }
 }
 
@@ -78,7 +73,7 @@ void BatchRun::Execute() {
 void BatchRun::Commit(ops::Job& job, Member& member) {
   if (member.stored.empty()) return;
   // A caller who has given up may have gone on to write the same names.
-  if (job.Dead(batch::Clock::now())) job.Fail(CauseOfDeath(job));
+  job.FailIfDead(batch::Clock::now());
   if (job.ok()) job.Fail(store_.Commit(member.stored, job.output.ttl));
 }
 
@@ -121,7 +116,7 @@ std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
         reply_bytes, result.field, ToString(result.shape), job.output.max_reply_bytes)));
     return nullptr;
   }
-  // The elements, the message that they are copied into, and its bytes on the wire.
+  // The elements, the message that they are copied into, and its serialized bytes.
   if (!Foreseen(job, result.field) && !Charge(job, bytes + (2 * encoded_bytes))) return nullptr;
 
   device::Workspace::ResultMemory memory = workspace_.Result(bytes);
@@ -131,16 +126,14 @@ std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
 }
 
 bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
-  job.Fail(MemberOf(job).ticket->Grow(bytes));
+  job.Fail(job.submission.ticket->Grow(bytes));
   return job.ok();
 }
 
 bool BatchRun::Continue() {
   workspace_.Wait();
   const batch::Clock::time_point now = batch::Clock::now();
-  for (ops::Job* job : jobs_) {
-    if (job->Dead(now)) job->Fail(CauseOfDeath(*job));
-  }
+  for (ops::Job* job : jobs_) job->FailIfDead(now);
   return std::ranges::any_of(jobs_, &ops::Job::ok);
 }
 

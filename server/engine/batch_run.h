@@ -5,7 +5,6 @@
 
 #include "server/device/workspace.h"
 #include "server/engine/batch.h"
-#include "server/engine/call.h"
 #include "server/store/store.h"
 
 namespace vecreduce::engine {
@@ -15,7 +14,7 @@ namespace vecreduce::engine {
 class BatchRun final : public ops::Batch {
  public:
   // Waits until the jobs' resident tensors may be read.
-  BatchRun(std::span<batch::Entry* const> calls, device::Workspace& workspace, store::Store& store);
+  BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace, store::Store& store);
   // Unless Execute returned, puts the jobs' results and tickets back as they were.
   ~BatchRun();
 
@@ -30,7 +29,6 @@ class BatchRun final : public ops::Batch {
 
  private:
   struct Member {
-    batch::Ticket* ticket;
     int64_t admitted_bytes;
     std::vector<store::PendingTensor> stored;
   };
@@ -43,7 +41,7 @@ class BatchRun final : public ops::Batch {
 
   device::Workspace& workspace_;
   store::Store& store_;
-  std::vector<ops::Job*> jobs_;
+  const std::span<ops::Job* const> jobs_;
   std::vector<Member> members_;  // one for each job
   store::ReadLease lease_;
   bool executed_ = false;

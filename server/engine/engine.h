@@ -2,24 +2,19 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
-#include <memory>
-#include <span>
+#include <mutex>
 #include <string>
+#include <thread>
+#include <vector>
 
-#include "server/batch/admission.h"
+#include "server/batch/queues.h"
 #include "server/engine/job.h"
-
-namespace vecreduce::device {
-class Device;
-}
-namespace vecreduce::metrics {
-class Metrics;
-}
-namespace vecreduce::store {
-class Store;
-}
+#include "server/engine/slot.h"
+#include "server/engine/watchdog.h"
 
 namespace vecreduce::engine {
 
@@ -40,20 +35,6 @@ struct EngineOptions {
   std::function<void(const std::string& why)> on_device_lost;
 };
 
-// Where finished jobs go, such as one thread of the transport.
-class Receiver {
- public:
-  // The tags of jobs that the engine has let go of: all of one batch that came from this receiver,
-  // so that one wake-up serves them. Each job has its status and, if that is OK, its results.
-  //
-  // It is called on any thread, perhaps from inside Submit, with no lock held. It should only hand
-  // the tags on.
-  virtual void Finished(std::span<void* const> tags) = 0;
-
- protected:
-  ~Receiver() = default;
-};
-
 // Any thread may call any method.
 class Engine {
  public:
@@ -63,10 +44,9 @@ class Engine {
   // Fails waiting jobs with UNAVAILABLE, and waits for running ones.
   ~Engine();
 
-  // `tag` comes back through `receiver` exactly once. Until then the job and the ticket must stay
-  // where they are, untouched but for Cancel. The job's caller and deadline are set, and the ticket
-  // covers job.bytes; it grows by whatever the data turn out to need.
-  void Submit(ops::Job& job, batch::Ticket& ticket, Receiver& receiver, void* tag);
+  // The tag comes back through the receiver exactly once. Until then the job and the ticket must
+  // stay where they are, untouched but for Cancel. The job's caller and deadline are set.
+  void Submit(ops::Job& job, const ops::Submission& submission);
 
   // A waiting job comes back CANCELLED within some milliseconds, and a running one when its plan
   // next looks. Harmless before Submit and after the job has finished.
@@ -77,14 +57,46 @@ class Engine {
   bool Drain(batch::Clock::time_point deadline);
 
   // For tests: no batch starts between these two.
-  void Pause();
-  void Resume();
+  void Pause() { SetPaused(true); }
+  void Resume() { SetPaused(false); }
   // Jobs that are in no batch yet.
   int64_t waiting() const;
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  using Lock = std::unique_lock<std::mutex>;
+
+  bool MayRunInline(const ops::Job& job) const;
+  void Work(Slot& slot);
+  void Sleep(Lock& lock);
+  void UnlockAndWake(Lock& lock);
+  void SetPaused(bool paused);
+  void Supervise();
+
+  // These take the lock themselves.
+  void FailWaiting(const absl::Status& why);
+  void AnswerDead(std::vector<batch::Task*>& dead);
+  void Answer(std::span<ops::Job*> jobs);
+
+  device::Device& device_;
+  metrics::Metrics& metrics_;
+  const EngineOptions options_;
+  std::deque<Slot> slots_;  // the last is for jobs that run inline
+  Watchdog watchdog_;
+
+  mutable std::mutex mutex_;  // guards the next group
+  batch::Queues queues_;
+  int64_t unanswered_ = 0;
+  batch::Clock::time_point idle_since_;
+  int sleepers_ = 0;
+  batch::Clock::time_point alarm_ = batch::Clock::time_point::max();  // a sleeper looks by then
+  bool waking_ = false;  // a sleeper has been told to look, and has not yet
+  bool paused_ = false;
+  bool stopping_ = false;
+
+  std::condition_variable work_arrived_;
+  std::condition_variable all_answered_;
+  std::condition_variable supervisor_needed_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace vecreduce::engine

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,12 +14,39 @@
 #include "absl/strings/string_view.h"
 #include "base/dtype.h"
 #include "base/shape.h"
+#include "server/batch/admission.h"
 #include "server/batch/task.h"
 #include "server/store/pin.h"
+
+namespace vecreduce::metrics {
+struct Operation;
+}
 
 namespace vecreduce::ops {
 
 class Batch;
+
+// Where finished jobs go, such as one thread of a transport.
+class Receiver {
+ public:
+  // The tags of jobs that the engine has let go of: all of one batch that came from this receiver,
+  // so that one wake-up serves them. Each job has its status and, if that is OK, its results.
+  //
+  // It is called on any thread, perhaps from inside Submit, with no lock held. It should only hand
+  // the tags on.
+  virtual void Finished(std::span<void* const> tags) = 0;
+
+ protected:
+  ~Receiver() = default;
+};
+
+// Whose a job is, while the engine has it.
+struct Submission {
+  metrics::Operation* operation;  // jobs share a batch only if this is equal
+  batch::Ticket* ticket;          // covers Task::bytes, and grows by what the data turn out to need
+  Receiver* receiver;
+  void* tag;
+};
 
 // A field that a job's reply will have.
 struct Field {
@@ -60,12 +88,21 @@ class Job : public batch::Task {
   // Keeps the first failure. The rest of the batch goes on.
   void Fail(const absl::Status& why) { status.Update(why); }
   bool ok() const { return status.ok(); }
+  // If the job was cancelled or its deadline has passed.
+  void FailIfDead(batch::Clock::time_point now) {
+    if (!Dead(now)) return;
+    Fail(now >= deadline
+             ? absl::DeadlineExceededError("the deadline passed before the call was answered")
+             : absl::CancelledError("the call was cancelled"));
+  }
 
   OutputOptions output;
   std::vector<store::Pin> pins;  // every resident tensor that the job reads
+  Submission submission{};
 
   absl::Status status;
   absl::InlinedVector<Result, 3> results;
+  std::chrono::nanoseconds kernel_time{0};  // of its batch, from the first launch to the last's end
 };
 
 }  // namespace vecreduce::ops

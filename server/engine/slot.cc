@@ -34,21 +34,20 @@ Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metric
       urgent_(device, {.urgent = true, .mapped = tiny}),
       background_(device) {}
 
-void Slot::Run(std::span<batch::Entry* const> calls, bool heavy) {
-  const absl::Status status = Try(calls, heavy ? background_ : urgent_);
+void Slot::Run(std::span<ops::Job* const> jobs, bool heavy) {
+  const absl::Status status = Try(jobs, heavy ? background_ : urgent_);
   if (status.ok()) return;
-  if (calls.size() == 1 || device_.lost()) return Fail(calls, status);
-  for (size_t i = 0; i < calls.size(); ++i) {
-    ops::Job& job = Call::Of(calls[i]).job();
-    if (job.Dead(batch::Clock::now())) job.Fail(CauseOfDeath(job));
-    if (job.ok()) Run(calls.subspan(i, 1), heavy);
+  if (jobs.size() == 1 || device_.lost()) return Fail(jobs, status);
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    jobs[i]->FailIfDead(batch::Clock::now());
+    if (jobs[i]->ok()) Run(jobs.subspan(i, 1), heavy);
   }
 }
 
-absl::Status Slot::Try(std::span<batch::Entry* const> calls, device::Workspace& workspace) {
+absl::Status Slot::Try(std::span<ops::Job* const> jobs, device::Workspace& workspace) {
   if (device_.lost()) return DeviceLost();
   try {
-    Execute(calls, workspace);
+    Execute(jobs, workspace);
     return absl::OkStatus();
   } catch (const device::Error& error) {
     if (error.kind() == device::Error::Kind::kLost) device_.MarkLost(error.what());
@@ -62,37 +61,36 @@ absl::Status Slot::Try(std::span<batch::Entry* const> calls, device::Workspace& 
   }
 }
 
-void Slot::Execute(std::span<batch::Entry* const> calls, device::Workspace& workspace) {
-  const batch::Operation operation = calls.front()->task->demand.key.operation;
-  BatchRun run(calls, workspace, store_);
+void Slot::Execute(std::span<ops::Job* const> jobs, device::Workspace& workspace) {
+  metrics::Operation& operation = *jobs.front()->submission.operation;
+  BatchRun run(jobs, workspace, store_);
 
   const batch::Clock::time_point start = batch::Clock::now();
   ++executions_;
   executing_ = true;
   const absl::Cleanup count = [&] {
     executing_ = false;
-    metrics_.CountBatch(operation, std::ssize(calls), workspace.launches());
+    operation.batch_requests.Observe(std::ssize(jobs));
+    operation.launches.Add(workspace.launches());
   };
   run.Execute();
 
   // Planning and packing overlap the copies, so all that is left over counts as the upload.
   const std::chrono::nanoseconds total = batch::Clock::now() - start;
   const auto [kernels, download] = workspace.timing();
-  kernel_time_ = kernels;
-  metrics_.Observe(operation, metrics::Stage::kUpload,
-                   std::max(total - kernels - download, std::chrono::nanoseconds()));
-  metrics_.Observe(operation, metrics::Stage::kKernel, kernels);
-  metrics_.Observe(operation, metrics::Stage::kDownload, download);
+  for (ops::Job* job : jobs) job->kernel_time = kernels;
+  operation.upload.Observe(std::max(total - kernels - download, std::chrono::nanoseconds()));
+  operation.kernel.Observe(kernels);
+  operation.download.Observe(download);
 }
 
-void Slot::Fail(std::span<batch::Entry* const> calls, const absl::Status& why) {
-  for (batch::Entry* call : calls) {
-    ops::Job& job = Call::Of(call).job();
-    if (!job.ok()) continue;
-    job.Fail(why);
-    job.results.clear();
-    if (absl::IsUnavailable(why)) metrics_.CountRejected(metrics::Rejection::kDeviceLost);
-    if (absl::IsResourceExhausted(why)) metrics_.CountRejected(metrics::Rejection::kOutOfMemory);
+void Slot::Fail(std::span<ops::Job* const> jobs, const absl::Status& why) {
+  for (ops::Job* job : jobs) {
+    if (!job->ok()) continue;
+    job->Fail(why);
+    job->results.clear();
+    if (absl::IsUnavailable(why)) metrics_.rejected.device_lost.Add();
+    if (absl::IsResourceExhausted(why)) metrics_.rejected.out_of_memory.Add();
   }
 }
 

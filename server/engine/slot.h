@@ -7,11 +7,15 @@
 
 #include "server/device/device.h"
 #include "server/device/workspace.h"
-#include "server/engine/call.h"
+#include "server/engine/job.h"
 #include "server/metrics/metrics.h"
 #include "server/store/store.h"
 
 namespace vecreduce::engine {
+
+inline absl::Status DeviceLost() {
+  return absl::UnavailableError("the device is lost and this server is stopping; retry");
+}
 
 // Room for one batch in flight. One thread runs it at a time.
 class Slot {
@@ -21,27 +25,23 @@ class Slot {
 
   // Gives each job its results or the reason why it has none. It does not throw. If the batch
   // fails and the device is still good, each job gets another try on its own.
-  void Run(std::span<batch::Entry* const> calls, bool heavy);
+  void Run(std::span<ops::Job* const> jobs, bool heavy);
 
   // A number that keeps changing while a plan gets anywhere, or nothing if none is running. Any
   // thread may call it.
   std::optional<int64_t> pulse() const;
 
-  // What the kernels of the last batch took.
-  std::chrono::nanoseconds kernel_time() const { return kernel_time_; }
-
  private:
   // The error that is to be every job's, if any.
-  absl::Status Try(std::span<batch::Entry* const> calls, device::Workspace& workspace);
-  void Execute(std::span<batch::Entry* const> calls, device::Workspace& workspace);
-  void Fail(std::span<batch::Entry* const> calls, const absl::Status& why);
+  absl::Status Try(std::span<ops::Job* const> jobs, device::Workspace& workspace);
+  void Execute(std::span<ops::Job* const> jobs, device::Workspace& workspace);
+  void Fail(std::span<ops::Job* const> jobs, const absl::Status& why);
 
   device::Device& device_;
   store::Store& store_;
   metrics::Metrics& metrics_;
   device::Workspace urgent_;
   device::Workspace background_;
-  std::chrono::nanoseconds kernel_time_{0};
   std::atomic<bool> executing_ = false;
   std::atomic<int64_t> executions_ = 0;
 };

@@ -6,25 +6,21 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "server/device/device.h"
-#include "server/grpc/wire.h"
+#include "base/status_macros.h"
+#include "server/grpc/serialization.h"
 
 namespace vecreduce::rpc {
 namespace {
 
 using batch::Clock;
-using metrics::Rejection;
-
-constexpr absl::string_view kTurnedAway = "vecreduce/turned-away";
-
-bool IsTurnedAway(const absl::Status& status) { return status.GetPayload(kTurnedAway).has_value(); }
+using service::Access;
 
 Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_point now) {
   const auto left = context.deadline() - std::chrono::system_clock::now();
   return left > std::chrono::years(10) ? Clock::time_point::max() : now + left;
 }
 
-Access AccessOf(const grpc::ServerContext& context, const Tokens& tokens) {
+Access AccessOf(const grpc::ServerContext& context, const service::Tokens& tokens) {
   const auto header = context.client_metadata().find("authorization");
   if (header == context.client_metadata().end()) return Access::kNone;
   return tokens.Check({header->second.data(), header->second.size()});
@@ -38,59 +34,41 @@ std::string PushbackMilliseconds() {
 
 }  // namespace
 
-absl::Status NotServing(Phase phase) {
-  return absl::UnavailableError(phase == Phase::kDraining
-                                    ? "the server is shutting down; retry"
-                                    : "the server has lost its device and will exit; retry");
-}
-
-absl::Status TurnedAway(absl::Status status) {
-  if (absl::IsUnavailable(status)) status.SetPayload(kTurnedAway, {});
-  return status;
-}
-
-absl::Status Resize(batch::Ticket& ticket, int64_t bytes) {
-  if (bytes > ticket.bytes()) return TurnedAway(ticket.Grow(bytes - ticket.bytes()));
-  if (ticket.bytes() - bytes > 8 * kCallBytes) ticket.ShrinkTo(bytes);
-  return absl::OkStatus();
-}
-
-Lane::Lane(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue)
+CallLoop::CallLoop(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue)
     : shared_(shared),
-      loop_(
+      events_(
           std::move(queue), [this] { EndStalledCalls(); },
-          std::clamp<Clock::duration>(shared.services.stall_timeout / 4,
-                                      std::chrono::milliseconds(10), std::chrono::seconds(1))) {}
+          std::clamp<Clock::duration>(shared.stall_timeout / 4, std::chrono::milliseconds(10),
+                                      std::chrono::seconds(1))) {}
 
-void Lane::Finished(std::span<void* const> tags) {
-  static const bool has_core_to_spare = device::HostCores() >= 4;
-  if (loop_.IsCurrent() && has_core_to_spare) loop_.Linger();  // the job ran inside Submit
-  loop_.Post(tags);
+void CallLoop::Finished(std::span<void* const> tags) {
+  if (events_.IsCurrent() && shared_.spare_core) events_.Linger();  // the job ran inside Submit
+  events_.Post(tags);
 }
 
 // Neither walk can delete a call: an unfinished one is held by its done event.
-void Lane::Drain() {
-  loop_.PostOnce([this] {
+void CallLoop::Drain() {
+  events_.PostOnce([this] {
     for (Call* call : calls_) {
       if (!call->finished_) call->OnDrain();
     }
   });
 }
 
-void Lane::EndStalledCalls() {
+void CallLoop::EndStalledCalls() {
   const auto now = Clock::now();
   for (Call* call : calls_) call->EndIfStalled(now);
 }
 
-Call::Call(Lane& lane) : lane_(lane) { ++lane_.shared().call_objects; }
+Call::Call(CallLoop& loop) : loop_(loop) { ++loop_.shared().call_objects; }
 
 Call::~Call() = default;
 
 void Call::Release() {
   if (--holds_ > 0) return;
-  Shared& shared = lane_.shared();
+  Shared& shared = loop_.shared();
   if (accepted_) {
-    lane_.calls_.erase(this);
+    loop_.calls_.erase(this);
     --shared.accepted_calls;
   }
   delete this;
@@ -103,74 +81,43 @@ void* Call::Await(Event& event) {
 }
 
 void* Call::AwaitWrite() {
-  write_due_ = Clock::now() + services().stall_timeout;
+  write_due_ = Clock::now() + loop_.shared().stall_timeout;
   return Await(write_);
 }
 
-void Call::Listen(const Method& method) {
-  method_ = &method;
+void Call::Listen(const Route& route) {
+  route_ = &route;
   context_.AsyncNotifyWhenDone(&done_);
   Hold();
-  method.request(lane_, context_, stream_, arrival_);
+  route.request(loop_, context_, stream_, arrival_);
 }
 
 void Call::HandleArrival(bool ok) {
   if (!ok) return;  // the server has shut down, and the done event will never come
   Hold();           // for the done event
-  method_->replace(lane_);
-  method_->metrics->Started();
+  route_->replace(loop_);
+  method().calls->started.Add();
   started_ = Clock::now();
   if (const absl::Status status = Accept(); !status.ok()) return Finish(status);
   OnStart();
 }
 
 absl::Status Call::Accept() {
-  if (services().tokens) access_ = AccessOf(context_, *services().tokens);
-  if (access_ == Access::kNone) {
-    return Counted(absl::UnauthenticatedError(
-        "no valid token; send one of the server's as `authorization: Bearer TOKEN`"));
-  }
-  if (access_ < method_->needs) {
-    return Counted(absl::PermissionDeniedError("this call needs a write token, not a read token"));
-  }
-  if (const Phase phase = lane_.shared().phase; phase != Phase::kServing) {
-    services().metrics.CountRejected(phase == Phase::kDraining ? Rejection::kDraining
-                                                               : Rejection::kDeviceLost);
-    return TurnedAway(NotServing(phase));
-  }
-  caller_ = std::hash<std::string>()(context_.peer());
-  auto ticket = services().admission.Admit(caller_, kCallBytes);
-  if (!ticket.ok()) return Counted(TurnedAway(ticket.status()));
-  ticket_ = *std::move(ticket);
-  deadline_ = DeadlineOf(context_, started_);
+  if (service().tokens()) caller_.access = AccessOf(context_, *service().tokens());
+  caller_.connection = std::hash<std::string>()(context_.peer());
+  caller_.deadline = DeadlineOf(context_, started_);
+  VR_ASSIGN_OR_RETURN(ticket_, service().Admit(method(), caller_));
   accepted_ = true;
-  ++lane_.shared().accepted_calls;
-  lane_.calls_.insert(this);
+  ++loop_.shared().accepted_calls;
+  loop_.calls_.insert(this);
   return absl::OkStatus();
-}
-
-absl::Status Call::Wanted() const {
-  if (cancelled_.load(std::memory_order_relaxed)) return absl::CancelledError("cancelled");
-  if (deadline_ != kNever && Clock::now() >= deadline_) {
-    return absl::DeadlineExceededError("the deadline has passed");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Call::Counted(absl::Status status) const {
-  metrics::Metrics& metrics = services().metrics;
-  if (IsTurnedAway(status)) metrics.CountRejected(Rejection::kQueueFull);
-  if (absl::IsResourceExhausted(status)) metrics.CountRejected(Rejection::kTooLarge);
-  if (absl::IsUnauthenticated(status)) metrics.CountRejected(Rejection::kUnauthenticated);
-  if (absl::IsPermissionDenied(status)) metrics.CountRejected(Rejection::kPermissionDenied);
-  return status;
 }
 
 absl::Status Call::MissingRequest() const {
   if (read_stalled_) {
     return absl::DeadlineExceededError(
         absl::StrCat("no whole message came within --stall_timeout, which is ",
-                     absl::FormatDuration(absl::FromChrono(services().stall_timeout))));
+                     absl::FormatDuration(absl::FromChrono(loop_.shared().stall_timeout))));
   }
   // The status is lost unless the client is still there, and then it has sent nothing.
   return absl::CancelledError("the call ended without a request");
@@ -180,7 +127,7 @@ void Call::Offload(WorkerPool& pool, std::function<void()> work, std::function<v
   Hold();
   pool.Run([this, work = std::move(work), then = std::move(then)]() mutable {
     work();
-    lane_.loop().PostOnce([this, then = std::move(then)] {
+    loop_.events().PostOnce([this, then = std::move(then)] {
       then();
       Release();
     });
@@ -188,7 +135,7 @@ void Call::Offload(WorkerPool& pool, std::function<void()> work, std::function<v
 }
 
 void Call::Read(Patience patience) {
-  if (patience == Patience::kStallTimeout) read_due_ = Clock::now() + services().stall_timeout;
+  if (patience == Patience::kStallTimeout) read_due_ = Clock::now() + loop_.shared().stall_timeout;
   stream_.Read(&received_, Await(read_));
 }
 
@@ -214,7 +161,8 @@ void Call::HandleWrite(bool ok) {
 
 void Call::Finish(const absl::Status& status) {
   RecordEnd(status.code());
-  if (IsTurnedAway(status)) {
+  // From the pushback, clients know that even a write is safe to send again.
+  if (service::IsTurnedAway(status)) {
     context_.AddTrailingMetadata("grpc-retry-pushback-ms", PushbackMilliseconds());
   }
   stream_.Finish({static_cast<grpc::StatusCode>(status.code()), Presentable(status.message())},
@@ -229,19 +177,20 @@ void Call::Finish(const grpc::ByteBuffer& reply) {
 void Call::RecordEnd(absl::StatusCode code) {
   finished_ = true;
   const auto now = Clock::now();
-  if (cancelled_ || code == absl::StatusCode::kCancelled) {
+  if (caller_.cancelled || code == absl::StatusCode::kCancelled) {
     // A client cancels at its own deadline, which is earlier than ours by the request's journey.
     constexpr auto kJourney = std::chrono::milliseconds(10);
-    code = now + kJourney >= deadline_ ? absl::StatusCode::kDeadlineExceeded
-                                       : absl::StatusCode::kCancelled;
+    code = now + kJourney >= caller_.deadline ? absl::StatusCode::kDeadlineExceeded
+                                              : absl::StatusCode::kCancelled;
   }
-  method_->metrics->Handled(code, now - started_);
+  method().calls->handled.Add(code);
+  method().calls->handling.Observe(now - started_);
 }
 
 // IsCancelled may be asked only after this event.
 void Call::HandleDone(bool /*ok*/) {
   if (finished_ || !context_.IsCancelled()) return;
-  cancelled_ = true;
+  caller_.cancelled = true;
   OnCancelled();
 }
 

@@ -11,52 +11,40 @@
 #include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
-#include "server/batch/admission.h"
-#include "server/batch/task.h"
-#include "server/engine/engine.h"
 #include "server/grpc/event_loop.h"
 #include "server/grpc/grpc_settings.h"
-#include "server/grpc/services.h"
 #include "server/grpc/worker_pool.h"
-#include "server/metrics/metrics.h"
+#include "server/service/service.h"
 
 namespace vecreduce::rpc {
 
 class Call;
 
-// What gRPC and the server hold for any open call, whatever its messages.
-inline constexpr int64_t kCallBytes = 8 << 10;
-
-enum class Phase : uint8_t { kServing, kDraining, kDeviceLost };
-
-// UNAVAILABLE, saying why a server in that phase takes no calls.
-absl::Status NotServing(Phase phase);
-
 // What the calls of all loops have in common.
 struct Shared {
-  const Services services;
+  service::Service& service;
+  const std::chrono::nanoseconds stall_timeout;
+  const bool spare_core;
   WorkerPool codec_workers;    // for large messages; they never block
   WorkerPool storage_workers;  // these may wait for the device or the disk
-  std::atomic<Phase> phase = Phase::kServing;
   // Every call writes these and reads the above, so they do not share a cache line.
   // Calls that were not refused at their headers, and are not yet over.
   alignas(64) std::atomic<int64_t> accepted_calls = 0;
-  std::atomic<int64_t> call_objects = 0;    // those, and the ones that wait for a client
-  std::atomic<int64_t> lent_results = 0;    // that gRPC still points into
-  std::atomic<int64_t> bytes_in_place = 0;  // see DataLeftInPlace
+  std::atomic<int64_t> call_objects = 0;  // those, and the ones that wait for a client
+  std::atomic<int64_t> lent_results = 0;  // that gRPC still points into
 };
 
 // One loop and the calls on it. The tags that it gives the engine are Events.
-class Lane final : public engine::Receiver {
+class CallLoop final : public ops::Receiver {
  public:
-  Lane(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue);
+  CallLoop(Shared& shared, std::unique_ptr<grpc::ServerCompletionQueue> queue);
 
   void Finished(std::span<void* const> tags) override;
-  // Tells the open calls that the phase has changed. Any thread may call it.
+  // Tells the open calls that the service has stopped serving. Any thread may call it.
   void Drain();
 
   Shared& shared() { return shared_; }
-  EventLoop& loop() { return loop_; }
+  EventLoop& events() { return events_; }
 
  private:
   friend class Call;
@@ -64,41 +52,33 @@ class Lane final : public engine::Receiver {
 
   Shared& shared_;
   absl::flat_hash_set<Call*> calls_;
-  EventLoop loop_;
+  EventLoop events_;
 };
 
-// A call runs on its lane's loop, and deletes itself once nothing is outstanding. A subclass calls
+// A call runs on its loop, and deletes itself once nothing is outstanding. A subclass calls
 // Finish exactly once, even if the client has gone, and never while a write is outstanding.
 class Call {
  public:
-  struct Method {
-    metrics::Method* metrics;
-    Access needs;
+  struct Route {
+    const service::Method* method;
     // Asks gRPC for the next call of this method, which will fire the event.
-    std::function<void(Lane&, grpc::ServerContext&, RawStream&, Event&)> request;
+    std::function<void(CallLoop&, grpc::ServerContext&, RawStream&, Event&)> request;
     // Puts a new Call in the place of one that has found its client.
-    std::function<void(Lane&)> replace;
+    std::function<void(CallLoop&)> replace;
   };
 
-  explicit Call(Lane& lane);
+  explicit Call(CallLoop& loop);
   virtual ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // Waits for a client. `method` outlives the call. Any thread may call it.
-  void Listen(const Method& method);
+  // Waits for a client. `route` outlives the call. Any thread may call it.
+  void Listen(const Route& route);
 
-  Lane& lane() const { return lane_; }
-  const Services& services() const { return lane_.shared().services; }
-  uint64_t caller() const { return caller_; }
-  bool may_write() const { return access_ == Access::kWrite; }
-  batch::Clock::time_point deadline() const { return deadline_; }
-  // Any thread may use these three.
-  const std::atomic<bool>& cancelled() const { return cancelled_; }
-  // OK while someone still waits for the answer.
-  absl::Status Wanted() const;
-  // Counts `status` in vecreduce_rejected_total if it turns a call away, and returns it.
-  absl::Status Counted(absl::Status status) const;
+  CallLoop& loop() const { return loop_; }
+  service::Service& service() const { return loop_.shared().service; }
+  const service::Method& method() const { return *route_->method; }
+  const service::Caller& caller() const { return caller_; }
 
   // Between these two the call stays alive. Release may delete it.
   void Hold() { ++holds_; }
@@ -127,13 +107,13 @@ class Call {
 
   // Covers kCallBytes from the start. It lasts until the reply has been sent.
   batch::Ticket& ticket() { return ticket_; }
-  // Why the message that every call but Put and Stream starts with did not come.
+  // Why the message that the call was waiting for did not come.
   absl::Status MissingRequest() const;
   bool finished() const { return finished_; }
   bool read_stalled() const { return read_stalled_; }
 
  private:
-  friend class Lane;
+  friend class CallLoop;
   static constexpr auto kNever = batch::Clock::time_point::max();
 
   template <void (Call::*kHandler)(bool)>
@@ -154,8 +134,8 @@ class Call {
   void RecordEnd(absl::StatusCode code);
   void EndIfStalled(batch::Clock::time_point now);
 
-  Lane& lane_;
-  const Method* method_ = nullptr;
+  CallLoop& loop_;
+  const Route* route_ = nullptr;
   batch::Ticket ticket_;
   grpc::ServerContext context_;
   RawStream stream_{&context_};
@@ -167,24 +147,18 @@ class Call {
   Event done_ = Bind<&Call::HandleDone>();
   int holds_ = 0;
 
-  uint64_t caller_ = 0;
-  Access access_ = Access::kWrite;
+  service::Caller caller_;
   bool accepted_ = false;
   bool finished_ = false;
   bool read_stalled_ = false;
-  std::atomic<bool> cancelled_ = false;
   batch::Clock::time_point started_;
-  batch::Clock::time_point deadline_ = kNever;
   batch::Clock::time_point read_due_ = kNever;
   batch::Clock::time_point write_due_ = kNever;
 };
 
-// Marks an UNAVAILABLE as the refusal of a call that has had no effect. Only these get retry
-// pushback, from which clients know that even a write is safe to send again.
-absl::Status TurnedAway(absl::Status status);
-
-// Grows `ticket` to `bytes`, or shrinks it if that frees enough to be worth admission's lock. A
-// failure is TurnedAway.
-absl::Status Resize(batch::Ticket& ticket, int64_t bytes);
+// One for each kind of service::Method.
+Call* NewOperationCall(CallLoop& loop);
+Call* NewSessionCall(CallLoop& loop);
+Call* NewStreamCall(CallLoop& loop);
 
 }  // namespace vecreduce::rpc

@@ -11,13 +11,13 @@ namespace {
 thread_local const EventLoop* current_loop = nullptr;
 std::atomic<const EventLoop*> last_to_linger = nullptr;
 
-constexpr int64_t kLingerMicroseconds = 1000;
+constexpr auto kLinger = std::chrono::milliseconds(1);
 
 }  // namespace
 
 EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue, std::function<void()> tick,
-                     std::chrono::nanoseconds period)
-    : queue_(std::move(queue)), tick_(std::move(tick)), period_(period) {
+                     std::chrono::nanoseconds period, const Clock& clock)
+    : queue_(std::move(queue)), tick_(std::move(tick)), period_(period), clock_(clock) {
   Arm();
   thread_ = std::thread([this] { Run(); });
 }
@@ -54,13 +54,9 @@ bool EventLoop::IsCurrent() const { return current_loop == this; }
 
 // The first call only starts the clock, so a slow caller costs no polling.
 void EventLoop::Linger() {
-  const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
-  lingering_ = last_to_linger.exchange(this) == this && gpr_time_cmp(now, next_call_by_) < 0;
-  next_call_by_ = gpr_time_add(now, gpr_time_from_micros(kLingerMicroseconds, GPR_TIMESPAN));
-}
-
-bool EventLoop::Lingers(gpr_timespec now) const {
-  return lingering_ && gpr_time_cmp(now, next_call_by_) < 0 && last_to_linger == this;
+  const Clock::Time now = clock_.Now();
+  lingering_ = last_to_linger.exchange(this) == this && now < next_call_by_;
+  next_call_by_ = now + kLinger;
 }
 
 // Cancelling an alarm queues its tag on the spot. One that expires goes through gRPC's timer
@@ -104,8 +100,8 @@ void EventLoop::Run() {
     } else if (lingering_) {
       std::this_thread::yield();
     }
+    lingering_ = lingering_ && clock_.Now() < next_call_by_ && last_to_linger == this;
     const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);
-    lingering_ = Lingers(now);
     if (gpr_time_cmp(now, next_tick) >= 0) {
       if (tick_) tick_();
       next_tick = gpr_time_add(now, period);

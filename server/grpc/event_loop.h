@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/clock.h"
 #include "grpcpp/alarm.h"
 #include "grpcpp/completion_queue.h"
 
@@ -20,10 +21,11 @@ using Event = std::function<void(bool ok)>;
 // A call belongs to one loop, and all its events run there, so its state needs no lock.
 class EventLoop {
  public:
-  // `tick`, if set, runs on the loop about once every `period`.
+  // `tick`, if set, runs on the loop about once every `period`. `clock` times Linger.
   explicit EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue,
                      std::function<void()> tick = {},
-                     std::chrono::nanoseconds period = std::chrono::hours(1));
+                     std::chrono::nanoseconds period = std::chrono::hours(1),
+                     const Clock& clock = Clock::Steady());
   // The queue's server must have shut down, and no event may be outstanding.
   ~EventLoop();
 
@@ -51,16 +53,16 @@ class EventLoop {
   void Arm();
   void OnWake();
   void RunReady();
-  bool Lingers(gpr_timespec now) const;
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const std::function<void()> tick_;
   const std::chrono::nanoseconds period_;
+  const Clock& clock_;
 
   Event wake_ = [this](bool) { OnWake(); };
   std::vector<void*> ready_;  // the loop's own
   std::vector<void*> running_;
-  gpr_timespec next_call_by_ = gpr_inf_past(GPR_CLOCK_MONOTONIC);
+  Clock::Time next_call_by_ = Clock::Time::min();
   bool lingering_ = false;  // until then
 
   std::mutex mutex_;  // guards the four below

@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "grpcpp/impl/rpc_service_method.h"
@@ -10,12 +11,13 @@
 
 namespace vecreduce::rpc {
 
-RawService::RawService(const std::vector<std::string>& paths) : paths_(paths) {
+int RawService::Add(std::string path) {
   using grpc::internal::RpcServiceMethod;  // as generated code does
-  for (const std::string& path : paths_) {
-    AddMethod(new RpcServiceMethod(path.c_str(), RpcServiceMethod::BIDI_STREAMING, nullptr));
-  }
-  for (int i = 0; i < std::ssize(paths_); ++i) MarkMethodRaw(i);
+  const auto index = static_cast<int>(paths_.size());
+  AddMethod(new RpcServiceMethod(paths_.emplace_back(std::move(path)).c_str(),
+                                 RpcServiceMethod::BIDI_STREAMING, nullptr));
+  MarkMethodRaw(index);
+  return index;
 }
 
 void ApplyGrpcSettings(grpc::ServerBuilder& builder, int64_t max_message_bytes,
@@ -40,9 +42,8 @@ void ApplyGrpcSettings(grpc::ServerBuilder& builder, int64_t max_message_bytes,
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
 
-  // Admission sees a message only when it is whole. This bounds the ones still on their way, and
-  // the few whose data is left in place, with room to spare: gRPC slows every connection down well
-  // before its quota is used up.
+  // Admission sees a message only when it is whole. This bounds the ones still on their way, with
+  // room to spare: gRPC slows every connection down well before its quota is used up.
   grpc::ResourceQuota quota;
   quota.Resize(std::max<int64_t>(max_queue_bytes + 2 * max_message_bytes, 256 << 20));
   quota.SetMaxThreads(16);  // reflection takes a thread for each open stream

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <string>
-#include <vector>
 
 #include "grpcpp/impl/service_type.h"
 #include "grpcpp/server_builder.h"
@@ -14,11 +14,12 @@ namespace vecreduce::rpc {
 
 using RawStream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-// Methods that are all streams of byte buffers in both directions. On the wire that is the same as
+// Methods that are all streams of byte buffers in both directions. In HTTP/2 that is the same as
 // any other kind, but a call arrives with its headers and can be refused before a message is read.
 class RawService final : public grpc::Service {
  public:
-  explicit RawService(const std::vector<std::string>& paths);
+  // Returns the method's index.
+  int Add(std::string path);
 
   // Asks for the next call of the method at `index`.
   void Request(int index, grpc::ServerContext& context, RawStream& stream,
@@ -27,7 +28,7 @@ class RawService final : public grpc::Service {
   }
 
  private:
-  const std::vector<std::string> paths_;  // gRPC keeps pointers to them
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them
 };
 
 void ApplyGrpcSettings(grpc::ServerBuilder& builder, int64_t max_message_bytes,

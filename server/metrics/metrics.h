@@ -1,15 +1,17 @@
-// Every series that the server exports. Each is resolved once, so counting takes no lookup.
+// Every series that the server exports. Whoever counts holds the series, and looks nothing up.
 #pragma once
 
-#include <chrono>
+#include <array>
 #include <cstdint>
+#include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/batch/task.h"
+#include "server/metrics/series.h"
 
 namespace vecreduce::device {
 class Device;
@@ -17,62 +19,68 @@ class Device;
 
 namespace vecreduce::metrics {
 
-// The transport observes kDecode and kEncode, and the engine the rest.
-enum class Stage : uint8_t { kDecode, kQueue, kUpload, kKernel, kDownload, kEncode };
+// Calls that have ended, by their status code.
+struct Outcomes {
+  void Add(absl::StatusCode code) { by_code.Add(1, static_cast<size_t>(code)); }
 
-// Why a call was turned away. The engine counts the last two for the jobs that it fails.
-enum class Rejection : uint8_t {
-  kQueueFull,
-  kTooLarge,
-  kDraining,
-  kUnauthenticated,
-  kPermissionDenied,
-  kOutOfMemory,
-  kDeviceLost,
+  Counters<static_cast<size_t>(absl::StatusCode::kUnauthenticated) + 1> by_code;
 };
 
 // The grpc_server_* series of one method.
-class Method {
- public:
-  virtual void Started() = 0;
-  virtual void Handled(absl::StatusCode code, std::chrono::nanoseconds elapsed) = 0;
-
- protected:
-  ~Method() = default;
+struct Method {
+  Counter started;
+  Outcomes handled;
+  Durations handling;
 };
 
-// Any thread may count and observe. The rest is for start-up, before Serve.
+struct Operation {
+  static constexpr std::array<double, 11> kBatches = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024};
+
+  // The stages of a call. Whoever parses and serializes it observes the first and the last.
+  Durations decode, queue, upload, kernel, download, encode;
+  Histogram batch_requests{kBatches};
+  Counter launches;
+  Counter queued;
+};
+
+// Calls that were turned away. The engine counts the last two, for the jobs that it fails.
+struct Rejections {
+  Counter queue_full, too_large, draining, unauthenticated, permission_denied;
+  Counter out_of_memory, device_lost;
+};
+
+// Any thread may count and observe. Series are added at start-up, and live as long as this.
 class Metrics {
  public:
+  using Labels = std::map<std::string, std::string>;
+
   // Pool series are read from `device` at each scrape.
   Metrics(device::Device& device, const std::string& version);
   ~Metrics();
 
   // `type` is "unary", "client_stream", "server_stream" or "bidi_stream", and `service` a full
-  // name. The result lives as long as this.
+  // name.
   Method& AddMethod(const std::string& type, const std::string& service, const std::string& method);
-
-  // Each is called at every scrape, until StopServing.
-  void WatchResidentBytes(std::function<int64_t()> read);
-  void WatchQueueBytes(std::function<int64_t()> read);
-  // Exports vecreduce_limit_bytes{flag=...}, for alerts on the two above.
-  void SetLimit(const std::string& flag, int64_t bytes);
+  Operation& AddOperation(const std::string& name);
+  Outcomes& AddStreamCalls(const std::string& operation);
+  // `read` is called at every scrape.
+  void AddGauge(const std::string& name, const std::string& help, const Labels& labels,
+                std::function<int64_t()> read);
 
   // Serves /metrics at HOST:PORT and returns the port, which the system picks if it is 0.
   absl::StatusOr<int> Serve(const std::string& address);
-  void StopServing();
-
   // What a scrape would get now.
   std::string Text() const;
 
-  void Observe(batch::Operation operation, Stage stage, std::chrono::nanoseconds elapsed);
-  void CountBatch(batch::Operation operation, int64_t requests, int64_t launches);
-  void AddQueued(batch::Operation operation, int64_t requests);
-  void CountRejected(Rejection reason);
+  Rejections rejected;
 
  private:
-  class State;
-  std::shared_ptr<State> state_;
+  class Exporter;
+
+  std::deque<Method> methods_;
+  std::deque<Operation> operations_;
+  std::deque<Outcomes> stream_calls_;
+  const std::shared_ptr<Exporter> exporter_;
 };
 
 }  // namespace vecreduce::metrics

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 #include <string>
 #include <type_traits>
 
@@ -16,18 +15,6 @@ namespace vecreduce::ops {
 
 absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out) {
   const std::byte* from = operand.sent.data();
-  std::unique_ptr<std::byte[]> joined;
-  if (!operand.fragments.empty()) {
-    FragmentReader reader(operand.fragments);
-    if (dtype == operand.dtype && !operand.column_major) {
-      reader.Read(out, operand.bytes());
-      return absl::OkStatus();
-    }
-    joined = std::make_unique_for_overwrite<std::byte[]>(operand.bytes());
-    reader.Read(joined.get(), operand.bytes());
-    from = joined.get();
-  }
-
   uint64_t fault = kernels::kNoFault;
   kernels::MaterializeTask task = {.from = from,
                                    .from_dtype = operand.dtype,

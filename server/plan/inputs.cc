@@ -49,10 +49,7 @@ struct Inputs::State {
 
   Placed Place(Job& job, const Operand& operand, DType dtype) {
     if (operand.resident) return PlaceResident(job, operand, dtype);
-    if (dtype == operand.dtype && !operand.column_major) {
-      return {operand.fragments.empty() ? workspace.Borrow(operand.sent)
-                                        : workspace.Gather(operand.fragments)};
-    }
+    if (dtype == operand.dtype && !operand.column_major) return {workspace.Borrow(operand.sent)};
     const device::Workspace::Mirror staged = workspace.Stage(operand.elements() * SizeOf(dtype));
     job.Fail(CopyRowMajor(operand, dtype, staged.host));
     return {staged.device};

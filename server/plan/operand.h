@@ -8,7 +8,6 @@
 
 #include "base/dtype.h"
 #include "base/shape.h"
-#include "server/device/fragments.h"
 #include "server/store/pin.h"
 
 namespace vecreduce::ops {
@@ -30,8 +29,6 @@ struct Operand {
   // Sent elements, in `dtype`. They lie in the request, which outlives the job, or in `converted`.
   std::span<const std::byte> sent;
   std::shared_ptr<const std::byte[]> converted;
-  // In place of `sent`, if they are still as they arrived.
-  Fragments fragments;
 
   // Or a resident tensor, and which of its rows.
   store::Pin resident;

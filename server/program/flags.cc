@@ -18,7 +18,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
-#include "server/program/server.h"
+#include "server/service/service.h"
 
 namespace vecreduce {
 namespace {
@@ -263,7 +263,7 @@ void AnswerHelpOrVersion(std::span<char*> arguments) {
       std::exit(EXIT_SUCCESS);
     }
     if (argument == "--version" || argument == "-version") {
-      std::cout << "vecreduce-server " << Version() << '\n';
+      std::cout << "vecreduce-server " << service::Version() << '\n';
       std::exit(EXIT_SUCCESS);
     }
   }

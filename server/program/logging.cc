@@ -11,7 +11,7 @@
 #include "absl/time/time.h"
 #include "google/protobuf/stubs/common.h"
 #include "grpc/support/log.h"
-#include "server/grpc/wire.h"
+#include "server/grpc/serialization.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
 

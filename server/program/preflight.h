@@ -6,8 +6,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/grpc/tokens.h"
 #include "server/program/options.h"
+#include "server/service/tokens.h"
 
 namespace vecreduce {
 
@@ -16,7 +16,7 @@ namespace vecreduce {
 absl::Status Preflight(const ServerOptions& options);
 
 // None without --token_file.
-absl::StatusOr<std::optional<rpc::Tokens>> ReadTokens(const ServerOptions& options);
+absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options);
 
 // Whether only this machine can reach HOST:PORT.
 bool IsLoopback(const std::string& address);

@@ -12,7 +12,7 @@
 namespace vecreduce {
 
 absl::Status Probe(const std::string& address) {
-  // gRPC does not install the health messages. These two are the same on the wire: a request for
+  // gRPC does not install the health messages. These two are serialized alike: a request for
   // the whole server is empty, and the response is one number.
   using Request = google::protobuf::Empty;
   using Response = google::protobuf::Int32Value;

@@ -11,7 +11,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
-#include "server/device/device.h"
 #include "server/grpc/grpc_settings.h"
 #include "server/program/flags.h"
 #include "server/program/logging.h"
@@ -69,8 +68,9 @@ void LogReady(Server& server) {
   if (!server.health_address().empty()) {
     absl::StrAppend(&line, " health_listen=", server.health_address());
   }
-  spdlog::info("{} version={} backend={} device=\"{}\"", line, Version(),
-               AbslUnparseFlag(server.device().backend()), server.device().name());
+  const v1::GetInfoResponse& info = server.service().info();
+  spdlog::info("{} version={} backend={} device=\"{}\"", line, info.version(), info.backend(),
+               info.device());
 }
 
 int Serve(const ServerOptions& options, Server::Hooks hooks) {

@@ -1,24 +1,22 @@
-// The whole service in one object: engine, store, gRPC and metrics.
+// A Service with its listeners, as the flags describe it.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "server/program/options.h"
+#include "server/service/service.h"
 
 namespace vecreduce {
 namespace device {
-class Device;
 class Driver;
-}  // namespace device
-namespace engine {
-class Engine;
 }
-
-// Such as "0.1.0".
-const char* Version();
+namespace rpc {
+class Frontend;
+}
 
 class Server {
  public:
@@ -35,21 +33,37 @@ class Server {
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options,
                                                        Hooks hooks = {});
   // Like Shutdown, but gives callers no time to notice or to read their last replies.
-  virtual ~Server() = default;
+  ~Server();
 
   // Reports not serving, refuses new calls and finishes the accepted ones. Those still running
   // after `shutdown_grace` are cancelled. Later calls to it do nothing.
-  virtual void Shutdown() = 0;
+  void Shutdown();
 
   // The addresses as bound, with their real ports; empty if not asked for.
-  virtual const std::string& address() const = 0;
-  virtual const std::string& metrics_address() const = 0;
-  virtual const std::string& health_address() const = 0;
+  const std::string& address() const { return address_; }
+  const std::string& metrics_address() const { return metrics_address_; }
+  const std::string& health_address() const { return health_address_; }
 
-  virtual engine::Engine& engine() = 0;
-  virtual device::Device& device() = 0;
-  // What /metrics would answer.
-  virtual std::string MetricsText() const = 0;
+  service::Service& service() { return *service_; }
+
+ private:
+  Server(ServerOptions options, Hooks hooks);
+
+  absl::Status OpenService();
+  absl::Status Listen();
+  void Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linger);
+  void OnDeviceLost(const std::string& why);
+
+  const ServerOptions options_;
+  const Hooks hooks_;
+  std::string address_;
+  std::string metrics_address_;
+  std::string health_address_;
+
+  std::mutex shutdown_mutex_;
+  std::mutex frontend_mutex_;  // held to change frontend_, and by the engine's thread to use it
+  std::unique_ptr<rpc::Frontend> frontend_;  // Stop destroys it before the service
+  std::unique_ptr<service::Service> service_;
 };
 
 }  // namespace vecreduce

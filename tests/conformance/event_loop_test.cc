@@ -2,11 +2,10 @@
 
 #include <gtest/gtest.h>
 
-#include <ctime>
 #include <future>
-#include <thread>
 
 #include "grpcpp/server_builder.h"
+#include "tests/support/manual_clock.h"
 
 namespace vecreduce::test {
 namespace {
@@ -30,37 +29,36 @@ class EventLoopTest : public testing::Test {
     });
   }
 
-  static std::chrono::nanoseconds ProcessorTime(EventLoop& loop) {
-    return On(loop, [] {
-      timespec time{};
-      clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-      return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-    });
+  // The first event may find the loop as it was before the clock moved.
+  bool Lingering() {
+    On(loop_, [] {});
+    return On(loop_, [&] { return loop_.lingering(); });
   }
 
+  ManualClock clock_;
   grpc::ServerBuilder builder_;
-  EventLoop loop_{builder_.AddCompletionQueue()};
+  EventLoop loop_{builder_.AddCompletionQueue(), {}, 1h, clock_};
 };
 
 TEST_F(EventLoopTest, PollsForAQuickCallerAndSleepsOnceItHasGone) {
-  bool lingering = false;
-  for (int call = 0; call < 1000 && !lingering; ++call) lingering = AnswerLoneCall(loop_);
-  ASSERT_TRUE(lingering);
-  const auto before = ProcessorTime(loop_);
-  std::this_thread::sleep_for(200ms);
-  EXPECT_LT(ProcessorTime(loop_) - before, 20ms);
-  EXPECT_FALSE(On(loop_, [&] { return loop_.lingering(); }));
+  EXPECT_FALSE(AnswerLoneCall(loop_));
+  clock_.Advance(999us);
+  EXPECT_TRUE(AnswerLoneCall(loop_));
+  clock_.Advance(999us);
+  EXPECT_TRUE(Lingering());
+  clock_.Advance(1us);
+  EXPECT_FALSE(Lingering());
 }
 
 TEST_F(EventLoopTest, DoesNotPollForASlowCaller) {
   for (int call = 0; call < 5; ++call) {
     EXPECT_FALSE(AnswerLoneCall(loop_));
-    std::this_thread::sleep_for(2ms);
+    clock_.Advance(1ms);
   }
 }
 
 TEST_F(EventLoopTest, LoopsThatTakeTurnsDoNotPoll) {
-  EventLoop other(builder_.AddCompletionQueue());
+  EventLoop other(builder_.AddCompletionQueue(), {}, 1h, clock_);
   for (int call = 0; call < 20; ++call) {
     EXPECT_FALSE(AnswerLoneCall(loop_));
     EXPECT_FALSE(AnswerLoneCall(other));

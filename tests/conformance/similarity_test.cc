@@ -270,7 +270,7 @@ TEST(SimilarityTest, SmallRequestsForHugeRepliesAreRefused) {
   }
   Request request = SimilarityOf(Raw(DType::kFloat32, {1, 0}, {}), empty_rows);
   request.set_top_k(1);
-  EXPECT_TRUE(Fails(Call(request), StatusCode::kResourceExhausted, {"corpus", "without elements"}));
+  EXPECT_TRUE(Fails(Call(request), StatusCode::kResourceExhausted, {"steps", "without elements"}));
   request = SimilarityOf(Floats({1}), Floats({1}, {1, 1}));
   request.set_top_k(65'537);
   EXPECT_TRUE(Fails(Call(request), StatusCode::kResourceExhausted, {"65537", "--max_k"}));

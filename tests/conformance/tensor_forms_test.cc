@@ -139,7 +139,7 @@ TEST(TensorFormTest, RefusesMalformedTensors) {
   EXPECT_TRUE(Refused(ReduceOf(Floats({}, {0, kHuge, kHuge})), {"input", "multiply"}));
 }
 
-// The server leaves so much `data` in the pieces that it arrived in. A list is always parsed.
+// So much `data` arrives in many pieces, and is parsed on a worker.
 TEST(TensorFormTest, LongDataReadsLikeAList) {
   for (const DType dtype : {DType::kFloat32, DType::kInt32}) {
     const v1::Tensor raw = Random(dtype, {301, 333}, 1);

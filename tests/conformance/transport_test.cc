@@ -113,6 +113,28 @@ TEST(Transport, CallsAreCountedByMethodAndCode) {
   EXPECT_EQ(server.Metric("vecreduce_stage_seconds_count", "encode"), 1);
 }
 
+TEST(Transport, CallsOnAStreamAreCountedByOperationAndCode) {
+  TestServer server;
+  TestStream stream(server.channel());
+  std::vector<v1::StreamRequest> requests(4);
+  *requests[0].mutable_normalize() = ThreeFour();
+  requests[1].mutable_normalize();
+  requests[2].mutable_reduce()->mutable_input()->set_name("missing");
+  for (const v1::StreamRequest& request : requests) {
+    ASSERT_TRUE(stream.Send(request));
+    ASSERT_TRUE(IsOk(stream.Receive()));
+  }
+  const auto calls = [&](const std::string& code, const std::string& operation) {
+    return server.Metric("vecreduce_stream_calls_total",
+                         "grpc_code=\"" + code + "\",operation=\"" + operation + "\"");
+  };
+  EXPECT_EQ(calls("OK", "Normalize"), 1);
+  EXPECT_EQ(calls("InvalidArgument", "Normalize"), 1);
+  EXPECT_EQ(calls("NotFound", "Reduce"), 1);
+  EXPECT_EQ(calls("InvalidArgument", "unknown"), 1);
+  EXPECT_EQ(server.Metric("vecreduce_stream_calls_total"), 4);
+}
+
 // gRPC reports a client that has gone in the same way as one that has sent all its rows.
 TEST(Transport, APutThatDoesNotEndCleanlyChangesNothing) {
   ServerOptions options = TestServer::DefaultOptions();

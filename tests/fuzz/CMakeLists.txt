@@ -1,10 +1,10 @@
-foreach(library vecreduce_kernels vecreduce_engine vecreduce_codec)
+foreach(library vecreduce_kernels vecreduce_engine vecreduce_service)
   target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()
 
 add_executable(request_fuzzer
   request_fuzzer.cc mutate_message.cc ../support/random_calls.cc ../support/tensors.cc)
-target_link_libraries(request_fuzzer PRIVATE vecreduce_codec GTest::gtest)
+target_link_libraries(request_fuzzer PRIVATE vecreduce_service GTest::gtest)
 add_executable(npy_fuzzer npy_fuzzer.cc)
 target_link_libraries(npy_fuzzer PRIVATE vecreduce_engine)
 

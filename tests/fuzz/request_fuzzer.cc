@@ -13,16 +13,12 @@
 #include <utility>
 #include <vector>
 
-#include "server/api/decode.h"
 #include "server/api/parse_cost.h"
 #include "server/api/tensor_codec.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
-#include "server/plan/host_elements.h"
-#include "server/store/store.h"
+#include "server/service/options.h"
+#include "server/service/service.h"
 #include "tests/fuzz/mutate_message.h"
 #include "tests/support/random_calls.h"
-#include "tests/support/test_device.h"
 #include "tests/support/test_server.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t max_size);
@@ -64,7 +60,7 @@ void Require(bool holds, const std::string& what, const google::protobuf::Messag
   std::abort();
 }
 
-class Target final : public engine::Receiver {
+class Target final : public ops::Receiver {
  public:
   template <typename Request>
   void Run(Request& request, uint8_t resident_fields) {
@@ -77,8 +73,14 @@ class Target final : public engine::Receiver {
         Require(reply == alone.front(), "batching changed the reply", request);
       }
     }
-    for (const store::TensorInfo& tensor : store_->List())
-      store_->Delete(tensor.name).IgnoreError();
+    v1::ListResponse list;
+    Require(service_->Call(v1::ListRequest(), list).ok(), "List failed", request);
+    for (const v1::TensorInfo& tensor : list.tensors()) {
+      v1::DeleteRequest erase;
+      erase.set_name(tensor.name());
+      v1::DeleteResponse erased;
+      Require(service_->Call(erase, erased).ok(), "Delete failed", request);
+    }
   }
 
   // Answers waits by draining the engine.
@@ -101,54 +103,57 @@ class Target final : public engine::Receiver {
   }
 
   bool Keep(const std::string& name, const v1::Tensor& tensor) {
-    const absl::StatusOr<ops::Operand> sent = rpc::DecodeSent(tensor, name);
-    if (!sent.ok()) return false;
-    absl::StatusOr<store::PendingTensor> pending = store_->Reserve(name, sent->dtype, sent->shape);
-    if (!pending.ok() || !ops::CopyRowMajor(*sent, sent->dtype, pending->data()).ok()) return false;
-    device::Workspace workspace(*device_);
-    pending->Seal(workspace);
-    workspace.Wait();
-    return store_->Commit({&*pending, 1}, std::chrono::hours(1)).ok();
+    v1::PutRequest put;
+    put.set_name(name);
+    *put.mutable_rows() = tensor;
+    v1::PutResponse response;
+    const absl::Status status = service_->Call(put, response);
+    Require(!absl::IsInternal(status), status.ToString(), put);
+    return status.ok();
   }
 
   // The replies of those copies of the call that succeed.
   template <typename Request>
   std::vector<std::string> Answers(const Request& request, int copies) {
+    const service::Method& method = service_->MethodFor(request);
+    const service::Caller caller;
     std::vector<std::unique_ptr<ops::Job>> jobs;
     std::vector<batch::Ticket> tickets;
     for (int i = 0; i < copies; ++i) {
-      rpc::Decoded job = rpc::Decode(request, {*store_, kLimits, kLimits.max_message_bytes});
+      absl::StatusOr<batch::Ticket> ticket = service_->Admit(method, caller);
+      if (!ticket.ok()) break;
+      api::Decoded job =
+          service_->Decode(method, request, {}, kLimits.max_message_bytes, caller, *ticket);
       Require(!absl::IsInternal(job.status()), job.status().ToString(), request);
       if (!job.ok()) break;
       Require((*job)->bytes >= 0 && (*job)->demand.work_bytes >= 0, "a negative size", request);
-      absl::StatusOr<batch::Ticket> ticket = admission_.Admit(i, (*job)->bytes);
-      if (!ticket.ok()) break;
       jobs.push_back(*std::move(job));
       tickets.push_back(*std::move(ticket));
     }
-    if (copies > 1) engine_.Pause();
-    for (size_t i = 0; i < jobs.size(); ++i) engine_.Submit(*jobs[i], tickets[i], *this, nullptr);
-    engine_.Resume();
-    Require(engine_.Drain(batch::Clock::now() + std::chrono::seconds(20)), "too slow", request);
+    engine::Engine& engine = service_->engine();
+    if (copies > 1) engine.Pause();
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      engine.Submit(*jobs[i], {method.operation, &tickets[i], this});
+    }
+    engine.Resume();
+    Require(engine.Drain(batch::Clock::now() + std::chrono::seconds(20)), "too slow", request);
 
     std::vector<std::string> replies;
-    for (const std::unique_ptr<ops::Job>& job : jobs) {
-      Require(!absl::IsInternal(job->status), job->status.ToString(), request);
-      if (!job->ok()) continue;
+    for (size_t i = 0; i < jobs.size(); ++i) {
       ResponseOf<Request> response;
-      rpc::Encode(*job, response);
-      replies.push_back(response.SerializeAsString());
+      const absl::Status status = service_->Encode(*jobs[i], caller, tickets[i], response);
+      Require(!absl::IsInternal(status), status.ToString(), request);
+      if (status.ok()) replies.push_back(response.SerializeAsString());
     }
     return replies;
   }
 
-  const std::unique_ptr<device::Device> device_ =
-      OpenTestDevice({.backend = device::Backend::kCpu, .cpu_threads = 1, .poison = true});
-  const std::unique_ptr<store::Store> store_ =
-      *store::Store::Open({.max_resident_bytes = kLimits.max_resident_bytes}, *device_);
-  metrics::Metrics metrics_{*device_, "fuzz"};
-  batch::Admission admission_{kLimits.max_queue_bytes};
-  engine::Engine engine_{*device_, *store_, metrics_, {.slots = 1}};
+  const std::unique_ptr<service::Service> service_ =
+      service::Service::Open(
+          {.device = {.backend = device::Backend::kCpu, .cpu_threads = 1, .poison = true},
+           .engine = {.slots = 1},
+           .limits = kLimits})
+          .value();
 };
 
 // A new valid request, or the old one with a few fields changed.
@@ -179,10 +184,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   vecreduce::test::WithRequest(data[0], [&](auto request) {
     const auto length = static_cast<int>(size - kHeaderBytes);
     google::protobuf::io::CodedInputStream in(data + kHeaderBytes, length);
-    const auto survey = vecreduce::rpc::SurveyMessage(in, *request.GetDescriptor());
+    const auto cost = vecreduce::api::ParseCostOf(in, *request.GetDescriptor());
     if (!request.ParseFromArray(data + kHeaderBytes, length)) return;
-    const bool known = vecreduce::rpc::CheckKnown(request).ok();
-    vecreduce::test::Require(known || !survey.known, "the survey missed something", request);
+    const bool known = vecreduce::api::CheckKnown(request).ok();
+    vecreduce::test::Require(known || !cost.known, "ParseCostOf missed something", request);
     if (known) target.Run(request, data[1]);
   });
   return 0;

@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "grpcpp/create_channel.h"
-#include "server/grpc/tokens.h"
+#include "server/service/tokens.h"
 #include "tests/support/certificates.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"
@@ -13,7 +13,7 @@ namespace vecreduce::test {
 namespace {
 
 using enum absl::StatusCode;
-using rpc::Access;
+using service::Access;
 using testing::HasSubstr;
 using testing::Not;
 
@@ -22,7 +22,7 @@ TEST(TokenFile, ReadsAsPeopleSaveIt) {
        {"alpha read\nbeta= write\n", "alpha read\r\nbeta= write", "alpha read\rbeta= write\r",
         "\uFEFFalpha read\nbeta= write\n",
         "# caf\xC3\xA9\n\n  alpha\tREAD  # dashboards\n \nbeta=  Write\n#x write"}) {
-    const auto tokens = rpc::Tokens::FromText(text);
+    const auto tokens = service::Tokens::FromText(text);
     ASSERT_TRUE(IsOk(tokens)) << text;
     EXPECT_EQ(tokens->Check("Bearer alpha"), Access::kRead);
     EXPECT_EQ(tokens->Check("bearer beta="), Access::kWrite);
@@ -36,14 +36,14 @@ TEST(TokenFile, ReadsAsPeopleSaveIt) {
 TEST(TokenFile, ABadLineIsNamedAndNotQuoted) {
   for (const char* line : {"secret", "read secret", "secret admin", "secret read write",
                            "secret,read", "secret\xC2\xA0read", "first-secret write"}) {
-    const auto tokens = rpc::Tokens::FromText(std::string("first-secret read\r\n") + line);
+    const auto tokens = service::Tokens::FromText(std::string("first-secret read\r\n") + line);
     EXPECT_TRUE(Fails(tokens, kInvalidArgument, {"line 2"})) << line;
     EXPECT_THAT(tokens.status().ToString(), Not(HasSubstr("secret")));
   }
-  EXPECT_TRUE(Fails(rpc::Tokens::FromText("# none yet\n"), kInvalidArgument, {"no tokens"}));
-  EXPECT_TRUE(Fails(rpc::Tokens::FromText({"\xFF\xFE"
-                                           "a\0 \0",
-                                           6}),
+  EXPECT_TRUE(Fails(service::Tokens::FromText("# none yet\n"), kInvalidArgument, {"no tokens"}));
+  EXPECT_TRUE(Fails(service::Tokens::FromText({"\xFF\xFE"
+                                               "a\0 \0",
+                                               6}),
                     kInvalidArgument, {"UTF-8"}));
 }
 

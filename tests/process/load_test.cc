@@ -109,7 +109,7 @@ class Searcher {
   int64_t open_ = 0;
 };
 
-TEST(Overload, TenTimesTheCapacityTakesBoundedMemorySlow) {
+TEST(Overload, TenTimesTheCapacityTakesBoundedMemory_SLOW) {
   constexpr int64_t kQueueBytes = 256 << 20;
   const ServerProcess server({"--max_queue_bytes=" + std::to_string(kQueueBytes)});
   ASSERT_TRUE(
@@ -305,7 +305,7 @@ void Churn(int calls) {
 
 TEST(Churn, FourThousandCallsLeaveNothingBehind) { Churn(4000); }
 
-TEST(Churn, AHundredThousandCallsLeaveNothingBehindSlow) { Churn(100'000); }
+TEST(Churn, AHundredThousandCallsLeaveNothingBehind_SLOW) { Churn(100'000); }
 
 }  // namespace
 }  // namespace vecreduce::test

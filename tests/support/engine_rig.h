@@ -1,4 +1,4 @@
-// An engine with jobs whose plans the test writes. It needs no gRPC.
+// A Service with jobs whose plans the test writes. It needs no gRPC.
 #pragma once
 
 #include <algorithm>
@@ -6,14 +6,12 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "server/engine/batch.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
-#include "server/store/store.h"
+#include "server/service/options.h"
+#include "server/service/service.h"
 #include "tests/support/test_device.h"
 
 namespace vecreduce::test {
@@ -58,30 +56,36 @@ class EchoJob final : public ops::Job {
   std::future<void> answered = answer.get_future();
 };
 
-class EngineRig final : public engine::Receiver {
+// Its jobs count as Reduce's.
+class EngineRig final : public ops::Receiver {
  public:
   explicit EngineRig(engine::EngineOptions options = {},
-                     const device::DeviceOptions& device_options = TestDeviceOptions())
-      : device(OpenTestDevice(device_options)),
-        store(*store::Store::Open({.max_resident_bytes = 64 << 20}, *device)),
-        metrics(*device, "test") {
+                     const device::DeviceOptions& device_options = TestDeviceOptions()) {
     options.on_device_lost = [this](const std::string& why) { lost_.set_value(why); };
-    engine.emplace(*device, *store, metrics, options);
+    service = service::Service::Open({.device = device_options,
+                                      .engine = options,
+                                      .limits = {.max_resident_bytes = 64 << 20}})
+                  .value();
+    device = &service->device();
+    store = &service->store();
+    engine = &service->engine();
   }
+  // Jobs hold the device's memory, so they go after the engine and before the rest.
+  ~EngineRig() { service->StopEngine(); }
 
   // One thread at a time.
   EchoJob& NewJob(int64_t elements = 3) {
     EchoJob& job = jobs_.emplace_back();
     for (int64_t i = 0; i < elements; ++i) job.input.push_back((std::ssize(jobs_) << 32) + i);
-    job.demand.key.operation = batch::Operation::kReduce;
     job.bytes = elements * 16;
     job.output.max_reply_bytes = 1 << 20;
-    job.ticket = *admission.Admit(jobs_.size(), job.bytes);
+    job.ticket.Grow(job.bytes).IgnoreError();  // it has no limit
     return job;
   }
 
   EchoJob& Submit(EchoJob& job) {
-    engine->Submit(job, job.ticket, *this, &job);
+    engine->Submit(job,
+                   {service->MethodFor(v1::ReduceRequest()).operation, &job.ticket, this, &job});
     return job;
   }
 
@@ -96,18 +100,15 @@ class EngineRig final : public engine::Receiver {
     return why.wait_for(std::chrono::seconds(10)) == std::future_status::ready ? why.get() : "";
   }
 
-  const std::unique_ptr<device::Device> device;
-  const std::unique_ptr<store::Store> store;
-  metrics::Metrics metrics;
-  batch::Admission admission{16 << 20};
+  std::unique_ptr<service::Service> service;
+  device::Device* device;
+  store::Store* store;
+  engine::Engine* engine;
   std::atomic<int> deliveries = 0;
 
  private:
   std::deque<EchoJob> jobs_;
   std::promise<std::string> lost_;
-
- public:
-  std::optional<engine::Engine> engine;  // last, so that it stops first
 };
 
 }  // namespace vecreduce::test

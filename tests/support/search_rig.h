@@ -1,4 +1,4 @@
-// Runs searches through the engine without gRPC, on a path of the caller's choice. Tests and
+// Runs searches through a Service without gRPC, on a path of the caller's choice. Tests and
 // bench/search use it.
 #pragma once
 
@@ -12,11 +12,9 @@
 #include <thread>
 #include <vector>
 
-#include "server/device/device.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
 #include "server/ops/similarity/similarity.h"
-#include "server/store/store.h"
+#include "server/service/options.h"
+#include "server/service/service.h"
 #include "server/store/writer.h"
 
 namespace vecreduce::test {
@@ -41,25 +39,24 @@ std::span<const T> ResultOf(const ops::Job& job, absl::string_view field) {
 }
 
 // Methods throw if something fails.
-class SearchRig final : private engine::Receiver {
+class SearchRig final : private ops::Receiver {
  public:
   explicit SearchRig(const device::DeviceOptions& options)
-      : device_(Take(device::Device::Open(options))),
-        store_(Take(store::Store::Open({.max_resident_bytes = device_->memory_bytes()}, *device_))),
-        metrics_(*device_, "rig"),
-        engine_(*device_, *store_, metrics_, {}) {}
+      : service_(Take(service::Service::Open({.device = options}))),
+        series_(*service_->MethodFor(v1::SimilarityRequest()).operation) {}
 
-  device::Device& device() { return *device_; }
+  service::Service& service() { return *service_; }
+  device::Device& device() { return service_->device(); }
 
   // A resident matrix, which lasts as long as the operand.
   ops::Operand Put(DType dtype, const Shape& shape, store::Writer::Fill fill) {
     const std::string name = "corpus";
-    const auto writer = Take(store::Writer::Open(*store_, {.name = name}));
+    const auto writer = Take(store::Writer::Open(service_->store(), {.name = name}));
     Check(writer->Add(dtype, shape, fill));
     Take(writer->Commit(std::atomic<bool>(false)));
     ops::Operand operand = {.field = name, .dtype = dtype, .shape = shape};
-    operand.resident = store_->Find(name);
-    Check(store_->Delete(name));
+    operand.resident = service_->store().Find(name);
+    Check(service_->store().Delete(name));
     return operand;
   }
 
@@ -74,7 +71,7 @@ class SearchRig final : private engine::Receiver {
   void Run(std::span<const SearchJob> jobs) {
     std::vector<batch::Ticket> tickets(jobs.size());
     unfinished_ = jobs.size();
-    engine_.Pause();
+    service_->engine().Pause();
     for (size_t i = 0; i < jobs.size(); ++i) {
       ops::SimilarityJob& job = *jobs[i];
       job.results.clear();
@@ -83,20 +80,15 @@ class SearchRig final : private engine::Receiver {
       job.output.max_reply_bytes = kMaxElements;
       job.demand = job.Describe();
       job.bytes = job.demand.scratch_bytes;
-      engine_.Submit(job, tickets[i], *this, &job);
+      service_->engine().Submit(job, {&series_, &tickets[i], this, &job});
     }
-    engine_.Resume();
+    service_->engine().Resume();
     while (unfinished_ > 0) std::this_thread::yield();
     for (const SearchJob& job : jobs) Check(job->status);
   }
 
   // Summed over all batches so far: device time from the first launch to the end of the last.
-  double KernelSeconds() const {
-    const std::string text = metrics_.Text();
-    const std::string series =
-        R"(vecreduce_stage_seconds_sum{operation="Similarity",stage="kernel"})";
-    return std::stod(text.substr(text.find(series)).substr(series.size()));
-  }
+  double KernelSeconds() const { return series_.kernel.sum(); }
 
  private:
   static void Check(const absl::Status& status) {
@@ -112,10 +104,8 @@ class SearchRig final : private engine::Receiver {
   void Finished(std::span<void* const> tags) override { unfinished_ -= tags.size(); }
 
   std::atomic<size_t> unfinished_ = 0;
-  const std::unique_ptr<device::Device> device_;
-  const std::unique_ptr<store::Store> store_;
-  metrics::Metrics metrics_;
-  engine::Engine engine_;
+  const std::unique_ptr<service::Service> service_;
+  metrics::Operation& series_;
 };
 
 }  // namespace vecreduce::test

@@ -24,22 +24,18 @@ namespace {
 using google::protobuf::Message;
 using namespace std::chrono_literals;
 
-std::string PathFor(const Message& request) {
-  const std::string type(request.GetDescriptor()->name());
-  const bool tensors = request.GetDescriptor()->file() == v1::Tensor::descriptor()->file();
-  return absl::StrCat("/vecreduce.v1.", tensors ? "Tensor" : "Reduction", "Service/",
-                      absl::StripSuffix(type, "Request"));
-}
-
 // Unary calls of any type, answered on the thread that waits for them.
 class Calls {
  public:
-  explicit Calls(const std::shared_ptr<grpc::Channel>& channel) : stub_(channel) {}
+  explicit Calls(TestServer& server)
+      : service_(server.server().service()), stub_(server.channel()) {}
 
   void Start(const Message& request, Message& response, absl::Status& status) {
     Pending& call = calls_.emplace_back();
     call.result = &status;
-    call.reader = stub_.PrepareUnaryCall(&call.context, PathFor(request), request, &queue_);
+    const auto& method = *service_.MethodFor(request).descriptor;
+    const std::string path = absl::StrCat("/", method.service()->full_name(), "/", method.name());
+    call.reader = stub_.PrepareUnaryCall(&call.context, path, request, &queue_);
     call.reader->StartCall();
     call.reader->Finish(&response, &call.status, &call);
     ++open_;
@@ -74,6 +70,7 @@ class Calls {
     --open_;
   }
 
+  const service::Service& service_;
   grpc::TemplatedGenericStub<Message, Message> stub_;
   grpc::CompletionQueue queue_;
   std::deque<Pending> calls_;
@@ -137,7 +134,7 @@ std::string TestServer::address() const { return server_->address(); }
 
 absl::Status TestServer::Unary(const Message& request, Message& response) {
   absl::Status status;
-  Calls calls(channel_);
+  Calls calls(*this);
   calls.Start(request, response, status);
   calls.AwaitAll();
   return status;
@@ -145,10 +142,10 @@ absl::Status TestServer::Unary(const Message& request, Message& response) {
 
 void TestServer::Together(std::vector<Exchange>& exchanges) {
   PauseBatching();
-  Calls calls(channel_);
+  Calls calls(*this);
   for (Exchange& each : exchanges) calls.Start(*each.request, *each.response, each.status);
   const auto deadline = std::chrono::steady_clock::now() + 60s;
-  while (server_->engine().waiting() < calls.open()) {
+  while (server_->service().engine().waiting() < calls.open()) {
     calls.Poll();
     if (std::chrono::steady_clock::now() > deadline) {
       ADD_FAILURE() << "the calls were neither queued nor refused";
@@ -189,13 +186,13 @@ absl::StatusOr<std::vector<v1::GetResponse>> TestServer::Get(const v1::GetReques
   return blocks;
 }
 
-void TestServer::PauseBatching() { server_->engine().Pause(); }
+void TestServer::PauseBatching() { server_->service().engine().Pause(); }
 
-void TestServer::ResumeBatching() { server_->engine().Resume(); }
+void TestServer::ResumeBatching() { server_->service().engine().Resume(); }
 
 void TestServer::AwaitQueued(int64_t calls) {
   const auto deadline = std::chrono::steady_clock::now() + 10s;
-  while (server_->engine().waiting() < calls) {
+  while (server_->service().engine().waiting() < calls) {
     ASSERT_LT(std::chrono::steady_clock::now(), deadline)
         << "fewer than " << calls << " are queued";
     std::this_thread::sleep_for(1ms);
@@ -203,7 +200,7 @@ void TestServer::AwaitQueued(int64_t calls) {
 }
 
 double TestServer::Metric(const std::string& name, const std::string& labels) {
-  return MetricIn(server_->MetricsText(), name, labels);
+  return MetricIn(server_->service().metrics().Text(), name, labels);
 }
 
 }  // namespace vecreduce::test

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/status_macros.h"
-#include "tools/load/wire.h"
+#include "tools/load/link.h"
 
 namespace vecreduce::load {
 namespace {
@@ -25,7 +25,7 @@ constexpr auto kTick = std::chrono::milliseconds(20);
 
 // One connection and the thread that polls it. At a fixed rate a second thread sends, because
 // gRPC's own timers are only good to a millisecond.
-class Driver::Worker final : public Wire::Listener {
+class Driver::Worker final : public Link::Listener {
  public:
   Worker(const DriverOptions& options, const Workload& workload, const std::atomic<Phase>& phase,
          int index)
@@ -36,9 +36,9 @@ class Driver::Worker final : public Wire::Listener {
         calls_((options.in_flight + options.connections - 1 - index) / options.connections),
         next_request_(index * workload.requests.size() / options.connections) {}
 
-  absl::Status Connect(Wire::Options options) {
+  absl::Status Connect(Link::Options options) {
     options.slots = static_cast<int>(calls_.size());
-    VR_ASSIGN_OR_RETURN(wire_, Wire::Open(options, workload_, *this));
+    VR_ASSIGN_OR_RETURN(link_, Link::Open(options, workload_, *this));
     return absl::OkStatus();
   }
 
@@ -80,7 +80,7 @@ class Driver::Worker final : public Wire::Listener {
   void Send(int slot, Clock::time_point due) {
     next_request_ = (next_request_ + 1) % workload_.requests.size();
     calls_[slot] = {due, next_request_};
-    wire_->Send(slot, next_request_);
+    link_->Send(slot, next_request_);
   }
 
   void Record(const Call& call, const absl::Status& status, int64_t reply_bytes,
@@ -104,14 +104,14 @@ class Driver::Worker final : public Wire::Listener {
     } else {
       for (int slot = 0; slot < std::ssize(calls_); ++slot) Send(slot, Clock::now());
     }
-    while (phase_ != Phase::kDraining) wire_->Poll(kTick);
+    while (phase_ != Phase::kDraining) link_->Poll(kTick);
     pacer = {};
 
-    wire_->Close();
+    link_->Close();
     const auto deadline = Clock::now() + absl::ToChronoNanoseconds(options_.grace);
-    while (!wire_->Finished() && Clock::now() < deadline) wire_->Poll(kTick);
-    wire_->Cancel();
-    while (!wire_->Finished()) wire_->Poll(kTick);
+    while (!link_->Finished() && Clock::now() < deadline) link_->Poll(kTick);
+    link_->Cancel();
+    while (!link_->Finished()) link_->Poll(kTick);
   }
 
   // The workers take turns: this one sends every `connections`-th call of the schedule.
@@ -147,7 +147,7 @@ class Driver::Worker final : public Wire::Listener {
   const int index_;
   std::vector<Call> calls_;  // by slot
   size_t next_request_;
-  std::unique_ptr<Wire> wire_;
+  std::unique_ptr<Link> link_;
 
   mutable std::mutex mutex_;
   std::condition_variable_any freed_;
@@ -163,12 +163,12 @@ Driver::~Driver() { phase_ = Phase::kDraining; }
 
 absl::StatusOr<std::unique_ptr<Driver>> Driver::Start(const DriverOptions& options,
                                                       const Workload& workload) {
-  const Wire::Options wire = {options.address, options.client, options.streamed};
-  VR_RETURN_IF_ERROR(Wire::Probe(wire, workload));
+  const Link::Options link = {options.address, options.client, options.streamed};
+  VR_RETURN_IF_ERROR(Link::Probe(link, workload));
   std::unique_ptr<Driver> driver(new Driver());
   for (int i = 0; i < options.connections; ++i) {
     driver->workers_.push_back(std::make_unique<Worker>(options, workload, driver->phase_, i));
-    VR_RETURN_IF_ERROR(driver->workers_.back()->Connect(wire));
+    VR_RETURN_IF_ERROR(driver->workers_.back()->Connect(link));
   }
   const Clock::time_point start = Clock::now();
   for (const auto& worker : driver->workers_) worker->Start(start);

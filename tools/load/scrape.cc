@@ -1,14 +1,10 @@
 #include "tools/load/scrape.h"
 
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <curl/curl.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
+#include <memory>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -20,53 +16,27 @@ namespace {
 
 constexpr size_t kMaxReplyBytes = size_t{16} << 20;
 
-// HTTP/1.0, so that the reply is never chunked and ends when the connection does.
-absl::StatusOr<std::string> Download(const addrinfo& peer, const std::string& address) {
-  const auto failure = [&] {
-    return absl::ErrnoToStatus(errno, "cannot read http://" + address + "/metrics");
-  };
-  const int fd = socket(peer.ai_family, peer.ai_socktype, peer.ai_protocol);
-  if (fd < 0) return failure();
-  const absl::Cleanup close_socket = [fd] { close(fd); };
-  const timeval patience = {.tv_sec = 5};
-  setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-  const std::string request = absl::StrCat("GET /metrics HTTP/1.0\r\nHost: ", address, "\r\n\r\n");
-  if (connect(fd, peer.ai_addr, peer.ai_addrlen) != 0 ||
-      send(fd, request.data(), request.size(), MSG_NOSIGNAL) < 0) {
-    return failure();
-  }
-  std::string reply;
-  std::array<char, 16'384> buffer{};
-  while (reply.size() < kMaxReplyBytes) {
-    const ssize_t bytes = recv(fd, buffer.data(), buffer.size(), 0);
-    if (bytes < 0) return failure();
-    if (bytes == 0) break;
-    reply.append(buffer.data(), bytes);
-  }
-  return reply;
+size_t Append(char* data, size_t /*one*/, size_t size, void* to) {
+  auto& text = *static_cast<std::string*>(to);
+  return text.append(data, size).size() <= kMaxReplyBytes ? size : 0;
 }
 
 absl::StatusOr<std::string> Download(const std::string& address) {
-  const size_t colon = address.rfind(':');
-  if (colon == std::string::npos || absl::StrContains(address, '/')) {
+  if (!absl::StrContains(address, ':') || absl::StrContains(address, '/')) {
     return absl::InvalidArgumentError(
         absl::StrCat("the metrics address is \"", address, "\"; write it as HOST:PORT"));
   }
-  std::string host = address.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  const addrinfo hints = {.ai_socktype = SOCK_STREAM};
-  addrinfo* peers = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), &address[colon + 1], &hints, &peers)) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot resolve ", address, ": ", gai_strerror(error)));
-  }
-  const absl::Cleanup free_peers = [peers] { freeaddrinfo(peers); };
-  absl::StatusOr<std::string> reply;
-  for (const addrinfo* peer = peers; peer != nullptr && !reply.ok(); peer = peer->ai_next) {
-    reply = Download(*peer, address);
-  }
-  return reply;
+  const std::string url = absl::StrCat("http://", address, "/metrics");
+  const std::unique_ptr<CURL, void (*)(CURL*)> curl(curl_easy_init(), curl_easy_cleanup);
+  std::string text;
+  curl_easy_setopt(curl.get(), CURLOPT_URL, url.c_str());
+  curl_easy_setopt(curl.get(), CURLOPT_PROXY, "");
+  curl_easy_setopt(curl.get(), CURLOPT_TIMEOUT, 5L);
+  curl_easy_setopt(curl.get(), CURLOPT_WRITEFUNCTION, Append);
+  curl_easy_setopt(curl.get(), CURLOPT_WRITEDATA, &text);
+  const CURLcode code = curl_easy_perform(curl.get());
+  if (code == CURLE_OK) return text;
+  return absl::UnavailableError(absl::StrCat("cannot read ", url, ": ", curl_easy_strerror(code)));
 }
 
 }  // namespace

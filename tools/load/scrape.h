@@ -15,7 +15,7 @@ inline constexpr const char* kStages[] = {"decode", "queue",    "upload",
 
 class Scrape {
  public:
-  // `address` is HOST:PORT. Gives up on a server that is silent for five seconds.
+  // `address` is HOST:PORT. Gives up on a server that takes five seconds.
   static absl::StatusOr<Scrape> Fetch(const std::string& address);
   static Scrape Parse(const std::string& text);
 

@@ -106,8 +106,7 @@ Shape ArgMaxJob::ResultShape() const {
 
 batch::Demand ArgMaxJob::Describe() const {
   batch::Demand demand = vectors.Demand(FormOf(*this));
-  demand.key = {batch::Operation::kArgMax,
-                2 * static_cast<uint32_t>(accumulator()) + (Selects(*this) ? 1 : 0)};
+  demand.key = {2 * static_cast<uint32_t>(accumulator()) + (Selects(*this) ? 1 : 0)};
   if (!Selects(*this)) return demand;
 
   const int64_t elements = vectors.input.elements();

@@ -8,7 +8,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/arg_max/arg_max.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context) {
   if (request.k() < 0) {
@@ -29,4 +29,4 @@ Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context) {
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

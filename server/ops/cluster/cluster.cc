@@ -213,8 +213,7 @@ void Agglomerate(ClusterJob& job, const Rows& rows, const Sizes& sizes, Batch& b
 batch::Demand ClusterJob::Describe() const {
   // A pair is scored once, at some eight terms for a byte streamed, and read a few times more.
   const int64_t bytes_per_pair = width() / 8 + 32;
-  return {.key = {batch::Operation::kCluster},
-          .scratch_bytes = ScratchBytes(*this, kernels::ScoreDTypeFor(input.dtype)),
+  return {.scratch_bytes = ScratchBytes(*this, kernels::ScoreDTypeFor(input.dtype)),
           .work_bytes = CappedProduct(rows() * rows(), bytes_per_pair) / 2,
           .alone = true};
 }

@@ -10,7 +10,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/cluster/cluster.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 absl::Status CheckShape(const Shape& shape, const Limits& limits) {
@@ -77,7 +77,8 @@ Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) 
   VR_ASSIGN_OR_RETURN(job->metric, MetricOf(request));
   job->linkage = LinkageOf(request.linkage());
   VR_RETURN_IF_ERROR(ReadCut(request, *job));
+  reader.Compares(job->rows(), job->rows(), job->width());
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

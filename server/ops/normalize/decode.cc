@@ -6,7 +6,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/normalize/normalize.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context) {
   RequestReader reader(context);
@@ -18,4 +18,4 @@ Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

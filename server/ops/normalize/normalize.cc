@@ -26,7 +26,7 @@ Vectors::Form FormOf(const NormalizeJob& job) {
 
 batch::Demand NormalizeJob::Describe() const {
   batch::Demand demand = vectors.Demand(FormOf(*this));
-  demand.key = {batch::Operation::kNormalize, static_cast<uint32_t>(NormsDType(*this))};
+  demand.key = {static_cast<uint32_t>(NormsDType(*this))};
   if (!norms_only) demand.work_bytes += vectors.input.elements() * SizeOf(NormalizedDType(*this));
   return demand;
 }

@@ -6,7 +6,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/reduce/reduce.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 
 Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
   RequestReader reader(context);
@@ -17,4 +17,4 @@ Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

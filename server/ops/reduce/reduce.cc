@@ -17,7 +17,7 @@ Vectors::Form FormOf(const ReduceJob& job) {
 
 batch::Demand ReduceJob::Describe() const {
   batch::Demand demand = vectors.Demand(FormOf(*this));
-  demand.key = {batch::Operation::kReduce, static_cast<uint32_t>(folding.accumulator)};
+  demand.key = {static_cast<uint32_t>(folding.accumulator)};
   return demand;
 }
 

@@ -10,7 +10,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/reduce_by_key/reduce_by_key.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 using Grouping = ops::ReduceByKeyJob::Grouping;
@@ -106,4 +106,4 @@ Decoded Decode(const Request& request, const DecodeContext& context) {
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

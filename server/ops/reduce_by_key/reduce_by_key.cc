@@ -210,7 +210,7 @@ batch::Demand ReduceByKeyJob::Describe() const {
   const int64_t results = CappedProduct(KnownGroups(*this), columns() + 1) * SizeOf(DType::kInt64);
   // Jobs with keys wait for the device twice, which the others need not.
   const uint32_t variant = 2 * static_cast<uint32_t>(folding.accumulator) + (has_keys() ? 1 : 0);
-  return {.key = {batch::Operation::kReduceByKey, variant},
+  return {.key = {variant},
           .scratch_bytes = scratch + read / kBytesReadPerPartialByte,
           .work_bytes = read + 2 * scratch + results,
           .alone = grouping == Grouping::kKeys && rows() >= kRowsSortedAlone};

@@ -8,7 +8,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/score_features/score_features.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 absl::StatusOr<ops::Operand> ReadSide(const v1::Tensor& tensor, absl::string_view field,
@@ -60,7 +60,8 @@ Decoded Decode(const v1::ScoreFeaturesRequest& request, const DecodeContext& con
     VR_ASSIGN_OR_RETURN(job->weights,
                         ReadPerSample(request.weights(), "weights", job->rows(), reader));
   }
+  reader.Compares(job->rows(), job->features(), job->high.shape[1] + job->low.shape[1]);
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

@@ -157,8 +157,7 @@ batch::Demand ScoreFeaturesJob::Describe() const {
   }
   if (labels) scratch += Inputs::ScratchBytes(*labels, DType::kFloat64);
   if (weights) scratch += Inputs::ScratchBytes(*weights, WeightsDType(*this));
-  return {.key = {batch::Operation::kScoreFeatures},
-          .scratch_bytes = scratch,
+  return {.scratch_bytes = scratch,
           .work_bytes = 2 * samples.bytes() +
                         CappedProduct(CappedProduct(rows(), features()), BytesRead(*this)),
           .alone = true};

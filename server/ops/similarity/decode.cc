@@ -9,7 +9,7 @@
 #include "server/api/request_reader.h"
 #include "server/ops/similarity/similarity.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::api {
 namespace {
 
 absl::Status WrongShape(const ops::Operand& operand, absl::string_view right) {
@@ -71,16 +71,6 @@ absl::Status ReadSelection(const v1::SimilarityRequest& request, int64_t max_k,
   return absl::InvalidArgumentError("threshold is NaN; give a number, or leave it out");
 }
 
-// Rows without elements take no bytes, so nothing else bounds the time to search them.
-absl::Status CheckEmptyRows(const ops::SimilarityJob& job, int64_t max_message_bytes) {
-  if (!job.searches() || job.width() > 0 || job.row_count() <= max_message_bytes) {
-    return absl::OkStatus();
-  }
-  return absl::ResourceExhaustedError(absl::StrFormat(
-      "%s has %d rows without elements; a search takes at most --max_message_bytes of them, %d",
-      job.scanned().field, job.row_count(), max_message_bytes));
-}
-
 absl::Status ReadMask(const v1::Tensor& tensor, RequestReader& reader, ops::SimilarityJob& job) {
   if (!job.searches()) {
     return absl::InvalidArgumentError(
@@ -121,12 +111,12 @@ Decoded Decode(const v1::SimilarityRequest& request, const DecodeContext& contex
     VR_RETURN_IF_ERROR(ReadPairs(request, *job));
   }
   VR_RETURN_IF_ERROR(ReadSelection(request, context.limits.max_k, *job));
-  VR_RETURN_IF_ERROR(CheckEmptyRows(*job, context.limits.max_message_bytes));
   if (request.has_mask()) VR_RETURN_IF_ERROR(ReadMask(request.mask(), reader, *job));
   if (request.has_candidates()) {
     VR_RETURN_IF_ERROR(ReadCandidates(request.candidates(), reader, *job));
   }
+  reader.Compares(job->query_count(), job->columns(), job->width());
   return reader.Finish(std::move(job), request.output());
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::api

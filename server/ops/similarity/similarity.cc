@@ -151,8 +151,7 @@ batch::Demand SimilarityJob::Describe() const {
   }
 
   batch::Demand demand;
-  demand.key = {batch::Operation::kSimilarity,
-                static_cast<uint32_t>(score_dtype()) | static_cast<uint32_t>(path) << 8 |
+  demand.key = {static_cast<uint32_t>(score_dtype()) | static_cast<uint32_t>(path) << 8 |
                     static_cast<uint32_t>(searches()) << 16,
                 shares_scan ? scanned().resident.get() : nullptr};
   demand.scratch_bytes =

@@ -33,23 +33,22 @@ class Line {
   explicit Line(const Policy& policy = {}) : queues(policy) {}
 
   Task& Push(const Spec& spec = {}) {
-    Numbered& entry = entries_.emplace_back();
-    entry.number = static_cast<int>(entries_.size()) - 1;
-    entry.task = &entry.own_task;
-    entry.arrival = spec.arrival;
-    entry.task->caller = spec.caller;
-    entry.task->bytes = spec.bytes;
-    entry.task->demand = {.key = {Operation::kSimilarity, spec.variant, spec.scanned},
-                          .work_bytes = spec.work_bytes,
-                          .scan_queries = spec.scan_queries,
-                          .alone = spec.alone};
-    queues.Push(entry);
-    return entry.own_task;
+    Numbered& task = tasks_.emplace_back();
+    task.number = static_cast<int>(tasks_.size()) - 1;
+    task.arrival = spec.arrival;
+    task.caller = spec.caller;
+    task.bytes = spec.bytes;
+    task.demand = {.key = {spec.variant, spec.scanned},
+                   .work_bytes = spec.work_bytes,
+                   .scan_queries = spec.scan_queries,
+                   .alone = spec.alone};
+    queues.Push(task);
+    return task;
   }
 
   std::vector<int> Start(Clock::time_point now = kStart) {
-    std::vector<Entry*> batch;
-    if (const auto lane = queues.Pop(now, batch, dead)) running_.push_back(*lane);
+    std::vector<Task*> batch;
+    if (const auto queue = queues.Pop(now, batch, dead)) running_.push_back(*queue);
     return Numbers(batch);
   }
 
@@ -64,24 +63,23 @@ class Line {
     return batch;
   }
 
-  static std::vector<int> Numbers(const std::vector<Entry*>& entries) {
+  static std::vector<int> Numbers(const std::vector<Task*>& tasks) {
     std::vector<int> numbers;
-    for (const Entry* entry : entries) {
-      numbers.push_back(static_cast<const Numbered*>(entry)->number);
+    for (const Task* task : tasks) {
+      numbers.push_back(static_cast<const Numbered*>(task)->number);
     }
     return numbers;
   }
 
   Queues queues;
-  std::vector<Entry*> dead;
+  std::vector<Task*> dead;
 
  private:
-  struct Numbered : Entry {
-    Task own_task;
+  struct Numbered : Task {
     int number;
   };
-  std::deque<Numbered> entries_;
-  std::deque<LaneId> running_;
+  std::deque<Numbered> tasks_;
+  std::deque<QueueId> running_;
 };
 
 TEST(QueuesTest, EqualKeysShareABatchAtOnce) {

@@ -89,7 +89,7 @@ TEST(CopyPastCacheTest, WritesExactlyItsBytesAtAnyAlignment) {
   const std::vector<std::byte> source = RandomBytes(2000, 0);
   for (size_t size = 0; size < 1500; size += 1 + (size / 20)) {
     for (size_t offset = 0; offset < 70; ++offset) {
-      const Fragment from = Fragment(source).subspan(offset * 3, size);
+      const auto from = std::span(source).subspan(offset * 3, size);
       std::vector<std::byte> expected(2000, std::byte{0x55});
       std::vector<std::byte> actual = expected;
       std::ranges::copy(from, expected.data() + offset);
@@ -162,20 +162,6 @@ TEST_P(WorkspaceTest, ManySmallPiecesTakeOneCopyEachWay) {
   for (uint8_t i = 0; i < 64; ++i) {
     EXPECT_TRUE(Holds(results[i].host.get(), std::vector(1001, std::byte{i})));
   }
-}
-
-TEST_P(WorkspaceTest, FragmentsAreJoined) {
-  const std::vector<std::byte> bytes = RandomBytes((3 << 20) + 5, 0);
-  std::vector<Fragment> fragments;
-  Fragment rest = bytes;
-  for (const size_t size : {0, 1, 16'383, 0, 1'032'192, 1 << 20, 7}) {
-    fragments.push_back(rest.first(size));
-    rest = rest.subspan(size);
-  }
-  fragments.push_back(rest);
-  const auto result = Download(workspace_->Gather(fragments), bytes.size());
-  workspace_->Finish();
-  EXPECT_TRUE(Holds(result.get(), bytes));
 }
 
 TEST_P(WorkspaceTest, AMappedWorkspaceCopiesNothing) {

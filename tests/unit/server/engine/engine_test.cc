@@ -34,7 +34,8 @@ TEST(EngineTest, WaitingJobsShareALaunchAndADelivery) {
   SubmitTogether(rig, jobs);
   for (EchoJob* job : jobs) EXPECT_TRUE(job->Echoed());
   EXPECT_EQ(rig.deliveries, 1);
-  const std::string text = rig.metrics.Text();
+  EXPECT_GT(jobs[0]->kernel_time.count(), 0);
+  const std::string text = rig.service->metrics().Text();
   for (const char* line : {"vecreduce_kernel_launches_total{operation=\"Reduce\"} 1\n",
                            "vecreduce_batch_requests_sum{operation=\"Reduce\"} 64\n",
                            "vecreduce_queue_requests{operation=\"Reduce\"} 0\n",
@@ -113,7 +114,7 @@ TEST(EngineTest, StoppingAnswersWhoeverWaits) {
   rig.engine->Pause();
   EchoJob& job = rig.Submit(rig.NewJob());
   EXPECT_FALSE(rig.engine->Drain(Clock::now()));
-  rig.engine.reset();
+  rig.service->StopEngine();
   EXPECT_EQ(job.Code(), StatusCode::kUnavailable);
 }
 
@@ -217,7 +218,8 @@ class EngineFaultTest : public testing::Test {
     EXPECT_THAT(rig_->AwaitLoss(), HasSubstr(cause));
     jobs.push_back(&rig_->Submit(rig_->NewJob()));
     for (EchoJob* job : jobs) EXPECT_EQ(job->Code(), StatusCode::kUnavailable);
-    EXPECT_NE(rig_->metrics.Text().find("{reason=\"device_lost\"} 6\n"), std::string::npos);
+    EXPECT_NE(rig_->service->metrics().Text().find("{reason=\"device_lost\"} 6\n"),
+              std::string::npos);
   }
 
   const std::shared_ptr<test::Faults> faults_ = std::make_shared<test::Faults>();

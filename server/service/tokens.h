@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::service {
 
 enum class Access : uint8_t { kNone = 0, kRead = 1, kWrite = 3 };
 
@@ -31,4 +31,4 @@ class Tokens {
   std::vector<Entry> entries_;
 };
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::service

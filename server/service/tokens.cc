@@ -1,4 +1,4 @@
-#include "server/grpc/tokens.h"
+#include "server/service/tokens.h"
 
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
@@ -12,7 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
-namespace vecreduce::rpc {
+namespace vecreduce::service {
 namespace {
 
 std::array<uint8_t, 32> Digest(absl::string_view token) {
@@ -86,4 +86,4 @@ Access Tokens::Check(absl::string_view header) const {
   return static_cast<Access>(access);
 }
 
-}  // namespace vecreduce::rpc
+}  // namespace vecreduce::service

@@ -1,4 +1,4 @@
-// The survey of a request's bytes must agree with what protobuf makes of them.
+// The ParseCost of a request's bytes must agree with what protobuf makes of them.
 #include <gtest/gtest.h>
 
 #include <random>
@@ -6,18 +6,18 @@
 #include <vector>
 
 #include "server/api/tensor_codec.h"
-#include "server/grpc/wire.h"
+#include "server/grpc/serialization.h"
 #include "tests/support/random_calls.h"
 #include "tests/support/tensors.h"
 
 namespace vecreduce::test {
 namespace {
 
-rpc::Survey SurveyOf(const std::string& wire, const google::protobuf::Descriptor& type) {
-  const size_t half = wire.size() / 2;
-  const grpc::Slice slices[] = {grpc::Slice(wire.substr(0, half)), grpc::Slice(wire.substr(half))};
+api::ParseCost CostOf(const std::string& text, const google::protobuf::Descriptor& type) {
+  const size_t half = text.size() / 2;
+  const grpc::Slice slices[] = {grpc::Slice(text.substr(0, half)), grpc::Slice(text.substr(half))};
   grpc::ByteBuffer bytes(slices, 2);
-  return rpc::SurveyMessage(bytes, type);
+  return rpc::ParseCostOf(bytes, type);
 }
 
 std::string NextCall(RandomCalls& calls, int turn) {
@@ -31,7 +31,7 @@ std::string NextCall(RandomCalls& calls, int turn) {
   return request.SerializeAsString();
 }
 
-TEST(SurveyTest, TheBoundOnParsingCoversEveryForm) {
+TEST(ParseCostTest, TheBoundOnParsingCoversEveryForm) {
   constexpr int kCount = 10'000;
   std::vector<v1::NormalizeRequest> requests(6);
   *requests[0].mutable_input() = Ints(std::vector<int64_t>(kCount, 1));
@@ -43,34 +43,34 @@ TEST(SurveyTest, TheBoundOnParsingCoversEveryForm) {
   }
   requests[5].mutable_input()->mutable_data()->resize(kCount);
   for (const v1::NormalizeRequest& request : requests) {
-    const std::string wire = request.SerializeAsString();
-    const int64_t bound = SurveyOf(wire, *request.GetDescriptor()).parsed_bytes;
+    const std::string text = request.SerializeAsString();
+    const int64_t bound = CostOf(text, *request.GetDescriptor()).bytes;
     v1::NormalizeRequest parsed;
-    ASSERT_TRUE(parsed.ParseFromString(wire));
+    ASSERT_TRUE(parsed.ParseFromString(text));
     EXPECT_GE(bound, parsed.SpaceUsedLong());
     EXPECT_LE(bound, 10 * parsed.SpaceUsedLong());
   }
 }
 
-TEST(SurveyTest, ValidCallsAreKnown) {
+TEST(ParseCostTest, ValidCallsAreKnown) {
   RandomCalls calls(1, {.max_length = 8});
   for (int turn = 0; turn < 200; ++turn) {
-    EXPECT_TRUE(SurveyOf(NextCall(calls, turn), *v1::StreamRequest::descriptor()).known) << turn;
+    EXPECT_TRUE(CostOf(NextCall(calls, turn), *v1::StreamRequest::descriptor()).known) << turn;
   }
 }
 
-TEST(SurveyTest, NothingUnknownPassesAsKnown) {
+TEST(ParseCostTest, NothingUnknownPassesAsKnown) {
   RandomCalls calls(2, {.max_length = 2});
   std::mt19937 random(2);
   int unknown = 0;
   for (int turn = 0; turn < 200; ++turn) {
     const std::string valid = NextCall(calls, turn);
     for (int change = 0; change < 100; ++change) {
-      std::string wire = valid;
-      wire[random() % wire.size()] = static_cast<char>(random());
-      const bool known = SurveyOf(wire, *v1::StreamRequest::descriptor()).known;
+      std::string text = valid;
+      text[random() % text.size()] = static_cast<char>(random());
+      const bool known = CostOf(text, *v1::StreamRequest::descriptor()).known;
       v1::StreamRequest parsed;
-      if (!parsed.ParseFromString(wire) || rpc::CheckKnown(parsed).ok()) continue;
+      if (!parsed.ParseFromString(text) || api::CheckKnown(parsed).ok()) continue;
       ++unknown;
       ASSERT_FALSE(known) << parsed.DebugString();
     }

@@ -1,4 +1,4 @@
-#include "tools/load/wire.h"
+#include "tools/load/link.h"
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/wire_format_lite.h>
@@ -35,16 +35,16 @@ grpc::Slice Borrow(const std::string& bytes) {
   return {bytes.data(), bytes.size(), grpc::Slice::STATIC_SLICE};
 }
 
-class QueueWire : public Wire {
+class QueueLink : public Link {
  public:
-  QueueWire(std::shared_ptr<const Connection> connection, const Workload& workload,
+  QueueLink(std::shared_ptr<const Connection> connection, const Workload& workload,
             Listener& listener)
       : connection_(std::move(connection)),
         stub_(connection_->channel()),
         workload_(workload),
         listener_(listener) {}
 
-  ~QueueWire() override {
+  ~QueueLink() override {
     queue_.Shutdown();
     void* tag = nullptr;
     for (bool ok = false; queue_.Next(&tag, &ok);) {
@@ -68,11 +68,11 @@ class QueueWire : public Wire {
   Listener& listener_;
 };
 
-class UnaryWire final : public QueueWire {
+class UnaryLink final : public QueueLink {
  public:
-  UnaryWire(std::shared_ptr<const Connection> connection, const Workload& workload,
+  UnaryLink(std::shared_ptr<const Connection> connection, const Workload& workload,
             Listener& listener, int slots)
-      : QueueWire(std::move(connection), workload, listener),
+      : QueueLink(std::move(connection), workload, listener),
         method_(MethodOf(workload.operation)),
         calls_(slots) {}
 
@@ -157,11 +157,11 @@ std::pair<uint64_t, absl::Status> Skim(grpc::ByteBuffer& reply) {
 }
 
 // A call's id is its slot plus one. A stream that ends early is opened again by the next Send.
-class StreamWire final : public QueueWire {
+class StreamLink final : public QueueLink {
  public:
-  StreamWire(std::shared_ptr<const Connection> connection, const Workload& workload,
+  StreamLink(std::shared_ptr<const Connection> connection, const Workload& workload,
              Listener& listener, int slots)
-      : QueueWire(std::move(connection), workload, listener), unanswered_(slots) {}
+      : QueueLink(std::move(connection), workload, listener), unanswered_(slots) {}
 
   void Send(int slot, size_t request) override {
     const std::scoped_lock lock(mutex_);
@@ -271,7 +271,7 @@ class StreamWire final : public QueueWire {
   bool closing_ = false;
 };
 
-struct LastAnswer : Wire::Listener {
+struct LastAnswer : Link::Listener {
   void OnAnswer(int /*slot*/, const absl::Status& answer, int64_t /*reply_bytes*/) override {
     status = answer;
   }
@@ -280,16 +280,16 @@ struct LastAnswer : Wire::Listener {
 
 }  // namespace
 
-absl::Status Wire::Probe(const Options& options, const Workload& workload) {
+absl::Status Link::Probe(const Options& options, const Workload& workload) {
   VR_ASSIGN_OR_RETURN(const auto connection, Connection::Open(options.address, options.client));
   LastAnswer answer;
-  UnaryWire wire(connection, workload, answer, 1);
-  wire.Send(0, 0);
+  UnaryLink link(connection, workload, answer, 1);
+  link.Send(0, 0);
   // A call that is still running after this long has been accepted.
   const auto deadline = system_clock::now() + kConnectPatience;
-  while (!wire.Finished()) {
-    if (system_clock::now() > deadline) wire.Cancel();
-    wire.Poll(std::chrono::milliseconds(100));
+  while (!link.Finished()) {
+    if (system_clock::now() > deadline) link.Cancel();
+    link.Poll(std::chrono::milliseconds(100));
   }
   const absl::Status& status = answer.status;
   if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status) &&
@@ -302,16 +302,16 @@ absl::Status Wire::Probe(const Options& options, const Workload& workload) {
       absl::StrCat("cannot reach ", options.address, ": ", status.message()));
 }
 
-absl::StatusOr<std::unique_ptr<Wire>> Wire::Open(const Options& options, const Workload& workload,
+absl::StatusOr<std::unique_ptr<Link>> Link::Open(const Options& options, const Workload& workload,
                                                  Listener& listener) {
   VR_ASSIGN_OR_RETURN(auto connection, Connection::Open(options.address, options.client));
   if (!connection->channel()->WaitForConnected(system_clock::now() + kConnectPatience)) {
     return absl::UnavailableError(absl::StrCat("cannot reach ", options.address));
   }
   if (options.streamed) {
-    return std::make_unique<StreamWire>(std::move(connection), workload, listener, options.slots);
+    return std::make_unique<StreamLink>(std::move(connection), workload, listener, options.slots);
   }
-  return std::make_unique<UnaryWire>(std::move(connection), workload, listener, options.slots);
+  return std::make_unique<UnaryLink>(std::move(connection), workload, listener, options.slots);
 }
 
 }  // namespace vecreduce::load

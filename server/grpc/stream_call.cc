@@ -1,4 +1,4 @@
-// The calls that go through the engine: the unary ones, and Stream.
+// Stream, which carries many calls of operations.
 #include <algorithm>
 #include <deque>
 #include <memory>
@@ -10,50 +10,17 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "server/api/tensor_codec.h"
-#include "server/grpc/calls.h"
-#include "server/grpc/computation.h"
-#include "server/grpc/wire.h"
+#include "server/grpc/request_pipeline.h"
+#include "server/grpc/serialization.h"
 
 namespace vecreduce::rpc {
 namespace {
 
 using google::protobuf::Message;
-
-constexpr absl::string_view kMessageLimit = "--max_message_bytes";
-
-class UnaryCall final : public Call, private Computation {
- public:
-  UnaryCall(Lane& lane, const Operation& operation)
-      : Call(lane), Computation(*this, ticket()), operation_(operation) {}
-
- private:
-  void OnStart() override { Read(); }
-
-  void OnRead(grpc::ByteBuffer* message) override {
-    if (message == nullptr) return Finish(MissingRequest());
-    Parse(*message, *operation_.request_type);
-  }
-
-  void OnParsed(const absl::Status& status) override {
-    if (!status.ok()) return OnComputed(status);
-    std::shared_ptr<Message> reply(operation_.response_type->New());
-    Message* const response = reply.get();
-    Run({&operation_, &request(), std::move(reply), response, services().limits.max_message_bytes,
-         kMessageLimit});
-  }
-
-  void OnComputed(const absl::Status& status) override {
-    if (!status.ok()) Forget();
-    status.ok() ? Finish(bytes()) : Finish(status);
-    bytes().Clear();
-  }
-
-  void OnCancelled() override { Cancel(); }
-
-  const Operation& operation_;
-};
+using service::kCallBytes;
 
 // The names that a stream's running calls will store, with how many calls will store each.
 using PendingNames = absl::flat_hash_map<std::string, int>;
@@ -86,24 +53,26 @@ class StreamCall final : public Call {
 
  private:
   // One call of the stream, from its read to the end of its write.
-  class Item final : public Computation {
+  class Item final : public RequestPipeline {
    public:
-    explicit Item(StreamCall& stream) : Computation(stream, ticket_), stream_(stream) {}
+    explicit Item(StreamCall& stream)
+        : RequestPipeline(stream, ticket_), stream_(stream), method_(&stream.method()) {}
     ~Item() override { Weigh(0); }
 
     void Begin(grpc::ByteBuffer& message);
     // Runs the call if it has been parsed and need not wait for an earlier one.
     void RunIfFree();
-    using Computation::bytes;
+    using RequestPipeline::bytes;
 
    private:
     void OnParsed(const absl::Status& status) override;
     void OnDecoded(const ops::Job& job) override;
     void OnComputed(const absl::Status& status) override;
-    absl::StatusOr<Plan> MakePlan() const;
+    absl::StatusOr<Plan> MakePlan();
     void Weigh(int64_t bytes) { stream_.window_bytes_ += bytes - std::exchange(weight_, bytes); }
 
     StreamCall& stream_;
+    const service::Method* method_;  // Stream itself, until the operation is known
     batch::Ticket ticket_;
     uint64_t id_ = 0;
     int64_t weight_ = 0;  // its share of the stream's window_bytes_
@@ -113,7 +82,7 @@ class StreamCall final : public Call {
 
   // The stream stops reading at either bound, and HTTP/2 then stops the client.
   static constexpr size_t kMaxWindowCalls = 1024;
-  int64_t MaxWindowBytes() const { return services().limits.max_queue_bytes / 8; }
+  int64_t MaxWindowBytes() const { return service().limits().max_queue_bytes / 8; }
 
   void OnStart() override {
     writing_ = true;
@@ -144,7 +113,7 @@ class StreamCall final : public Call {
     Advance();
   }
 
-  void OnDrain() override { End(NotServing(lane().shared().phase)); }
+  void OnDrain() override { End(service().Serving()); }
 
   // Takes no more calls, and ends with `status` once the ones it has are answered.
   void End(absl::Status status) {
@@ -184,13 +153,12 @@ class StreamCall final : public Call {
 };
 
 void StreamCall::Item::Begin(grpc::ByteBuffer& message) {
-  // All lanes share admission's lock, so a small call claims at once what parsing is likely to
-  // take.
-  const int64_t wire_bytes = std::min(static_cast<int64_t>(message.Length()), kCallBytes);
-  auto ticket = stream_.services().admission.Admit(stream_.caller(), kCallBytes + 4 * wire_bytes);
+  // All loops share admission's lock, so a small call claims at once what parsing may take.
+  const int64_t message_bytes = std::min(static_cast<int64_t>(message.Length()), kCallBytes);
+  auto ticket = stream_.service().Admit(stream_.caller(), kCallBytes + 4 * message_bytes);
   if (!ticket.ok()) {
     bytes().Swap(&message);
-    return OnParsed(stream_.Counted(TurnedAway(ticket.status())));
+    return OnParsed(ticket.status());
   }
   ticket_ = *std::move(ticket);
   Parse(message, v1::StreamRequest::default_instance());
@@ -214,45 +182,36 @@ void StreamCall::Item::RunIfFree() {
   plan.ok() ? Run(*std::move(plan)) : OnComputed(plan.status());
 }
 
-absl::StatusOr<Computation::Plan> StreamCall::Item::MakePlan() const {
+absl::StatusOr<RequestPipeline::Plan> StreamCall::Item::MakePlan() {
   constexpr int64_t kDefaultReplyBytes = 4 << 20;  // what gRPC clients take unless told otherwise
   const auto& call = static_cast<const v1::StreamRequest&>(request());
-  if (!survey().known && !call.GetReflection()->GetUnknownFields(call).empty()) {
-    VR_RETURN_IF_ERROR(CheckKnown(call));
+  const google::protobuf::Reflection& reflection = *call.GetReflection();
+  const auto methods = stream_.service().methods();
+  const auto method = std::ranges::find_if(methods, [&](const service::Method& each) {
+    return each.stream_request != nullptr && each.stream_request->number() == call.call_case();
+  });
+  if (method != methods.end()) method_ = &*method;
+  if (!parse_cost().known && !reflection.GetUnknownFields(call).empty()) {
+    VR_RETURN_IF_ERROR(api::CheckKnown(call));
   }
   if (call.max_reply_bytes() < 0) {
     return absl::InvalidArgumentError(absl::StrCat("max_reply_bytes is ", call.max_reply_bytes(),
                                                    "; make it positive, or omit it for 4 MiB"));
   }
-  const int64_t asked = call.max_reply_bytes() == 0 ? kDefaultReplyBytes : call.max_reply_bytes();
-  const int64_t allowed = stream_.services().limits.max_message_bytes;
-  auto reply = std::make_shared<v1::StreamResponse>();
-  reply->set_id(id_);
-  const auto plan = [&](batch::Operation operation, const Message& request, Message* response) {
-    return Plan{&OperationFor(operation),
-                &request,
-                reply,
-                response,
-                std::min(asked, allowed),
-                asked < allowed ? "max_reply_bytes" : kMessageLimit};
-  };
-  using enum batch::Operation;
-  switch (call.call_case()) {
-    case v1::StreamRequest::kNormalize:
-      return plan(kNormalize, call.normalize(), reply->mutable_normalize());
-    case v1::StreamRequest::kReduceByKey:
-      return plan(kReduceByKey, call.reduce_by_key(), reply->mutable_reduce_by_key());
-    case v1::StreamRequest::kArgMax:
-      return plan(kArgMax, call.arg_max(), reply->mutable_arg_max());
-    case v1::StreamRequest::kSimilarity:
-      return plan(kSimilarity, call.similarity(), reply->mutable_similarity());
-    case v1::StreamRequest::kReduce:
-      return plan(kReduce, call.reduce(), reply->mutable_reduce());
-    case v1::StreamRequest::CALL_NOT_SET:
-      break;
+  if (method == methods.end()) {
+    std::vector<absl::string_view> names;
+    for (const service::Method& each : methods) {
+      if (each.stream_request != nullptr) names.emplace_back(each.stream_request->name());
+    }
+    return absl::InvalidArgumentError(
+        absl::StrCat("call is not set; set one of ", absl::StrJoin(names, ", ")));
   }
-  return absl::InvalidArgumentError(
-      "call is not set; set one of normalize, reduce_by_key, arg_max, similarity and reduce");
+  const int64_t asked = call.max_reply_bytes() == 0 ? kDefaultReplyBytes : call.max_reply_bytes();
+  auto reply = std::make_unique<v1::StreamResponse>();
+  reply->set_id(id_);
+  return Plan{method_, &reflection.GetMessage(call, method->stream_request),
+              reply->GetReflection()->MutableMessage(reply.get(), method->stream_response),
+              std::move(reply), std::min(asked, stream_.service().limits().max_message_bytes)};
 }
 
 void StreamCall::Item::OnDecoded(const ops::Job& job) {
@@ -266,6 +225,7 @@ void StreamCall::Item::OnDecoded(const ops::Job& job) {
 }
 
 void StreamCall::Item::OnComputed(const absl::Status& status) {
+  method_->stream_calls->Add(status.code());
   if (!status.ok()) {
     v1::StreamResponse reply;
     reply.set_id(id_);
@@ -286,10 +246,6 @@ void StreamCall::Item::OnComputed(const absl::Status& status) {
 
 }  // namespace
 
-Call* NewUnaryCall(Lane& lane, batch::Operation operation) {
-  return new UnaryCall(lane, OperationFor(operation));
-}
-
-Call* NewStreamCall(Lane& lane) { return new StreamCall(lane); }
+Call* NewStreamCall(CallLoop& loop) { return new StreamCall(loop); }
 
 }  // namespace vecreduce::rpc

@@ -13,7 +13,7 @@ namespace vecreduce::load {
 
 // Each call occupies a numbered slot from Send until the listener hears of it.
 // Send may come from any one thread at a time; all else comes from the thread that polls.
-class Wire {
+class Link {
  public:
   class Listener {
    public:
@@ -29,8 +29,8 @@ class Wire {
     int slots = 1;
   };
 
-  // Returns once connected. `workload` and `listener` must outlive the wire.
-  static absl::StatusOr<std::unique_ptr<Wire>> Open(const Options& options,
+  // Returns once connected. `workload` and `listener` must outlive the link.
+  static absl::StatusOr<std::unique_ptr<Link>> Open(const Options& options,
                                                     const Workload& workload, Listener& listener);
 
   // Makes the workload's first call once, and fails if the server cannot be reached or will never
@@ -38,7 +38,7 @@ class Wire {
   static absl::Status Probe(const Options& options, const Workload& workload);
 
   // Only once Finished.
-  virtual ~Wire() = default;
+  virtual ~Link() = default;
 
   virtual void Send(int slot, size_t request) = 0;
   // Handles one event, if one comes in time.

@@ -1,0 +1,180 @@
+#include "server/grpc/request_pipeline.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/engine/engine.h"
+#include "server/grpc/serialization.h"
+
+namespace vecreduce::rpc {
+namespace {
+
+using batch::Clock;
+using service::kCallBytes;
+
+// Copying this much takes about as long as a round trip to a worker.
+constexpr int64_t kLargeBytes = 256 << 10;
+
+// A slice that owns `host`. gRPC may keep it after its call has gone, and drop it on any thread.
+grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& shared) {
+  struct Loan {
+    std::shared_ptr<const std::byte> host;
+    Shared& shared;
+  };
+  const auto give_back = [](void* pointer) {
+    auto* loan = static_cast<Loan*>(pointer);
+    Shared& lender = loan->shared;
+    lender.codec_workers.Run([loan] { delete loan; });  // a full pool frees it, which is slow
+    --lender.lent_results;
+  };
+  ++shared.lent_results;
+  auto* data = const_cast<std::byte*>(host.get());
+  return {data, static_cast<size_t>(bytes), give_back, new Loan{std::move(host), shared}};
+}
+
+// Takes the elements of the large raw results out of the job, to be sent from where they lie.
+// Small ones are copied, since they share their memory with the rest of their batch.
+TensorData LendLargeResults(ops::Job& job, Shared& shared) {
+  TensorData lent;
+  for (ops::Result& result : job.results) {
+    const int64_t bytes = ElementsOf(result.shape) * SizeOf(result.dtype);
+    if (!job.output.raw || result.host == nullptr || bytes < kLargeBytes) continue;
+    lent.emplace(result.field, Lend(std::move(result.host), bytes, shared));
+  }
+  return lent;
+}
+
+// A unary call of an operation.
+class OperationCall final : public Call, private RequestPipeline {
+ public:
+  explicit OperationCall(CallLoop& loop) : Call(loop), RequestPipeline(*this, ticket()) {}
+
+ private:
+  void OnStart() override { Read(); }
+
+  void OnRead(grpc::ByteBuffer* message) override {
+    if (message == nullptr) return Finish(MissingRequest());
+    Parse(*message, *method().request_type);
+  }
+
+  void OnParsed(const absl::Status& status) override {
+    if (!status.ok()) return OnComputed(status);
+    std::unique_ptr<google::protobuf::Message> reply(method().response_type->New());
+    Run({&method(), &request(), reply.get(), std::move(reply),
+         service().limits().max_message_bytes});
+  }
+
+  void OnComputed(const absl::Status& status) override {
+    if (!status.ok()) Forget();
+    status.ok() ? Finish(bytes()) : Finish(status);
+    bytes().Clear();
+  }
+
+  void OnCancelled() override { Cancel(); }
+};
+
+}  // namespace
+
+Call* NewOperationCall(CallLoop& loop) { return new OperationCall(loop); }
+
+absl::Status RequestPipeline::Claim(int64_t bytes) {
+  return call_.service().Counted(service::Resize(ticket_, kCallBytes + bytes));
+}
+
+void RequestPipeline::Do(bool large, Step step, Next next) {
+  if (large) {
+    call_.Offload(
+        call_.loop().shared().codec_workers, [this, step] { status_ = (this->*step)(); },
+        [this, next] { (this->*next)(); });
+    return;
+  }
+  status_ = (this->*step)();
+  (this->*next)();
+}
+
+void RequestPipeline::Parse(grpc::ByteBuffer& bytes, const google::protobuf::Message& type) {
+  bytes_.Swap(&bytes);
+  request_.reset(type.New());
+  const auto message_bytes = static_cast<int64_t>(bytes_.Length());
+  large_request_ = message_bytes >= kLargeBytes;
+  if (large_request_) {  // count it while it waits for a worker
+    status_ = Claim(message_bytes);
+    if (!status_.ok()) return Parsed();
+  }
+  Do(large_request_, &RequestPipeline::ParseStep, &RequestPipeline::Parsed);
+}
+
+absl::Status RequestPipeline::ParseStep() {
+  VR_RETURN_IF_ERROR(call_.caller().Wanted());
+  const auto start = Clock::now();
+  parse_cost_ = ParseCostOf(bytes_, *request_->GetDescriptor());
+  VR_RETURN_IF_ERROR(Claim(static_cast<int64_t>(bytes_.Length()) + parse_cost_.bytes));
+  VR_RETURN_IF_ERROR(rpc::Parse(bytes_, *request_));
+  bytes_.Clear();
+  parse_time_ = Clock::now() - start;
+  return absl::OkStatus();
+}
+
+void RequestPipeline::Run(Plan plan) {
+  plan_ = std::move(plan);
+  Do(large_request_, &RequestPipeline::DecodeStep, &RequestPipeline::Submit);
+}
+
+absl::Status RequestPipeline::DecodeStep() {
+  const auto start = Clock::now();
+  api::Decoded decoded = call_.service().Decode(*plan_.method, *plan_.request, parse_cost_,
+                                                plan_.max_reply_bytes, call_.caller(), ticket_);
+  plan_.method->operation->decode.Observe(parse_time_ + (Clock::now() - start));
+  VR_ASSIGN_OR_RETURN(job_, std::move(decoded));
+  return absl::OkStatus();
+}
+
+void RequestPipeline::Submit() {
+  if (!status_.ok()) return Computed();
+  OnDecoded(*job_);
+  if (call_.caller().cancelled) engine::Engine::Cancel(*job_);
+  in_engine_ = true;
+  call_.Hold();
+  call_.service().engine().Submit(*job_,
+                                  {plan_.method->operation, &ticket_, &call_.loop(), &returned_});
+}
+
+void RequestPipeline::Cancel() {
+  if (in_engine_) engine::Engine::Cancel(*job_);
+}
+
+void RequestPipeline::Forget() {
+  request_.reset();
+  ticket_.ShrinkTo(kCallBytes);
+}
+
+void RequestPipeline::Returned() {
+  in_engine_ = false;
+  Call& call = call_;  // the hook may destroy this
+  Do(large_request_ || api::EncodingBytes(*job_) >= 2 * kLargeBytes, &RequestPipeline::EncodeStep,
+     &RequestPipeline::Computed);
+  call.Release();
+}
+
+// The job goes as soon as it can: its pins hold up writers, and its results a whole batch's buffer.
+absl::Status RequestPipeline::EncodeStep() {
+  request_.reset();
+  std::unique_ptr<ops::Job> job = std::move(job_);
+  service::Service& service = call_.service();
+  const auto start = Clock::now();
+  const TensorData lent = LendLargeResults(*job, call_.loop().shared());
+  VR_RETURN_IF_ERROR(service.Encode(*job, call_.caller(), ticket_, *plan_.response));
+  job.reset();
+  Serialize(*std::exchange(plan_.reply, nullptr), bytes_, lent);
+  plan_.method->operation->encode.Observe(Clock::now() - start);
+  const bool own_limit = plan_.max_reply_bytes < service.limits().max_message_bytes;
+  VR_RETURN_IF_ERROR(service.Counted(CheckReplySize(
+      bytes_, plan_.max_reply_bytes, own_limit ? "max_reply_bytes" : "--max_message_bytes")));
+
+  // A lent result may lie in a pool's block of twice its size.
+  const auto reply_bytes = static_cast<int64_t>(bytes_.Length()) * (lent.empty() ? 1 : 2);
+  return service::Resize(ticket_, std::min(ticket_.bytes(), kCallBytes + reply_bytes));
+}
+
+}  // namespace vecreduce::rpc

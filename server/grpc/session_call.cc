@@ -1,0 +1,109 @@
+// The calls that workers answer through a Session, such as TensorService's.
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/grpc/call.h"
+#include "server/grpc/serialization.h"
+
+namespace vecreduce::rpc {
+namespace {
+
+using google::protobuf::Message;
+
+// Goes back and forth between its loop and a worker, and is never on both. It makes a reply only
+// when the last has been sent, so a slow reader holds one.
+class SessionCall final : public Call {
+ public:
+  using Call::Call;
+
+ private:
+  void OnStart() override { Read(); }
+
+  void OnRead(grpc::ByteBuffer* message) override {
+    const bool streamed = method().descriptor->client_streaming();
+    if (message == nullptr) {
+      // A read fails in the same way whether the client has finished or has gone, and the done
+      // event may come later. Only in the first case can headers still be sent.
+      return streamed && !read_stalled() ? WriteHeaders() : Fail(MissingRequest());
+    }
+    if (absl::Status status = Claim(message->Length()); !status.ok()) return Fail(status);
+    bytes_.Swap(message);
+    Do(
+        [this, streamed] {
+          VR_RETURN_IF_ERROR(Take());
+          return streamed ? absl::OkStatus() : MakeReply();
+        },
+        [this, streamed] { streamed ? Read() : Send(); });
+  }
+
+  void OnWritten(bool ok) override {
+    if (!ok) return Fail(absl::CancelledError("cancelled"));
+    Do([this] { return MakeReply(); }, [this] { Send(); });
+  }
+
+  void Send() {
+    session_ ? Write(bytes_) : Finish(bytes_);
+    bytes_.Clear();
+  }
+
+  // Runs `step` on a worker, and then `next` on the loop; or, if the step failed, ends the call.
+  void Do(std::function<absl::Status()> step, std::function<void()> next) {
+    Shared& shared = loop().shared();
+    Offload(
+        method().blocks ? shared.storage_workers : shared.codec_workers,
+        [this, step = std::move(step)] {
+          status_ = caller().Wanted();
+          if (status_.ok()) status_ = service().Counted(step());
+          if (!status_.ok()) session_.reset();  // here, since that may block
+        },
+        [this, next = std::move(next)] { status_.ok() ? next() : Finish(status_); });
+  }
+
+  void Fail(const absl::Status& status) {
+    Do([status] { return status; }, {});
+  }
+
+  // The claim never shrinks, so a transfer that has begun is not turned away half done.
+  absl::Status Claim(size_t bytes) {
+    const int64_t wanted = service::kCallBytes + static_cast<int64_t>(bytes);
+    return service::Resize(ticket(), std::max(ticket().bytes(), wanted));
+  }
+
+  service::Session& session() {
+    if (!session_) session_ = method().open(service(), caller());
+    return *session_;
+  }
+
+  absl::Status Take() {
+    grpc::ByteBuffer bytes;
+    bytes.Swap(&bytes_);
+    const std::unique_ptr<Message> request(method().request_type->New());
+    VR_RETURN_IF_ERROR(Claim(bytes.Length() + ParseCostOf(bytes, *request->GetDescriptor()).bytes));
+    VR_RETURN_IF_ERROR(Parse(bytes, *request));
+    bytes.Clear();
+    return session().Take(*request);
+  }
+
+  // Ends the session with its last reply.
+  absl::Status MakeReply() {
+    const std::unique_ptr<Message> response(method().response_type->New());
+    VR_ASSIGN_OR_RETURN(const bool more, session().Reply(*response));
+    if (!more) session_.reset();
+    Serialize(*response, bytes_);
+    VR_RETURN_IF_ERROR(CheckReplySize(bytes_, service().limits().max_message_bytes));
+    return Claim(bytes_.Length());
+  }
+
+  std::unique_ptr<service::Session> session_;
+  grpc::ByteBuffer bytes_;
+  absl::Status status_;
+};
+
+}  // namespace
+
+Call* NewSessionCall(CallLoop& loop) { return new SessionCall(loop); }
+
+}  // namespace vecreduce::rpc

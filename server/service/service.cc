@@ -1,0 +1,250 @@
+#include "server/service/service.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "server/api/tensor_codec.h"
+#include "server/device/error.h"
+#include "server/service/options.h"
+
+namespace vecreduce::service {
+namespace {
+
+constexpr absl::string_view kTurnedAway = "vecreduce/turned-away";
+
+absl::Status TurnedAway(absl::Status status) {
+  if (absl::IsUnavailable(status)) status.SetPayload(kTurnedAway, {});
+  return status;
+}
+
+// A card's memory goes to resident tensors and to calls, with a little left for the driver. Calls
+// also take host memory, and on the CPU so does everything.
+Limits WithDefaults(Limits limits, const device::Device& device) {
+  const int64_t host = device::HostMemoryBytes();
+  const int64_t memory = device.memory_bytes();
+  if (limits.max_queue_bytes == 0) {
+    limits.max_queue_bytes = device.on_gpu() ? std::min(host / 4, memory / 6) : host / 4;
+  }
+  if (limits.max_resident_bytes == 0) {
+    limits.max_resident_bytes = device.on_gpu() ? memory / 5 * 4 : host / 2;
+  }
+  return limits;
+}
+
+// Waits for one job, and passes on its caller's cancellation.
+class Waiter final : public ops::Receiver {
+ public:
+  void Finished(std::span<void* const> /*tags*/) override {
+    const std::lock_guard lock(mutex_);
+    finished_ = true;
+    changed_.notify_one();
+  }
+
+  void Await(ops::Job& job, const Caller& caller) {
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, std::chrono::milliseconds(20), [&] { return finished_; })) {
+      if (caller.cancelled) engine::Engine::Cancel(job);
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool finished_ = false;
+};
+
+}  // namespace
+
+const char* Version() { return VECREDUCE_VERSION; }
+
+bool IsTurnedAway(const absl::Status& status) { return status.GetPayload(kTurnedAway).has_value(); }
+
+absl::Status Resize(batch::Ticket& ticket, int64_t bytes) {
+  if (bytes > ticket.bytes()) return TurnedAway(ticket.Grow(bytes - ticket.bytes()));
+  if (ticket.bytes() - bytes > 8 * kCallBytes) ticket.ShrinkTo(bytes);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Service>> Service::Open(Options options) {
+  VR_ASSIGN_OR_RETURN(auto device, device::Device::Open(options.device));
+  options.limits = WithDefaults(options.limits, *device);
+  options.store.max_resident_bytes = options.limits.max_resident_bytes;
+  VR_ASSIGN_OR_RETURN(auto store, store::Store::Open(options.store, *device));
+  try {
+    return std::unique_ptr<Service>(
+        new Service(std::move(options), std::move(device), std::move(store)));
+  } catch (const device::Error& error) {
+    return absl::UnavailableError(absl::StrCat("cannot set up the device: ", error.what()));
+  }
+}
+
+Service::Service(Options options, std::unique_ptr<device::Device> device,
+                 std::unique_ptr<store::Store> store)
+    : tokens_(std::move(options.tokens)),
+      limits_(options.limits),
+      device_(std::move(device)),
+      store_(std::move(store)),
+      admission_(limits_.max_queue_bytes),
+      metrics_(*device_, Version()),
+      methods_(AllMethods(metrics_)) {
+  info_.set_version(Version());
+  info_.set_backend(AbslUnparseFlag(device_->backend()));
+  info_.set_device(device_->name());
+  auto& limits = *info_.mutable_limits();
+  limits["max_message_bytes"] = limits_.max_message_bytes;
+  limits["max_queue_bytes"] = limits_.max_queue_bytes;
+  limits["max_resident_bytes"] = limits_.max_resident_bytes;
+  limits["max_k"] = limits_.max_k;
+  limits["max_cluster_rows"] = limits_.max_cluster_rows;
+  limits["max_batch_requests"] = options.engine.max_batch_requests;
+
+  metrics_.AddGauge("vecreduce_resident_bytes", "Memory of resident tensors.", {},
+                    [this] { return store_->resident_bytes(); });
+  metrics_.AddGauge("vecreduce_queue_bytes", "Memory of admitted calls.", {},
+                    [this] { return admission_.used_bytes(); });
+  for (const char* flag : {"max_queue_bytes", "max_resident_bytes"}) {
+    metrics_.AddGauge("vecreduce_limit_bytes", "Limits, by the flag that sets each.",
+                      {{"flag", flag}}, [bytes = limits[flag]] { return bytes; });
+  }
+
+  options.engine.on_device_lost = [this, tell_owner = options.engine.on_device_lost](auto& why) {
+    Enter(Phase::kDeviceLost);
+    if (tell_owner) tell_owner(why);
+  };
+  engine_ = std::make_unique<engine::Engine>(*device_, *store_, metrics_, options.engine);
+}
+
+Service::~Service() = default;
+
+const Method& Service::MethodFor(const Message& request) const {
+  return *std::ranges::find(methods_, request.GetDescriptor(),
+                            [](const Method& method) { return method.descriptor->input_type(); });
+}
+
+absl::Status Service::Call(const Message& request, Message& response, const Caller& caller) {
+  const Method& method = MethodFor(request);
+  const auto start = batch::Clock::now();
+  method.calls->started.Add();
+  response.Clear();
+  absl::Status status = Answer(method, request, response, caller);
+  method.calls->handled.Add(status.code());
+  method.calls->handling.Observe(batch::Clock::now() - start);
+  return status;
+}
+
+absl::Status Service::Answer(const Method& method, const Message& request, Message& response,
+                             const Caller& caller) {
+  if (response.GetDescriptor() != method.descriptor->output_type() ||
+      (method.decode == nullptr && method.open == nullptr)) {
+    return absl::UnimplementedError(absl::StrCat("no call takes one ", request.GetTypeName(),
+                                                 " and gives one ", response.GetTypeName()));
+  }
+  VR_ASSIGN_OR_RETURN(batch::Ticket ticket, Admit(method, caller));
+  // Lists may be converted to a type twice as wide.
+  const api::ParseCost cost{3 * static_cast<int64_t>(request.SpaceUsedLong()), /*known=*/false};
+  VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + cost.bytes)));
+
+  if (method.open != nullptr) {
+    VR_RETURN_IF_ERROR(caller.Wanted());
+    const std::unique_ptr<Session> session = method.open(*this, caller);
+    VR_RETURN_IF_ERROR(Counted(session->Take(request)));
+    const absl::StatusOr<bool> more = session->Reply(response);
+    if (!more.value_or(false)) return Counted(more.status());
+    return Counted(absl::ResourceExhaustedError(
+        "the reply takes more than one message; ask for fewer rows at a time"));
+  }
+
+  auto start = batch::Clock::now();
+  const api::Decoded job = Decode(method, request, cost, limits_.max_message_bytes, caller, ticket);
+  method.operation->decode.Observe(batch::Clock::now() - start);
+  VR_RETURN_IF_ERROR(job.status());
+  Waiter waiter;
+  engine_->Submit(**job, {method.operation, &ticket, &waiter});
+  waiter.Await(**job, caller);
+  start = batch::Clock::now();
+  VR_RETURN_IF_ERROR(Encode(**job, caller, ticket, response));
+  method.operation->encode.Observe(batch::Clock::now() - start);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<batch::Ticket> Service::Admit(const Method& method, const Caller& caller) {
+  if (caller.access == Access::kNone) {
+    return Counted(absl::UnauthenticatedError(
+        "no valid token; send one of the server's as `authorization: Bearer TOKEN`"));
+  }
+  if (method.writes && caller.access != Access::kWrite) {
+    return Counted(absl::PermissionDeniedError("this call needs a write token, not a read token"));
+  }
+  if (const Phase phase = phase_; phase != Phase::kServing) {
+    (phase == Phase::kDraining ? metrics_.rejected.draining : metrics_.rejected.device_lost).Add();
+    return TurnedAway(Serving());
+  }
+  return Admit(caller, kCallBytes);
+}
+
+absl::StatusOr<batch::Ticket> Service::Admit(const Caller& caller, int64_t bytes) {
+  absl::StatusOr<batch::Ticket> ticket = admission_.Admit(caller.connection, bytes);
+  if (!ticket.ok()) return Counted(TurnedAway(ticket.status()));
+  return ticket;
+}
+
+api::Decoded Service::Decode(const Method& method, const Message& request,
+                             const api::ParseCost& cost, int64_t max_reply_bytes,
+                             const Caller& caller, batch::Ticket& ticket) {
+  VR_RETURN_IF_ERROR(caller.Wanted());
+  if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(request));
+  api::Decoded decoded =
+      method.decode(request, {*store_, limits_, max_reply_bytes, caller.access == Access::kWrite});
+  if (!decoded.ok()) return Counted(decoded.status());
+
+  // The request and the job's memory are given up before the reply is encoded.
+  ops::Job& job = **decoded;
+  const int64_t peak = std::max(cost.bytes + job.bytes, api::PlannedEncodingBytes(job));
+  VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + peak)));
+  job.caller = caller.connection;
+  job.deadline = caller.deadline;
+  return decoded;
+}
+
+absl::Status Service::Encode(const ops::Job& job, const Caller& caller, batch::Ticket& ticket,
+                             Message& response) {
+  VR_RETURN_IF_ERROR(job.status);
+  VR_RETURN_IF_ERROR(caller.Wanted());
+  VR_RETURN_IF_ERROR(Counted(ticket.Grow(kCallBytes + api::EncodingBytes(job) - ticket.bytes())));
+  api::Encode(job, response);
+  return absl::OkStatus();
+}
+
+absl::Status Service::Counted(absl::Status status) {
+  if (status.ok()) return status;
+  if (IsTurnedAway(status)) metrics_.rejected.queue_full.Add();
+  if (absl::IsResourceExhausted(status)) metrics_.rejected.too_large.Add();
+  if (absl::IsUnauthenticated(status)) metrics_.rejected.unauthenticated.Add();
+  if (absl::IsPermissionDenied(status)) metrics_.rejected.permission_denied.Add();
+  return status;
+}
+
+void Service::StopServing() { Enter(Phase::kDraining); }
+
+void Service::StopEngine() { engine_.reset(); }
+
+// The first reason stays.
+void Service::Enter(Phase phase) {
+  Phase serving = Phase::kServing;
+  phase_.compare_exchange_strong(serving, phase);
+}
+
+absl::Status Service::Serving() const {
+  const Phase phase = phase_;
+  if (phase == Phase::kServing) return absl::OkStatus();
+  return absl::UnavailableError(phase == Phase::kDraining
+                                    ? "the server is shutting down; retry"
+                                    : "the server has lost its device and will exit; retry");
+}
+
+}  // namespace vecreduce::service

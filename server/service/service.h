@@ -1,0 +1,111 @@
+// All of vecreduce but its transports.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/api/decode.h"
+#include "server/api/parse_cost.h"
+#include "server/batch/admission.h"
+#include "server/metrics/metrics.h"
+#include "server/service/caller.h"
+#include "server/service/methods.h"
+
+namespace vecreduce::engine {
+class Engine;
+}
+
+namespace vecreduce::service {
+
+struct Options;
+
+// Such as "0.1.0".
+const char* Version();
+
+// Whether `status` refuses a call that has had no effect, and may be sent again even if it writes.
+bool IsTurnedAway(const absl::Status& status);
+
+// Grows `ticket` to `bytes`, or shrinks it if that frees enough to be worth admission's lock. A
+// failure for now IsTurnedAway.
+absl::Status Resize(batch::Ticket& ticket, int64_t bytes);
+
+// Any thread may call any method.
+class Service {
+ public:
+  using Message = google::protobuf::Message;
+
+  // Returns once tensors are loaded. An error is one line that names the flag at fault.
+  static absl::StatusOr<std::unique_ptr<Service>> Open(Options options);
+  // Stops the engine. No job, ticket or session may outlive it.
+  ~Service();
+
+  // Makes one whole call on this thread, with the rights, limits, batching and metrics of any
+  // other. The request's type tells the method, whose request and reply must be one message each.
+  absl::Status Call(const Message& request, Message& response, const Caller& caller = {});
+
+  std::span<const Method> methods() const { return methods_; }
+  // `request` must be that of a method.
+  const Method& MethodFor(const Message& request) const;
+
+  // The steps of Call, for a transport that must not block. Each counts its own refusals.
+
+  // Checks the caller's rights and that calls are being taken, and claims kCallBytes.
+  absl::StatusOr<batch::Ticket> Admit(const Method& method, const Caller& caller);
+  // Claims memory, and checks nothing else: for a further call on a Stream.
+  absl::StatusOr<batch::Ticket> Admit(const Caller& caller, int64_t bytes);
+  // Makes an operation's request a job, and `ticket` covers all that it will need. `cost` is that
+  // of the request, or of a message that holds it. Engine::Submit comes next.
+  api::Decoded Decode(const Method& method, const Message& request, const api::ParseCost& cost,
+                      int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket);
+  // Fills `response` from a job that the engine has given back, or says why it cannot.
+  absl::Status Encode(const ops::Job& job, const Caller& caller, batch::Ticket& ticket,
+                      Message& response);
+  // Counts `status` in vecreduce_rejected_total if it turns a call away, and returns it.
+  absl::Status Counted(absl::Status status);
+
+  // Refuses calls from now on, as a service that has lost its device does by itself.
+  void StopServing();
+  // Fails the jobs that are waiting, and waits for those that run. No job may be submitted after
+  // it.
+  void StopEngine();
+  // UNAVAILABLE, saying why, once calls are refused.
+  absl::Status Serving() const;
+
+  const std::optional<Tokens>& tokens() const { return tokens_; }
+  const Limits& limits() const { return limits_; }  // with no default left to work out
+  const v1::GetInfoResponse& info() const { return info_; }
+  device::Device& device() { return *device_; }
+  store::Store& store() { return *store_; }
+  metrics::Metrics& metrics() { return metrics_; }
+  engine::Engine& engine() { return *engine_; }
+
+ private:
+  enum class Phase : uint8_t { kServing, kDraining, kDeviceLost };
+
+  Service(Options options, std::unique_ptr<device::Device> device,
+          std::unique_ptr<store::Store> store);
+
+  void Enter(Phase phase);
+  absl::Status Answer(const Method& method, const Message& request, Message& response,
+                      const Caller& caller);
+
+  const std::optional<Tokens> tokens_;
+  const Limits limits_;
+  v1::GetInfoResponse info_;
+  std::atomic<Phase> phase_ = Phase::kServing;
+
+  // Each uses those before it.
+  const std::unique_ptr<device::Device> device_;
+  const std::unique_ptr<store::Store> store_;
+  alignas(64) batch::Admission admission_;  // every call writes to it, and only reads the above
+  metrics::Metrics metrics_;
+  const std::vector<Method> methods_;
+  std::unique_ptr<engine::Engine> engine_;
+};
+
+}  // namespace vecreduce::service
