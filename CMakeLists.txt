@@ -8,6 +8,7 @@ option(VECREDUCE_PRECOMPILE "Precompile the libraries' headers" OFF)
 
 include(cmake/Compilers.cmake)
 include(cmake/Sanitizers.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 
 add_subdirectory(proto)

@@ -1,3 +1,12 @@
+# The CPU kernels use __builtin_shufflevector, from GCC 12, and lambdas capture structured bindings,
+# from Clang 16.
+if(VECREDUCE_SERVER AND (
+    CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12 OR
+    CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16))
+  message(FATAL_ERROR "The server needs GCC 12 or Clang 16, or later, and ${CMAKE_CXX_COMPILER} is "
+    "version ${CMAKE_CXX_COMPILER_VERSION}. Name another in CXX, and use a new build folder.")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -14,25 +23,3 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xcompiler=-ffp-contract=off>")
-
-if(VECREDUCE_SERVER AND NOT DEFINED VECREDUCE_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-string(REGEX MATCH "nvcc$" found_nvcc "${CMAKE_CUDA_COMPILER}")
-string(COMPARE EQUAL "${found_nvcc}" nvcc found_nvcc)
-option(VECREDUCE_CUDA "Build the CUDA backend" ${found_nvcc})
-
-if(VECREDUCE_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 90a-real CACHE STRING "Cards to compile kernels for")
-  endif()
-  enable_language(CUDA)
-  # CMake 3.25 does not know that nvcc speaks C++20.
-  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-  set(CMAKE_CUDA_STANDARD 20)
-  # CMake 3.25.1 fails on a toolkit without nvToolsExt, unless the project predates 3.25.
-  set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
-  find_package(CUDAToolkit REQUIRED)
-endif()

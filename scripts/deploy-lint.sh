@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The quick checks of deploy/ and of the GitHub workflow. ./run lint calls this.
+# The quick checks of deploy/, of cmake/ and of the GitHub workflow. ./run lint calls this.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
@@ -19,4 +19,4 @@ docker-compose -f deploy/compose/compose.yaml config -q
 docker-compose -f deploy/compose/compose.yaml -f deploy/compose/gpu.yaml config -q
 haproxy -c -f deploy/haproxy/policy.cfg -f deploy/haproxy/replicas.cfg
 actionlint
-pytest -q tests/deploy/test_files.py
+pytest -q tests/deploy/test_files.py tests/deploy/test_configure.py

@@ -85,24 +85,18 @@ need_libraries() {
 configure_in() {
   local extra
   read -ra extra <<<"${CMAKE_ARGS:-}"
-  cmake --fresh -S "$root" -B "$1" -G Ninja --log-level=WARNING -DVECREDUCE_PRECOMPILE=ON \
+  cmake --fresh -S "$root" -B "$1" -G Ninja --log-level=NOTICE -DVECREDUCE_PRECOMPILE=ON \
     "${extra[@]}" "${@:2}" >&2
-}
-
-# Kernels are compiled for this machine's cards, if it has any.
-configure() {
-  local cards
-  need_libraries
-  if cards=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
-    cards=$(tr -d . <<<"$cards" | sort -u | sed 's/^90$/90a/; s/$/-real/' | paste -sd ';')
-    export CUDAARCHS=${CUDAARCHS:-$cards}
-    have nvcc || echo "run: there is a GPU but no nvcc, so only the CPU backend is built" >&2
-  fi
-  configure_in "$root/build"
 }
 
 # Builds the named targets, or everything.
 build() {
-  [[ -f $root/build/build.ninja ]] || configure
+  if [[ ! -f $root/build/build.ninja ]]; then
+    need_libraries
+    configure_in "$root/build"
+  elif have nvidia-smi && ! grep -q '^CMAKE_CUDA_COMPILER:' "$root/build/CMakeCache.txt"; then
+    # There is a GPU that this build does not use. What stood in the way may have been mended.
+    cmake --log-level=NOTICE "$root/build" >&2
+  fi
   ninja -C "$root/build" -j "$jobs" "$@" >&2
 }
