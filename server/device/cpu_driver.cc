@@ -49,6 +49,8 @@ class CpuDriver final : public Driver {
     std::memset(data, value, bytes);
   }
 
+  std::unique_ptr<Region> Reserve(size_t capacity) override { return ReserveHostRegion(capacity); }
+
   std::unique_ptr<Stream> NewStream(kernels::Runner& /*runner*/, bool /*urgent*/) override {
     return std::make_unique<CpuStream>();
   }

@@ -168,6 +168,8 @@ class CudaDriver final : public Driver {
     Check(cudaStreamSynchronize(cudaStreamPerThread), "filling memory");
   }
 
+  std::unique_ptr<Region> Reserve(size_t capacity) override { return ReserveCudaRegion(capacity); }
+
   std::unique_ptr<Stream> NewStream(kernels::Runner& runner, bool urgent) override {
     return std::make_unique<CudaStream>(runner, urgent, card_);
   }
@@ -198,6 +200,11 @@ absl::StatusOr<std::unique_ptr<Driver>> OpenCudaDriver() {
   cudaDeviceProp card{};
   if (const cudaError_t error = cudaGetDeviceProperties(&card, 0); error != cudaSuccess) {
     return Unusable(error);
+  }
+  if ((card.major * 10) + card.minor < VECREDUCE_OLDEST_CARD) {
+    return absl::FailedPreconditionError(
+        absl::StrFormat("the %s has compute capability %d.%d, and the kernels need %.1f or later",
+                        card.name, card.major, card.minor, VECREDUCE_OLDEST_CARD / 10.0));
   }
   const cudaError_t probed = kernels::cuda::ProbeKernels();
   if (probed == cudaErrorNoKernelImageForDevice || probed == cudaErrorInvalidDeviceFunction) {

@@ -20,13 +20,8 @@ constexpr size_t kPieceBytes = size_t{256} << 20;
 template <typename Function>
 Function* Find(const char* name) {
   void* function = nullptr;
-  cudaDriverEntryPointQueryResult found{};
-#if CUDART_VERSION >= 12050
   const cudaError_t result =
-      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &found);
-#else
-  const cudaError_t result = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &found);
-#endif
+      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
   if (result != cudaSuccess || function == nullptr) {
     throw Error(Error::Kind::kRejected, std::string("the CUDA driver lacks ") + name);
   }
@@ -36,6 +31,8 @@ Function* Find(const char* name) {
 // Looked up at run time: a program linked to libcuda would not start without a driver.
 struct Driver {
   decltype(&cuGetErrorName) error_name = Find<decltype(cuGetErrorName)>("cuGetErrorName");
+  decltype(&cuDeviceGetAttribute) attribute =
+      Find<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute");
   decltype(&cuMemGetAllocationGranularity) granularity =
       Find<decltype(cuMemGetAllocationGranularity)>("cuMemGetAllocationGranularity");
   decltype(&cuMemAddressReserve) reserve =
@@ -144,6 +141,12 @@ std::unique_ptr<Region> ReserveCudaRegion(size_t capacity) {
   memory.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   cudaGetDevice(&memory.location.id);
   cudaSetDevice(memory.location.id);
+
+  int supported = 0;
+  Check(Cu().attribute(&supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                       memory.location.id),
+        "cuDeviceGetAttribute");
+  if (supported == 0) return nullptr;
 
   size_t page = 0;
   Check(Cu().granularity(&page, &memory, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),

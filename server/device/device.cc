@@ -1,11 +1,8 @@
 #include "server/device/device.h"
 
-#include <sched.h>
 #include <spdlog/spdlog.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -21,7 +18,8 @@ absl::StatusOr<std::unique_ptr<Driver>> OpenCudaIfBuilt() {
 #ifdef VECREDUCE_WITH_CUDA
   return OpenCudaDriver();
 #else
-  return absl::FailedPreconditionError("this program was built without the CUDA Toolkit");
+  return absl::FailedPreconditionError(
+      "this program was built without CUDA: " VECREDUCE_WHY_NO_CUDA);
 #endif
 }
 
@@ -88,29 +86,6 @@ void Device::MarkLost(const std::string& why) {
 std::string Device::why_lost() const {
   const std::lock_guard lock(mutex_);
   return why_lost_;
-}
-
-int64_t HostMemoryBytes() {
-  int64_t bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGE_SIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    int64_t limit = 0;
-    if (std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
-}
-
-int HostCores() {
-  cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : sysconf(_SC_NPROCESSORS_ONLN);
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
-    cores = std::min(cores, (quota + period - 1) / period);
-  }
-  return static_cast<int>(cores);
 }
 
 }  // namespace vecreduce::device

@@ -79,8 +79,9 @@ class Device {
   std::string why_lost_;  // guarded by mutex_
 };
 
-// What this process may use of the machine, within its container's limits.
-int64_t HostMemoryBytes();
-int HostCores();
+// What this process may use of the machine, within the limits of its cgroups and of those above
+// them. Tests name a folder that stands for the root of the file system.
+int64_t HostMemoryBytes(const std::string& root = "");
+int HostCores(const std::string& root = "");
 
 }  // namespace vecreduce::device

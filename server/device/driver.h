@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/core/context.h"
+#include "server/device/region.h"
 
 namespace vecreduce::device {
 
@@ -64,6 +65,10 @@ class Driver {
   virtual void Free(Memory memory, std::byte* data) = 0;
   // Sets bytes that no stream is using, before it returns. May throw Error.
   virtual void FillNow(Memory memory, std::byte* data, uint8_t value, size_t bytes) = 0;
+
+  // At least `capacity` bytes of addresses, and no memory yet. Null if there is no such range, or
+  // the device cannot map memory into one, as some virtual GPUs cannot. May throw Error.
+  virtual std::unique_ptr<Region> Reserve(size_t capacity) = 0;
 
   // Blocks of an urgent stream's kernels start ahead of other waiting blocks. May throw Error.
   virtual std::unique_ptr<Stream> NewStream(kernels::Runner& runner, bool urgent) = 0;

@@ -30,10 +30,8 @@ class Region {
   virtual void DiscardFront(size_t bytes) = 0;
 };
 
-// At least `capacity` bytes of addresses, and no memory yet. Null if there is no such range.
+// Driver::Reserve for the host, and for the current CUDA device.
 std::unique_ptr<Region> ReserveHostRegion(size_t capacity);
-
-// The same on the current CUDA device. May throw Error.
 std::unique_ptr<Region> ReserveCudaRegion(size_t capacity);
 
 }  // namespace vecreduce::device

@@ -1,7 +1,6 @@
 #include "server/store/allocator.h"
 
 #include <algorithm>
-#include <string>
 #include <utility>
 
 #include "server/device/error.h"
@@ -75,27 +74,18 @@ Allocator::~Allocator() {
 }
 
 std::shared_ptr<Extent> Allocator::Allocate(int64_t bytes) {
-  if (bytes <= kMaxPooledBytes) {
-    return std::make_shared<Extent>(*this, device_.device_pool().Take(std::max<int64_t>(bytes, 1)));
-  }
   std::unique_ptr<device::Region> region;
-  if (bytes <= whole_range_ && whole_range_ <= spare_addresses_) region = Reserve(whole_range_);
-  if (!region) region = Reserve(bytes * kModestFactor);
-  if (!region) region = Reserve(bytes);
-  if (!region) {
-    throw device::Error(device::Error::Kind::kOutOfMemory,
-                        "no range of " + std::to_string(bytes) + " addresses is free");
+  if (bytes > kMaxPooledBytes) {
+    if (bytes <= whole_range_ && whole_range_ <= spare_addresses_) region = Reserve(whole_range_);
+    if (!region) region = Reserve(bytes * kModestFactor);
+    if (!region) region = Reserve(bytes);
   }
-  return std::make_shared<Extent>(*this, std::move(region));
+  if (region) return std::make_shared<Extent>(*this, std::move(region));
+  return std::make_shared<Extent>(*this, device_.device_pool().Take(std::max<int64_t>(bytes, 1)));
 }
 
 std::unique_ptr<device::Region> Allocator::Reserve(int64_t capacity) {
-#ifdef VECREDUCE_WITH_CUDA
-  auto region =
-      device_.on_gpu() ? device::ReserveCudaRegion(capacity) : device::ReserveHostRegion(capacity);
-#else
-  auto region = device::ReserveHostRegion(capacity);
-#endif
+  auto region = device_.driver().Reserve(capacity);
   if (region) spare_addresses_ -= static_cast<int64_t>(region->capacity());
   return region;
 }

@@ -1,4 +1,5 @@
 // Where tensors' bytes lie: small ones in the device's pool, large ones in regions of their own.
+// On a device without regions all lie in the pool, and move when they outgrow their block.
 #pragma once
 
 #include <atomic>

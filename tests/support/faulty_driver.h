@@ -15,6 +15,8 @@ namespace vecreduce::test {
 struct Faults {
   // Larger allocations of either kind of memory find no room.
   std::atomic<int64_t> max_allocation_bytes = INT64_MAX;
+  // Cleared, the device is one without virtual memory management.
+  std::atomic<bool> has_regions = true;
   // So many more kernel families run, and the next one brings the fault. Negative: never.
   std::atomic<int64_t> launches_until_lost = -1;
   std::atomic<int64_t> launches_until_stuck = -1;
@@ -84,6 +86,9 @@ class FaultyDriver final : public device::Driver {
   void Free(device::Memory memory, std::byte* data) override { real_->Free(memory, data); }
   void FillNow(device::Memory memory, std::byte* data, uint8_t value, size_t bytes) override {
     real_->FillNow(memory, data, value, bytes);
+  }
+  std::unique_ptr<device::Region> Reserve(size_t capacity) override {
+    return faults_->has_regions ? real_->Reserve(capacity) : nullptr;
   }
   std::unique_ptr<device::Stream> NewStream(kernels::Runner& runner, bool urgent) override {
     return std::make_unique<FaultyStream>(real_->NewStream(runner, urgent), *faults_);
