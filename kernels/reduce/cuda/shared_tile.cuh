@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cuda/ptx>
+#include <type_traits>
 
 #include "kernels/reduce/cuda/plan.h"
 
@@ -108,7 +109,10 @@ class Stretch {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier_,
                                    bytes);
     if (bytes == 0) return;
-    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, buffer_, source, bytes, &barrier_);
+    // On sm_120, a copy to the cluster's space calls into the driver, which sets gigabytes aside.
+    using Space =
+        std::conditional_t<CUDART_VERSION >= 12080, ptx::space_shared_t, ptx::space_cluster_t>;
+    ptx::cp_async_bulk(Space{}, ptx::space_global, buffer_, source, bytes, &barrier_);
 #endif
   }
 

@@ -67,13 +67,20 @@ __device__ inline void PublishBarriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// Before CUDA 12.8, a copy can name the block's shared memory only as part of its cluster's.
+#if CUDA_VERSION >= 12080
+#define VR_OWN_SHARED "shared::cta"
+#else
+#define VR_OWN_SHARED "shared::cluster"
+#endif
+
 // Starts copying the box of `map` whose corner is at byte `x` of line `y`.
 __device__ inline void CopyBox(void* to, const CUtensorMap& map, int x, int y, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(barrier.address())
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.2d." VR_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
+               "l"(&map), "r"(x), "r"(y), "r"(barrier.address())
+               : "memory");
 }
 
 // Describes to wgmma lines of 128 bytes, swizzled as CopyBox leaves them, from a multiple of 1,024
