@@ -62,6 +62,26 @@ tests:
               summary: 2% of calls fail or time out.
               description: The dashboard's Errors panel shows the codes.
 
+  - name: calls on a Stream count as others do
+    interval: 1m
+    input_series:
+      - series: grpc_server_handled_total{job="vecreduce",instance="sick",grpc_method="Reduce",grpc_code="OK"}
+        values: 0+97x20
+      - series: vecreduce_stream_calls_total{job="vecreduce",instance="sick",operation="Reduce",grpc_code="Internal"}
+        values: 0+3x20
+      - series: grpc_server_handled_total{job="vecreduce",instance="well",grpc_method="Reduce",grpc_code="Internal"}
+        values: 0+2x20
+      - series: vecreduce_stream_calls_total{job="vecreduce",instance="well",operation="Reduce",grpc_code="OK"}
+        values: 0+1000x20
+    alert_rule_test:
+      - alertname: VecreduceErrors
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: sick}
+            exp_annotations:
+              summary: 3% of calls fail or time out.
+              description: The dashboard's Errors panel shows the codes.
+
   - name: slow calls, but not Cluster or a long Stream
     interval: 1m
     input_series:

@@ -20,9 +20,11 @@ groups:
       # Callers' own mistakes do not count. Nor does Unavailable, which VecreduceShedding covers.
       - alert: VecreduceErrors
         expr: |
-          sum by (instance) (rate(grpc_server_handled_total{job="vecreduce",
+          sum by (instance) (rate({job="vecreduce",
+            __name__=~"grpc_server_handled_total|vecreduce_stream_calls_total",
             grpc_code=~"Unknown|Internal|DataLoss|DeadlineExceeded"}[5m]))
-          / sum by (instance) (rate(grpc_server_handled_total{job="vecreduce"}[5m])) > 0.01
+          / sum by (instance) (rate({job="vecreduce",
+            __name__=~"grpc_server_handled_total|vecreduce_stream_calls_total"}[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
