@@ -47,12 +47,15 @@ FROM ${RUNTIME_IMAGE}
 COPY --from=build /out/ /
 # A new volume mounted here takes this folder's owner.
 RUN install -d -o 10001 -g 10001 /var/lib/vecreduce
+VOLUME /var/lib/vecreduce
 USER 10001:10001
 # For the NVIDIA Container Toolkit, and for the driver's cache of kernels compiled from PTX.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUDA_CACHE_PATH=/tmp/cuda-cache
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 EXPOSE 50051 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \
   CMD ["vecreduce-server", "--probe=127.0.0.1:50052"]
 # Flags given to the container come after these, and so replace them.
 ENTRYPOINT ["vecreduce-server", "--listen=0.0.0.0:50051", "--metrics_listen=0.0.0.0:9464", \
-            "--health_listen=127.0.0.1:50052"]
+            "--health_listen=127.0.0.1:50052", "--data_dir=/var/lib/vecreduce"]

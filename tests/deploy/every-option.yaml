@@ -2,6 +2,9 @@
 image: {repository: example.test/vecreduce, tag: "1", pullSecrets: [pull]}
 replicas: 3
 extraArgs: [--max_k=100]
+env:
+  - {name: CUDA_MODULE_LOADING, value: LAZY}
+  - {name: POD, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
 runtimeClassName: nvidia
 priorityClassName: serving
 nodeSelector: {pool: gpu}
@@ -16,7 +19,7 @@ podAnnotations: {team: search}
 tls: {secretName: tls, requireClientCert: true}
 tokens: {secretName: tokens}
 persistence: {enabled: true, storageClassName: fast}
-preloadVolume: {persistentVolumeClaim: {claimName: corpora}}
+preloadVolume: {persistentVolumeClaim: {claimName: corpora, readOnly: true}}
 maxUnavailable: 25%
 proxy: {enabled: true, service: {type: LoadBalancer, annotations: {team: search}}}
 serviceMonitor: {enabled: true, labels: {release: monitoring}}

@@ -22,6 +22,57 @@ def test_each_pod_has_one_gpu_or_on_the_cpu_none():
     assert cpu["image"] == gpu["image"] + "-cpu"
 
 
+def data_flags(words):
+    return [word for word in words if word.startswith(("--data_dir", "--in_memory"))]
+
+
+def entry_point():
+    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+    return json.loads(re.search(r"^ENTRYPOINT (.*)", text, re.M)[1])
+
+
+def test_each_pod_keeps_its_data_on_a_claim_unless_told_not_to():
+    servers = render()["StatefulSet", "r-vecreduce"]["spec"]
+    (claim,) = servers["volumeClaimTemplates"]
+    (container,) = servers["template"]["spec"]["containers"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert data_flags(container["args"]) == [f"--data_dir={mounts[claim['metadata']['name']]}"]
+
+    servers = render("--set=persistence.enabled=false")["StatefulSet", "r-vecreduce"]["spec"]
+    assert "volumeClaimTemplates" not in servers
+    assert data_flags(servers["template"]["spec"]["containers"][0]["args"]) == ["--in_memory"]
+
+
+@pytest.mark.parametrize("files", [["compose.yaml"], ["compose.yaml", "gpu.yaml"]])
+def test_the_image_and_compose_keep_data_on_a_volume(files):
+    (folder,) = re.findall(r"^VOLUME (.*)", (ROOT / "Dockerfile").read_text(), re.M)
+    assert data_flags(entry_point()) == [f"--data_dir={folder}"]
+    options = [f"--file={DEPLOY}/compose/{file}" for file in files]
+    config = json.loads(run("docker-compose", *options, "config", "--format=json"))
+    server = config["services"]["vecreduce"]
+    assert set(data_flags(server["command"])) <= {f"--data_dir={folder}"}
+    assert [(m["type"], m["target"]) for m in server["volumes"]] == [("volume", folder)]
+
+
+@pytest.mark.parametrize("values", ["--set=backend=cuda", EVERY_OPTION])
+def test_no_flag_has_an_empty_value(values):
+    flags = entry_point() + server_pod(render(values))["containers"][0]["args"]
+    assert [flag for flag in flags if flag.endswith("=")] == []
+
+
+def test_the_server_gets_its_environment():
+    assert server_pod(render(EVERY_OPTION))["containers"][0]["env"] == [
+        {"name": "CUDA_MODULE_LOADING", "value": "LAZY"},
+        {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+    ]
+
+
+def test_the_example_of_a_preload_volume_can_be_shared_between_nodes():
+    (example,) = re.findall(r"\{persistentVolumeClaim.*", (CHART / "values.yaml").read_text())
+    option = f"--set-json=preloadVolume={json.dumps(yaml.safe_load(example))}"
+    assert server_pod(render(option))["volumes"][-1]["persistentVolumeClaim"]["readOnly"]
+
+
 def test_kubernetes_waits_longer_than_the_server_takes_to_stop():
     pod = server_pod(render("--set=shutdown.delaySeconds=7,shutdown.graceSeconds=100"))
     assert {"--shutdown_delay=7s", "--shutdown_grace=100s"} <= set(pod["containers"][0]["args"])
@@ -30,7 +81,7 @@ def test_kubernetes_waits_longer_than_the_server_takes_to_stop():
 
 def test_pods_that_the_autoscaler_may_remove_own_no_keys():
     objects = render(EVERY_OPTION)
-    assert "replicas" not in objects["StatefulSet", "r-vecreduce"]["spec"]
+    assert objects["StatefulSet", "r-vecreduce"]["spec"]["replicas"] == 3
     config = objects["ConfigMap", "r-vecreduce-proxy"]["data"]["replicas.cfg"]
     spread, routed = (re.findall(r"(\S+):50051 ssl alpn", s) for s in config.split("\nbackend")[1:])
     assert routed == [f"r-vecreduce-{pod}" for pod in range(3)]
@@ -52,6 +103,8 @@ def test_a_release_alerts_on_its_own_pods(tmp_path):
         ("replica=2", "replica"),
         ("tls.secret=mine", "secret"),
         ("backend=gpu", "cuda"),
+        ("persistence.enabled=no", "auto"),
+        ("env[0].value=1", "name"),
         ("persistence.size=100GB", "size"),
         ("tls.requireClientCert=true", "tls.secretName"),
         ("alerts.enabled=true", "serviceMonitor.enabled"),

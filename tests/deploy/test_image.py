@@ -57,7 +57,6 @@ def test_it_serves_over_tls_as_non_root_and_reports_health(image, container, tmp
         f"--listen=127.0.0.1:{port}",
         f"--health_listen={health}",
         "--metrics_listen=127.0.0.1:0",
-        "--data_dir=/var/lib/vecreduce",
         "--tls_cert=/secrets/tls/tls.crt",
         "--tls_key=/secrets/tls/tls.key",
         "--token_file=/secrets/tokens/tokens",
@@ -81,6 +80,15 @@ def test_it_serves_over_tls_as_non_root_and_reports_health(image, container, tmp
             os.kill(int(process.name), signal.SIGTERM)
         assert running.wait(60) == 0
     assert subprocess.run([*inside(container), *check]).returncode != 0
+
+
+def test_it_finds_a_driver_where_gke_mounts_it(container, tmp_path):
+    # The loader goes by a library's name, so any library can stand for the driver.
+    run("cc", "-shared", "-x", "c", "/dev/null", "-o", tmp_path / "libcuda.so.1")
+    run("chmod", "-R", "a+rX", tmp_path)
+    mounted = inside(container, f"--volume={tmp_path}:/usr/local/nvidia/lib64:ro")
+    loaded = run(*mounted, "env", "LD_PRELOAD=libcuda.so.1", "cat", "/proc/self/maps")
+    assert "/usr/local/nvidia/lib64/libcuda.so.1" in loaded
 
 
 def test_it_holds_no_build_tools(container):

@@ -10,6 +10,8 @@ backend: cuda
 replicas: 1
 # More of the server's flags, such as --max_resident_bytes=60GiB.
 extraArgs: []
+# The server's environment, as in a Pod: [{name: CUDA_MODULE_LOADING, value: LAZY}]
+env: []
 
 # The server sizes its queue, and on the CPU its resident tensors, from the memory limit.
 resources:
@@ -31,13 +33,13 @@ tls:
 tokens:
   secretName: ""            # holds the token file, under the key `tokens`
 
-# A volume for each pod, as --data_dir.
+# A volume for each pod, on which uploads outlive it. None of these can change once installed.
 persistence:
-  enabled: false
+  enabled: auto         # true, except in a release that is running without. false: --in_memory
   size: 100Gi
-  storageClassName: ""
-# Any volume source, mounted read-only in every pod as --preload_dir.
-# For example: {persistentVolumeClaim: {claimName: corpora}}
+  storageClassName: ""  # the cluster's default
+# Any volume source, mounted read-only in every pod as --preload_dir. Nodes can share a disk only
+# if the source says readOnly too: {persistentVolumeClaim: {claimName: corpora, readOnly: true}}
 preloadVolume: {}
 
 startupSeconds: 600  # how long loading the tensors may take

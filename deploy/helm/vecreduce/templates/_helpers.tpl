@@ -20,7 +20,7 @@ app.kubernetes.io/component: proxy
 {{- end }}
 
 {{- define "vecreduce.mostReplicas" -}}
-{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas .Values.replicas | int }}
+{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas (include "vecreduce.pods" .) | int }}
 {{- end }}
 
 {{/* What the pods of the server and of the proxy have in common. */}}

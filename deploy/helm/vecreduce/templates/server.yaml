@@ -1,5 +1,6 @@
 {{- $name := include "vecreduce.name" . }}
 {{- $cuda := eq .Values.backend "cuda" }}
+{{- $hasVolumes := include "vecreduce.hasVolumes" . }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if $cuda }}
   {{- $_ := merge $resources (dict "limits" (dict .Values.gpuResource 1)) }}
@@ -12,11 +13,11 @@ kind: StatefulSet
 metadata:
   name: {{ $name }}
   labels: {{- include "vecreduce.serverLabels" . | nindent 4 }}
+  annotations:
+    vecreduce/replicas: {{ int .Values.replicas | quote }}  # the next upgrade compares its own
 spec:
   serviceName: {{ $name }}
-  {{- if not .Values.autoscaling.enabled }}
-  replicas: {{ int .Values.replicas }}
-  {{- end }}
+  replicas: {{ include "vecreduce.pods" . }}
   # Pods start together, but an upgrade replaces them one at a time.
   podManagementPolicy: Parallel
   updateStrategy: {type: RollingUpdate}
@@ -55,8 +56,10 @@ spec:
             {{- if .Values.tokens.secretName }}
             - --token_file=/etc/tokens/tokens
             {{- end }}
-            {{- if .Values.persistence.enabled }}
+            {{- if $hasVolumes }}
             - --data_dir=/var/lib/vecreduce
+            {{- else }}
+            - --in_memory
             {{- end }}
             {{- if .Values.preloadVolume }}
             - --preload_dir=/srv/preload
@@ -64,6 +67,9 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.env }}
+          env: {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}
@@ -93,7 +99,7 @@ spec:
             {{- if .Values.tokens.secretName }}
             - {name: tokens, mountPath: /etc/tokens, readOnly: true}
             {{- end }}
-            {{- if .Values.persistence.enabled }}
+            {{- if $hasVolumes }}
             - {name: data, mountPath: /var/lib/vecreduce}
             {{- end }}
             {{- if .Values.preloadVolume }}
@@ -111,7 +117,7 @@ spec:
         - name: preload
           {{- toYaml . | nindent 10 }}
         {{- end }}
-  {{- if .Values.persistence.enabled }}
+  {{- if $hasVolumes }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:
