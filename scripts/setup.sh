@@ -5,9 +5,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck disable=SC2034 # for the scripts that source this
 bin=$root/build/bin
 venv=$root/build/venv
-tools=$root/build/tools
+conda=$root/build/conda
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-PATH=$venv/bin:$tools/bin:$PATH:/usr/local/cuda/bin
+PATH=$venv/bin:$conda/bin:$PATH:/usr/local/cuda/bin
 
 die() {
   echo "run: $*" >&2
@@ -53,19 +53,19 @@ need_daemons() {
   done
 }
 
-# Installs the named conda-forge packages into build/tools. Fails if there is no micromamba.
+# Installs the named conda-forge packages into build/conda. Fails if there is no micromamba.
 need_tools() {
   local package missing=() verb=create
   for package in "$@"; do
-    compgen -G "$tools/conda-meta/${package%%=*}-[0-9]*.json" >/dev/null || missing+=("$package")
+    compgen -G "$conda/conda-meta/${package%%=*}-[0-9]*.json" >/dev/null || missing+=("$package")
   done
   ((${#missing[@]} > 0)) || return 0
   if ! have micromamba; then
     echo "run: micromamba is needed to install ${missing[*]} from conda-forge" >&2
     return 1
   fi
-  if [[ -f $tools/conda-meta/history ]]; then verb=install; else rm -rf "$tools"; fi
-  micromamba "$verb" -q -y -p "$tools" --override-channels -c conda-forge "${missing[@]}" >&2
+  if [[ -f $conda/conda-meta/history ]]; then verb=install; else rm -rf "$conda"; fi
+  micromamba "$verb" -q -y -p "$conda" --override-channels -c conda-forge "${missing[@]}" >&2
 }
 
 # Makes build/venv, with the packages of a requirements file.
