@@ -7,6 +7,7 @@
 
 #include "kernels/cluster/cluster_chain.h"
 #include "kernels/core/cpu/context.h"
+#include "kernels/core/cpu/for_each.h"
 #include "kernels/reduce/cpu/loops.h"
 
 namespace vecreduce::kernels {
@@ -142,6 +143,7 @@ void Launch(const MergeSome<T>& args, cpu::Context& context) {
   });
 }
 
+template void Launch(const ForEach<MeasureElementsTask>&, cpu::Context&);
 template void Launch(const PlantRows<float>&, cpu::Context&);
 template void Launch(const PlantRows<double>&, cpu::Context&);
 template void Launch(const MergeSome<float>&, cpu::Context&);

@@ -7,6 +7,7 @@
 #include "kernels/cluster/cluster_chain.h"
 #include "kernels/cluster/cuda/cluster_rows.cuh"
 #include "kernels/core/cuda/context.h"
+#include "kernels/core/cuda/for_each.cuh"
 
 namespace vecreduce::kernels {
 namespace cuda {
@@ -161,6 +162,7 @@ void Launch(const MergeSome<T>& args, cuda::Context& context) {
   context.Start(cuda::ChainKernel<T>, 1, cuda::kLoneThreads, 0, forest);
 }
 
+template void Launch(const ForEach<MeasureElementsTask>&, cuda::Context&);
 template void Launch(const PlantRows<float>&, cuda::Context&);
 template void Launch(const PlantRows<double>&, cuda::Context&);
 template void Launch(const MergeSome<float>&, cuda::Context&);

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "kernels/core/cpu/context.h"
-#include "kernels/core/for_each.h"
+#include "kernels/core/cpu/for_each.h"
 #include "kernels/features/cpu/feature_verdicts.h"
 
 namespace vecreduce::kernels {
@@ -135,6 +135,9 @@ void Run(const ScoreFeatures& args, cpu::Context& context) {
 }
 
 }  // namespace
+
+template void Launch(const ForEach<FillUnusedColumnsTask>&, cpu::Context&);
+template void Launch(const ForEach<AddBlockErrorsTask>&, cpu::Context&);
 
 void Launch(const ScoreFeatures& args, cpu::Context& context) {
   if (args.errors_dtype == DType::kInt64) return Run<uint64_t>(args, context);

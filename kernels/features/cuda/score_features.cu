@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "kernels/core/cuda/context.h"
-#include "kernels/core/for_each.h"
+#include "kernels/core/cuda/for_each.cuh"
 #include "kernels/features/cuda/score_features_on_chip.h"
 #include "kernels/features/cuda/verdicts.cuh"
 #include "kernels/features/score_features.h"
@@ -153,6 +153,9 @@ void Run(const ScoreFeatures& args, cuda::Context& context) {
 }
 
 }  // namespace
+
+template void Launch(const ForEach<FillUnusedColumnsTask>&, cuda::Context&);
+template void Launch(const ForEach<AddBlockErrorsTask>&, cuda::Context&);
 
 void Launch(const ScoreFeatures& args, cuda::Context& context) {
   if (cuda::ScoresOnChip(args, context)) return cuda::ScoreOnChip(args, context);

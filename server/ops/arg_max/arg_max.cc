@@ -6,6 +6,7 @@
 
 #include "kernels/core/for_each.h"
 #include "kernels/reduce/segmented.h"
+#include "kernels/reduce/terms.h"
 #include "kernels/select/select.h"
 #include "server/engine/batch.h"
 #include "server/plan/folding.h"

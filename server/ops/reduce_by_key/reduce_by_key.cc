@@ -11,6 +11,7 @@
 #include "kernels/core/for_each.h"
 #include "kernels/core/materialize.h"
 #include "kernels/group/group.h"
+#include "kernels/group/lists.h"
 #include "kernels/reduce/segmented.h"
 #include "server/engine/batch.h"
 #include "server/plan/inputs.h"

@@ -1,12 +1,11 @@
-#include "kernels/core/for_each.h"
+#pragma once
 
 #include <algorithm>
 #include <cstdint>
 
-#include "kernels/cluster/cluster.h"
 #include "kernels/core/cpu/context.h"
+#include "kernels/core/for_each.h"
 #include "kernels/core/work_list.h"
-#include "kernels/features/score_features.h"
 
 namespace vecreduce::kernels {
 
@@ -23,12 +22,5 @@ void Launch(const ForEach<Task>& args, cpu::Context& context) {
     for (int64_t item = found.number * kTileItems; item < end; ++item) task.Do(item);
   });
 }
-
-template void Launch(const ForEach<WriteTermsTask>&, cpu::Context&);
-template void Launch(const ForEach<ListGroupsTask>&, cpu::Context&);
-template void Launch(const ForEach<CountRowsTask>&, cpu::Context&);
-template void Launch(const ForEach<MeasureElementsTask>&, cpu::Context&);
-template void Launch(const ForEach<FillUnusedColumnsTask>&, cpu::Context&);
-template void Launch(const ForEach<AddBlockErrorsTask>&, cpu::Context&);
 
 }  // namespace vecreduce::kernels

@@ -1,0 +1,8 @@
+#include "kernels/reduce/terms.h"
+#include "kernels/core/cpu/for_each.h"
+
+namespace vecreduce::kernels {
+
+template void Launch(const ForEach<WriteTermsTask>&, cpu::Context&);
+
+}  // namespace vecreduce::kernels

@@ -1,0 +1,8 @@
+#include "kernels/core/cuda/for_each.cuh"
+#include "kernels/reduce/terms.h"
+
+namespace vecreduce::kernels {
+
+template void Launch(const ForEach<WriteTermsTask>&, cuda::Context&);
+
+}  // namespace vecreduce::kernels
