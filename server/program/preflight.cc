@@ -189,7 +189,7 @@ absl::Status Preflight(const ServerOptions& options) {
 absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options) {
   if (options.token_file.empty()) return std::nullopt;
   VR_ASSIGN_OR_RETURN(const std::string text, ReadFile("token_file", options.token_file));
-  absl::StatusOr<service::Tokens> tokens = rpc::Tokens::FromText(text);
+  absl::StatusOr<service::Tokens> tokens = service::Tokens::FromText(text);
   if (!tokens.ok()) return Bad("token_file", options.token_file, tokens.status().message());
   return std::optional(*std::move(tokens));
 }
