@@ -13,6 +13,7 @@
 
 #include "server/device/device.h"
 #include "server/device/workspace.h"
+#include "server/service/service.h"
 #include "server/store/store.h"
 #include "server/store/writer.h"
 
@@ -21,6 +22,7 @@ namespace vecreduce::bench {
 using Json = nlohmann::ordered_json;
 
 struct Setup {
+  service::Service& service;
   device::Device& device;
   store::Store& store;
   int64_t width;

@@ -1,14 +1,10 @@
 // Each append is one block of random rows over and over, and then a row of its own. Searching for
 // that row must find it, and then the first two copies of the block's closest row.
 #include <cmath>
-#include <future>
 #include <span>
 
 #include "absl/strings/str_format.h"
 #include "bench/store/bench.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
-#include "server/ops/similarity/similarity.h"
 
 namespace vecreduce::bench {
 namespace {
@@ -22,58 +18,25 @@ struct Match {
   double score;
 };
 
-class Searcher final : public engine::Receiver {
- public:
-  explicit Searcher(const Setup& setup)
-      : setup_(setup),
-        metrics_(setup.device, "bench"),
-        admission_(setup.device.memory_bytes() / 6),
-        engine_(setup.device, setup.store, metrics_, {}) {}
+// The k best cosines of each query.
+std::vector<Match> Search(const Setup& setup, std::span<const Float16> queries, int k) {
+  v1::SimilarityRequest request;
+  request.mutable_corpus()->set_name(kName);
+  request.set_top_k(k);
+  v1::Tensor& sent = *request.mutable_queries();
+  sent.set_dtype(v1::DATA_TYPE_FLOAT16);
+  sent.add_shape(std::ssize(queries) / setup.width);
+  sent.add_shape(setup.width);
+  sent.set_data(queries.data(), queries.size_bytes());
+  v1::SimilarityResponse found;
+  Check(setup.service.Call(request, found));
 
-  // The k best cosines of each query.
-  std::vector<Match> Search(std::span<const Float16> queries, int64_t k) {
-    const store::Pin corpus = setup_.store.Find(kName);
-    ops::SimilarityJob job;
-    job.queries = {.field = "queries",
-                   .dtype = DType::kFloat16,
-                   .shape = {std::ssize(queries) / setup_.width, setup_.width},
-                   .sent = std::as_bytes(queries)};
-    job.corpus = {
-        .field = "corpus", .dtype = corpus->dtype, .shape = corpus->shape, .resident = corpus};
-    job.top_k = k;
-    job.pins = {corpus};
-    job.output.max_reply_bytes = 1 << 20;
-    job.demand = job.Describe();
-    job.bytes = job.demand.scratch_bytes + job.queries.bytes() + job.output.max_reply_bytes;
-    batch::Ticket ticket = admission_.Admit(0, job.bytes).value();
-    std::promise<void> finished;
-    engine_.Submit(job, ticket, *this, &finished);
-    finished.get_future().wait();
-    Check(job.status);
-
-    std::vector<Match> matches(job.query_count() * k);
-    for (const ops::Result& result : job.results) {
-      for (size_t i = 0; i < matches.size(); ++i) {
-        if (result.field == "indices") {
-          matches[i].row = reinterpret_cast<const int64_t*>(result.host.get())[i];
-        } else {
-          matches[i].score = reinterpret_cast<const float*>(result.host.get())[i];
-        }
-      }
-    }
-    return matches;
+  std::vector<Match> matches(found.indices().ints_size());
+  for (int i = 0; i < std::ssize(matches); ++i) {
+    matches[i] = {found.indices().ints(i), found.scores().floats(i)};
   }
-
-  void Finished(std::span<void* const> tags) override {
-    for (void* tag : tags) static_cast<std::promise<void>*>(tag)->set_value();
-  }
-
- private:
-  const Setup& setup_;
-  metrics::Metrics metrics_;
-  batch::Admission admission_;
-  engine::Engine engine_;
-};
+  return matches;
+}
 
 Match Closest(std::span<const Float16> query, const std::vector<Float16>& block) {
   Match best{-1, -2};
@@ -126,8 +89,7 @@ Json FillAndSearch(const Setup& setup, int64_t bytes) {
                  {"second_append_ms", seconds[1] * 1e3},
                  {"last_append_ms", seconds.back() * 1e3}};
 
-  Searcher searcher(setup);
-  const std::vector<Match> matches = searcher.Search(own_rows, 3);
+  const std::vector<Match> matches = Search(setup, own_rows, 3);
   for (int64_t i = 0; i < kAppends; ++i) {
     const Match closest = Closest(std::span(own_rows).subspan(i * width, width), block);
     Expect(matches[3 * i], {(i + 1) * (repeated_rows + 1) - 1, 1});
@@ -138,10 +100,9 @@ Json FillAndSearch(const Setup& setup, int64_t bytes) {
 
   double fastest = INFINITY;
   for (int repeat = 0; repeat < 3; ++repeat) {
-    fastest =
-        std::min(fastest, Seconds([&] {
-                   Expect(searcher.Search(std::span(own_rows).first(width), 1)[0], matches[0]);
-                 }));
+    fastest = std::min(fastest, Seconds([&] {
+                         Expect(Search(setup, std::span(own_rows).first(width), 1)[0], matches[0]);
+                       }));
   }
   report["one_query_ms"] = fastest * 1e3;
   Check(setup.store.Delete(kName));

@@ -5,6 +5,7 @@
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "bench/store/bench.h"
+#include "server/service/options.h"
 
 ABSL_FLAG(vecreduce::device::Backend, backend, vecreduce::device::Backend::kAuto,
           "auto, cuda or cpu");
@@ -18,15 +19,18 @@ namespace vecreduce::bench {
 namespace {
 
 Json Run() {
-  const auto device = device::Device::Open({.backend = absl::GetFlag(FLAGS_backend)}).value();
-  const store::Options options{.max_resident_bytes = device->memory_bytes() / 5 * 4,
-                               .data_dir = absl::GetFlag(FLAGS_data_dir)};
-  const auto store = store::Store::Open(options, *device).value();
-  if (!store->List().empty())
+  const std::string folder = absl::GetFlag(FLAGS_data_dir);
+  const auto service = service::Service::Open({.device = {.backend = absl::GetFlag(FLAGS_backend)},
+                                               .store = {.data_dir = folder}})
+                           .value();
+  const Setup setup{*service, service->device(), service->store(), absl::GetFlag(FLAGS_width),
+                    !folder.empty()};
+  if (!setup.store.List().empty()) {
     throw std::runtime_error("--data_dir holds tensors; name a new folder");
-  const Setup setup{*device, *store, absl::GetFlag(FLAGS_width), !options.data_dir.empty()};
+  }
 
-  Json report = {{"device", device->name()}, {"width", setup.width}, {"persist", setup.persist}};
+  Json report = {
+      {"device", setup.device.name()}, {"width", setup.width}, {"persist", setup.persist}};
   for (const std::string& rows : absl::GetFlag(FLAGS_rows)) {
     report["writes"].push_back(MeasureWrites(setup, std::stoll(rows)));
   }

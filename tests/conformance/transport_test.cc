@@ -21,7 +21,7 @@ TEST(Transport, GetInfoGivesTheBackendAndEveryLimit) {
   TestServer server(options);
   const auto info = server.Call(v1::GetInfoRequest());
   ASSERT_TRUE(IsOk(info));
-  EXPECT_EQ(info->version(), Version());
+  EXPECT_EQ(info->version(), service::Version());
   EXPECT_EQ(info->backend(), options.backend);
   EXPECT_NE(info->device(), "");
   EXPECT_EQ(info->limits().at("max_k"), 77);

@@ -52,7 +52,7 @@ TEST(Startup, HelpAndVersionSucceed) {
   EXPECT_THAT(help.output(), HasSubstr("--max_message_bytes=256MiB\n"));
   ServerProcess version({"--version"});
   EXPECT_EQ(version.Wait(), 0);
-  EXPECT_EQ(version.output(), std::string("vecreduce-server ") + Version() + "\n");
+  EXPECT_EQ(version.output(), std::string("vecreduce-server ") + service::Version() + "\n");
 }
 
 TEST(Startup, ABadFlagGivesOneLine) {
