@@ -105,11 +105,14 @@ def test_an_old_release_without_volumes_upgrades(release, old_chart, options):
         assert release.storage() == (identity, [], ["--in_memory"])
 
 
-def test_the_notes_say_how_an_old_release_gets_volumes(release, old_chart):
+@pytest.mark.parametrize("options", [[], ["--reuse-values"]])
+def test_the_notes_say_how_an_old_release_gets_volumes(release, old_chart, options):
     release.upgrade(chart=old_chart)
-    (step,) = [line.split() for line in release.upgrade().splitlines() if "kubectl" in line]
+    notes = release.upgrade(*options)
+    (step,) = [line.split() for line in notes.splitlines() if "kubectl" in line]
     run(*step, release.where[0])
-    assert "kubectl" not in release.upgrade()
+    assert "--set persistence.enabled=true" in notes
+    assert "kubectl" not in release.upgrade(*options, "--set=persistence.enabled=true")
     assert release.storage()[1:] == (["100Gi"], [DATA_DIR])
 
 
