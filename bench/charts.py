@@ -8,7 +8,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+BENCH = Path(__file__).resolve().parent
+DOCS = BENCH.parent / "docs"
 OPERATIONS = {"normalize": "Normalize", "argmax": "ArgMax", "sum": "Grouped sum"}
 LENGTHS = {n: n for n in ("4", "25", "128", "400", "769", "4096")} | {
     "65536": "$2^{16}$",
@@ -78,7 +79,7 @@ def latency_by_load(results: Path) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=DOCS / "results", help="folder of JSON")
+    parser.add_argument("--results", type=Path, default=BENCH / "results", help="folder of JSON")
     parser.add_argument("--output", type=Path, default=DOCS, help="folder for the charts")
     args = parser.parse_args()
     bandwidth_by_length(args.results / "kernels.jsonl").savefig(
