@@ -1,3 +1,4 @@
+import asyncio
 import io
 import sys
 from typing import NamedTuple
@@ -21,12 +22,45 @@ def small_server():
         yield started
 
 
-@pytest.fixture
-def client(server):
+def tidy_client(server):
     with vecreduce.Client(server.address) as connected:
         yield connected
         for tensor in connected.list():
             connected.delete(tensor)
+
+
+@pytest.fixture
+def client(server):
+    yield from tidy_client(server)
+
+
+@pytest.fixture
+def small(small_server):
+    yield from tidy_client(small_server)
+
+
+class Awaited:
+    """An AsyncClient that is called like a Client."""
+
+    def __init__(self, *args, **options):
+        self._client = vecreduce.AsyncClient(*args, **options)
+
+    def __getattr__(self, method):
+        return lambda *args, **kwargs: asyncio.run(getattr(self._client, method)(*args, **kwargs))
+
+
+@pytest.fixture(params=[vecreduce.Client, Awaited], ids=["blocking", "asyncio"])
+def connect(request):
+    """Makes clients of each kind in turn."""
+    clients = []
+
+    def make(*args, **options):
+        clients.append(request.param(*args, **options))
+        return clients[-1]
+
+    yield make
+    for made in clients:
+        made.close()
 
 
 @pytest.fixture

@@ -7,8 +7,10 @@ import subprocess
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -23,6 +25,9 @@ class Server:
         assert SERVER.exists(), f"{SERVER} is missing: use ./run test, or set VECREDUCE_SERVER"
         backend = os.environ.get("VECREDUCE_TEST_BACKEND", "cpu")
         defaults = [f"--backend={backend}", "--listen=127.0.0.1:0", "--metrics_listen=127.0.0.1:0"]
+        self._data = tempfile.TemporaryDirectory()
+        if "--in_memory" not in flags:
+            defaults.append(f"--data_dir={self._data.name}")
         with tempfile.NamedTemporaryFile() as log:
             self.process = subprocess.Popen([SERVER, *defaults, *flags], stderr=log)
             self.address, self.metrics_address = self._await_ready(Path(log.name))
@@ -51,12 +56,49 @@ class Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        self._data.cleanup()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
         self.kill()
+
+
+class Relay(grpc.GenericRpcHandler):
+    """Passes calls on to a server, and can lose a reply after the server has done the work."""
+
+    def __init__(self, address):
+        self.lost = 0
+        self._losses = {}
+        self._channel = grpc.insecure_channel(address)
+        self._server = grpc.server(ThreadPoolExecutor(4), [self])
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def lose_next(self, method, meanwhile=lambda: None):
+        self._losses[method] = meanwhile
+
+    def service(self, details):
+        def forward(requests, context):
+            try:
+                replies = list(self._channel.stream_stream(details.method)(requests))
+            except grpc.RpcError as failure:
+                context.abort(failure.code(), failure.details())
+            if meanwhile := self._losses.pop(details.method.rpartition("/")[2], None):
+                meanwhile()
+                self.lost += 1
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+            yield from replies
+
+        return grpc.stream_stream_rpc_method_handler(forward)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._server.stop(0).wait()
+        self._channel.close()
 
 
 def need(*programs):

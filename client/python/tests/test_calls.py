@@ -150,7 +150,6 @@ def test_errors_carry_the_servers_message(client):
         (lambda c: c.reduce([1], axis=None, offsets=[0, 1]), "offsets already"),
         (lambda c: c.reduce_by_key([1]), "exactly one of"),
         (lambda c: c.reduce_by_key([1], [0], group_size=1), "exactly one of"),
-        (lambda c: c.reduce_by_key([1, 2], ["a", None]), r"keys\[1\] is None"),
         (lambda c: c.reduce_by_key([1], ["a"], num_groups=2), "integer keys"),
         (lambda c: c.cluster([[1]], num_clusters=1, max_distance=1), "not both"),
         (lambda c: c.similarity([1], [[1]], candidates=[True]), "as mask"),

@@ -25,24 +25,24 @@ def test_an_unreachable_server_is_named():
             vecreduce.Client(address, retry=vecreduce.Retry(99, 60, 60), timeout=30).get_info()
 
 
-def test_only_safe_calls_are_retried_across_a_crash():
+def test_calls_are_retried_across_a_crash():
     with (
         Server("--max_batch_delay=10s") as first,
         vecreduce.Client(first.address, retry=PATIENT) as client,
         ThreadPoolExecutor() as pool,
     ):
         awaited = vecreduce.AsyncClient(first.address, retry=PATIENT)
-        safe = [
+        futures = [
             pool.submit(client.reduce, [1, 2]),
             pool.submit(asyncio.run, awaited.reduce([1, 2])),
         ]
-        unsafe = pool.submit(client.reduce, [1, 2], store={"values": "sum"})
+        stored = pool.submit(client.reduce, [1, 2], store={"values": "sum"})
         wait_until(lambda: first.calls("Reduce") == 3)
         first.kill()
-        assert isinstance(unsafe.exception(30), vecreduce.UnavailableError)
         with Server(f"--listen={first.address}") as second:
-            assert [future.result(30).values[0] for future in safe] == [3, 3]
-            assert second.calls("Reduce") == 2
+            assert [future.result(30).values[0] for future in futures] == [3, 3]
+            assert client.get(stored.result(30).values) == [3]
+            assert second.calls("Reduce") == 3
 
 
 def test_an_append_cut_short_is_sent_again_whole():

@@ -12,9 +12,8 @@ from vecreduce.v1 import reduction_pb2, tensor_pb2
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # The floors in pyproject.toml, which have no wheels for later Pythons.
-OLDEST = (
-    ["grpcio==1.51.*", "numpy==1.24.*", "protobuf==4.21.*"] if sys.version_info < (3, 12) else []
-)
+FLOORS = ["grpcio==1.51.*", "numpy==1.24.*", "protobuf==4.21.*", "pyarrow==16.*"]
+OLDEST = FLOORS if sys.version_info < (3, 12) else []
 
 MAIN_JOB = """
 import asyncio, pathlib, sys, vecreduce
@@ -68,10 +67,18 @@ def test_install_from_git_with_the_oldest_dependencies(checkout, tmp_path, clien
     install_and_use(tmp_path, client.address, url, *OLDEST)
 
 
-def test_the_library_imports_no_optional_package():
-    code = "import sys, vecreduce.cli.main; print(*sys.modules)"
-    loaded = run(sys.executable, "-c", code, cwd=PACKAGE / "src").split()
-    assert not {"pandas", "pyarrow", "scipy", "matplotlib", "torch", "tqdm"} & set(loaded)
+def modules_after(code):
+    script = f"import sys, vecreduce; {code}; print(*sys.modules)"
+    return set(run(sys.executable, "-c", script, cwd=PACKAGE / "src").split())
+
+
+def test_calls_on_arrays_and_lists_import_no_large_package(client):
+    calls = f"vecreduce.Client({client.address!r}).reduce_by_key([1.5, 2], ['a', None])"
+    assert not {"pandas", "pyarrow", "polars", "scipy", "torch"} & modules_after(calls)
+
+
+def test_the_command_imports_no_optional_package():
+    assert not {"scipy", "matplotlib", "torch", "tqdm"} & modules_after("import vecreduce.cli.main")
 
 
 def test_generated_code_matches_the_proto_files(tmp_path):

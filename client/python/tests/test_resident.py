@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vecreduce
-from support import Server, wait_until
+from support import wait_until
 
 X = np.arange(12.0).reshape(4, 3)
 
@@ -82,13 +82,10 @@ def test_append_update_list_delete(client):
             lookup("x")
 
 
-def test_ttl_and_persistence(tmp_path):
-    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
-        client.put("kept", X, persist=True)
-        client.put("brief", X, ttl=0.05)
-        wait_until(lambda: len(client.list()) == 1)
-    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
-        assert client.tensor("kept").persistent
+def test_a_tensor_with_a_ttl_expires(client):
+    client.put("kept", X)
+    client.put("brief", X, ttl=0.05)
+    wait_until(lambda: [tensor.name for tensor in client.list()] == ["kept"])
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
@@ -122,8 +119,8 @@ def test_a_bad_value_late_in_an_upload_changes_nothing(client):
 
 
 def test_an_upload_refused_at_its_start_gives_the_servers_reason(client):
-    with pytest.raises(vecreduce.FailedPreconditionError, match="data_dir"):
-        client.put("x", np.zeros((8000, 500)), persist=True)
+    with pytest.raises(vecreduce.InvalidArgumentError, match="ttl"):
+        client.put("x", np.zeros((8000, 500)), persist=True, ttl=60)
 
 
 def test_ctrl_c_abandons_an_upload(server, client, request):

@@ -6,14 +6,18 @@
 """
 
 from vecreduce._async_client import AsyncClient, AsyncStream
+from vecreduce._channel import Tls
 from vecreduce._client import Client, Stream
-from vecreduce._connection import Retry, Tls
+from vecreduce._connection import Retry
 from vecreduce._errors import (
+    AbortedError,
+    AlreadyExistsError,
     DeadlineExceededError,
     Error,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    OutOfRangeError,
     PermissionDeniedError,
     ResourceExhaustedError,
     UnauthenticatedError,
@@ -34,6 +38,8 @@ from vecreduce._tensors import Resident
 __version__ = "0.1.0"
 
 __all__ = [
+    "AbortedError",
+    "AlreadyExistsError",
     "ArgMaxResult",
     "AsyncClient",
     "AsyncStream",
@@ -46,6 +52,7 @@ __all__ = [
     "InvalidArgumentError",
     "NormalizeResult",
     "NotFoundError",
+    "OutOfRangeError",
     "PermissionDeniedError",
     "ReduceByKeyResult",
     "ReduceResult",

@@ -1,4 +1,4 @@
-"""Whatever callers hold, as NumPy arrays of the API's element types."""
+"""The API's element types in NumPy, and conversions between them."""
 
 from typing import Any, TypeAlias
 
@@ -11,10 +11,11 @@ Array: TypeAlias = NDArray[Any]
 
 # NumPy has no bfloat16. This carries its bits through slicing, and cannot be taken for a number.
 BFLOAT16: np.dtype[Any] = np.dtype([("bfloat16", "<u2")])
+FLOAT64: np.dtype[Any] = np.dtype("<f8")
 
 DTYPES: dict[tensor_pb2.DataType, np.dtype[Any]] = {
     tensor_pb2.DATA_TYPE_FLOAT32: np.dtype("<f4"),
-    tensor_pb2.DATA_TYPE_FLOAT64: np.dtype("<f8"),
+    tensor_pb2.DATA_TYPE_FLOAT64: FLOAT64,
     tensor_pb2.DATA_TYPE_FLOAT16: np.dtype("<f2"),
     tensor_pb2.DATA_TYPE_BFLOAT16: BFLOAT16,
     tensor_pb2.DATA_TYPE_INT32: np.dtype("<i4"),
@@ -40,11 +41,8 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return parsed
 
 
-def as_array(value: Any, field: str) -> Array:
-    """`value` with at least one dimension and a type of the API, copied only if it must be."""
-    array = value if type(value) is np.ndarray else _unwrap(value, field)
-    if array.ndim == 0:
-        array = array.reshape(1)
+def supported(array: Array, field: str) -> Array:
+    """`array` in a type of the API, copied only if it must be."""
     dtype = array.dtype
     if dtype in DTYPE_NUMBERS:
         return array
@@ -54,49 +52,8 @@ def as_array(value: Any, field: str) -> Array:
         seen = f"{array.flat[0]!r:.60}" if array.size else dtype
         raise TypeError(f"{field} must hold real numbers, but has dtype {dtype} (first: {seen})")
     if dtype.kind == "f" and dtype.itemsize > 8:
-        return convert(array, np.dtype("<f8"), field)
+        return convert(array, FLOAT64, field)
     return convert(array, np.dtype(_WIDER.get(dtype.name, dtype.newbyteorder("<"))), field)
-
-
-def _unwrap(value: Any, field: str) -> Array:
-    # Recognized by their methods, so that neither PyTorch nor pandas is ever imported.
-    if hasattr(value, "detach") and hasattr(value, "numpy"):
-        return _from_torch(value.detach())
-    if hasattr(value, "to_numpy") and hasattr(value, "isna"):
-        return _from_pandas(value, field)
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{field} is sparse; pass {field}.toarray()")
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise TypeError(f"{field} has masked elements; pass {field}.filled(nan), with skip_nan")
-    try:
-        return np.asarray(value)
-    except ValueError as error:
-        raise ValueError(
-            f"{field} has rows of different lengths; join them into one, and pass offsets"
-        ) from error
-
-
-def _from_torch(tensor: Any) -> Array:
-    if str(tensor.dtype) == "torch.bfloat16":
-        return convert(tensor.float().numpy(), BFLOAT16, "tensor")
-    return np.asarray(tensor.numpy())
-
-
-def _from_pandas(table: Any, field: str) -> Array:
-    array: Array = np.asarray(table.to_numpy())
-    if array.dtype != object or array.size == 0:
-        return array
-    if array.ndim == 1:
-        if isinstance(array[0], list | np.ndarray):  # a column of embeddings
-            return _unwrap(list(array), field)
-        table = table.to_frame()
-    for name, dtype in table.dtypes.items():
-        if dtype.kind not in "biuf":
-            raise TypeError(f"{field} must hold numbers, but column {name!r} has dtype {dtype}")
-    # Nullable or mixed columns. Integers stay exact unless one is missing.
-    if all(dtype.kind in "bi" for dtype in table.dtypes) and not table.isna().any(axis=None):
-        return array.astype(np.int64)
-    return np.asarray(table.astype(np.float64).to_numpy()).reshape(array.shape)
 
 
 def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:

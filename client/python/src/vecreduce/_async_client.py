@@ -18,7 +18,7 @@ from vecreduce._connection import Connection
 from vecreduce._errors import Error
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
-from vecreduce._plan import Call, exchange
+from vecreduce._plan import Call, Steps, exchange, settle
 
 if TYPE_CHECKING:
     from typing import Self
@@ -73,7 +73,7 @@ class AsyncClient(Connection):
 
     async def close(self) -> None:
         """Cancels the calls under way, and disconnects."""
-        await asyncio.to_thread(self._channel.close)
+        await asyncio.to_thread(self._close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -82,31 +82,35 @@ class AsyncClient(Connection):
         await self.close()
 
     async def _run(self, call: Call[R]) -> R:
+        return await self._await_steps(call, exchange(call, self))
+
+    async def _await_steps(self, call: Call[Any], steps: Steps[R]) -> R:
         deadline = self._deadline(call.timeout)
-        steps = exchange(call, self._progress)
+        if self._must_admit(handles := call.handles, call.writes):
+            await asyncio.to_thread(self._admit, handles, call.writes, deadline)
         try:
-            request = next(steps)
+            step = next(steps)
             while True:
                 try:
-                    reply = await self._send(call, request, deadline)
+                    reply = await self._await_reply(*step, deadline)
                 except Error as error:
-                    request = steps.throw(error)
+                    step = steps.throw(error)
                 else:
-                    del request  # its memory can then hold the result
-                    request = steps.send(reply)
+                    del step  # its memory can then hold the result
+                    step = steps.send(reply)
         except StopIteration as finished:
             result: R = finished.value
             return result
 
-    async def _send(self, call: Call[R], request: Any, deadline: float) -> Any:
+    async def _await_reply(self, method: str, request: Any, deadline: float) -> Any:
         attempts = 0
         while True:
             attempts += 1
             try:
-                rpc = self._methods[call.method].future(request, **self._arguments(deadline))
+                rpc = self._methods[method].future(request, **self._arguments(deadline))
                 return await _reply_of(rpc)
             except grpc.RpcError as failure:
-                delay = self._retry_delay(failure, attempts, deadline, repeatable=call.repeatable)
+                delay = self._retry_delay(failure, attempts, deadline)
             await asyncio.sleep(delay)
 
 
@@ -137,6 +141,8 @@ class AsyncStream:
     similarity = _awaited(_calls.similarity)
 
     def __init__(self, client: AsyncClient, max_in_flight: int) -> None:
+        self._client = client
+        self._turn = asyncio.Lock()  # keeps calls in order while one waits for a look-up
         self._calls = Multiplexer(client, max_in_flight)
         self._room = asyncio.Semaphore(max_in_flight)
 
@@ -154,4 +160,8 @@ class AsyncStream:
 
     async def _run(self, call: Call[R]) -> R:
         async with self._room:
-            return await asyncio.wrap_future(self._calls.submit(call))
+            async with self._turn:
+                steps = settle(call.tensors, call.matches, self._client)
+                call.tensors = await self._client._await_steps(call, steps)
+                future = self._calls.submit(call)
+            return await asyncio.wrap_future(future)

@@ -4,27 +4,30 @@ The clients and streams turn these into their methods, with the same parameters 
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
-import grpc
-import numpy as np
-
 from vecreduce import _results as results
-from vecreduce._arrays import Array
-from vecreduce._errors import NotFoundError
-from vecreduce._plan import Call, Split
+from vecreduce._connection import Connection
+from vecreduce._errors import not_found
+from vecreduce._keys import as_keys
+from vecreduce._labels import Match
+from vecreduce._plan import Call
+from vecreduce._splitting import between_queries, between_vectors
 from vecreduce._tensors import (
     Operand,
     Resident,
     Seconds,
     TensorLike,
-    as_indices,
+    as_complete,
+    as_integers,
+    as_mask,
     as_operand,
+    as_row_numbers,
     decode,
     encode_duration,
     from_info,
-    is_mask,
+    new_write_id,
 )
 from vecreduce.v1 import reduction_pb2 as pb
 from vecreduce.v1 import tensor_pb2
@@ -44,7 +47,17 @@ _ENUMS = {
         norm=pb.Norm, op=pb.Op, metric=pb.Metric, pairs=pb.Pairs, linkage=pb.Linkage
     ).items()
 }
-_INDICES = {"along.offsets", "offsets", "keys", "run_keys", "candidates", "high", "low"}
+_CONVERSIONS = dict.fromkeys(["along.offsets", "offsets", "high", "low"], as_integers) | {
+    "candidates": as_row_numbers,
+    "labels": as_complete,
+    "mask": as_mask,
+}
+_SPLITS = {
+    "Normalize": between_vectors,
+    "Reduce": between_vectors,
+    "ArgMax": between_vectors,
+    "Similarity": between_queries,
+}
 
 
 def normalize(
@@ -63,12 +76,13 @@ def normalize(
 
     Vectors lie along `axis` (None: the whole input), or between `offsets` of a flat input.
     `weights` are multiplied in first. `store={"normalized": "docs"}` keeps that field on the
-    server until `ttl` seconds after its last use, and returns a handle in its place.
+    server, and returns a handle in its place. It lasts until `ttl` seconds after its last use: by
+    default as long as the tensor that it replaces, or else ten minutes.
     """
     request = pb.NormalizeRequest(norm=_enum("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
-    split = _set_along(request, tensors, axis)
-    return _call(results.NormalizeResult, request, tensors, split, store, ttl, timeout)
+    matches = _set_along(request, tensors, axis)
+    return _call(results.NormalizeResult, request, tensors, matches, store, ttl, timeout)
 
 
 def reduce(
@@ -91,8 +105,8 @@ def reduce(
     """
     request = pb.ReduceRequest(op=_enum("op", op), skip_nan=skip_nan, ddof=ddof)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
-    split = _set_along(request, tensors, axis)
-    return _call(results.ReduceResult, request, tensors, split, store, ttl, timeout)
+    matches = _set_along(request, tensors, axis)
+    return _call(results.ReduceResult, request, tensors, matches, store, ttl, timeout)
 
 
 def reduce_by_key(
@@ -114,8 +128,9 @@ def reduce_by_key(
     """Reduces the rows of `values`, [n] or [n, d], group by group.
 
     Give one of `keys` (in any order; groups come back by ascending key), `run_keys` (each run of
-    equal neighbours is a group), `offsets` and `group_size`. Keys are integers or text. With
-    `num_groups`, keys lie in [0, num_groups) and empty groups come back too.
+    equal neighbours is a group), `offsets` and `group_size`. Keys may be of any type, and rows
+    whose key is missing make a last group. With `num_groups`, keys lie in [0, num_groups) and
+    empty groups come back too.
     """
     if sum(given is not None for given in (keys, run_keys, offsets, group_size)) != 1:
         raise ValueError("give exactly one of keys, run_keys, offsets and group_size")
@@ -126,18 +141,22 @@ def reduce_by_key(
         skip_nan=skip_nan,
         ddof=ddof,
     )
-    codes, texts = _number_text(run_keys if keys is None else keys)
-    if texts is not None and (num_groups or "keys" in (store or {})):
-        raise ValueError("num_groups and storing `keys` need integer keys, but these are text")
-    field = "run_keys" if keys is None else "keys"
-    tensors = _operands({"values": values, field: codes, "offsets": offsets, "weights": weights})
-    call = _call(results.ReduceByKeyResult, request, tensors, None, store, ttl, timeout)
-    if texts is None:
+    field, given = ("run_keys", run_keys) if keys is None else ("keys", keys)
+    tensors = _operands({"values": values, "offsets": offsets, "weights": weights})
+    distinct = None
+    if isinstance(given, Resident | str):
+        tensors[field] = as_operand(given, field)
+    elif given is not None:
+        numbered = bool(num_groups) or "keys" in (store or {})
+        tensors[field], distinct = as_keys(given, field, numbered=numbered)
+    matches = [Match(field, 0, "values", 0), *_elementwise("weights", "values")]
+    call = _call(results.ReduceByKeyResult, request, tensors, matches, store, ttl, timeout)
+    if distinct is None:
         return call
 
-    def read(reply: pb.ReduceByKeyResponse) -> results.ReduceByKeyResult:
-        result = call.read(reply)
-        return dataclasses.replace(result, keys=texts[result.keys])
+    def read(reply: pb.ReduceByKeyResponse, connection: Connection) -> results.ReduceByKeyResult:
+        result = call.read(reply, connection)
+        return dataclasses.replace(result, keys=distinct[result.keys])
 
     return dataclasses.replace(call, read=read)
 
@@ -164,8 +183,8 @@ def argmax(
         raise ValueError("k is 0; it must be at least 1")
     request = pb.ArgMaxRequest(k=k, smallest=smallest, skip_nan=skip_nan)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
-    split = _set_along(request, tensors, axis)
-    return _call(results.ArgMaxResult, request, tensors, split, store, ttl, timeout)
+    matches = _set_along(request, tensors, axis)
+    return _call(results.ArgMaxResult, request, tensors, matches, store, ttl, timeout)
 
 
 def similarity(
@@ -187,8 +206,6 @@ def similarity(
     `top_k` and `threshold` keep the closest rows, exactly. Rows where `mask` is false never match.
     `candidates`, [c] or [m, c], are the only rows to score.
     """
-    if candidates is not None and is_mask(candidates):
-        raise TypeError("candidates are row numbers; pass booleans as mask")
     request = pb.SimilarityRequest(
         metric=_enum("metric", metric),
         pairs=_enum("pairs", pairs),
@@ -197,8 +214,16 @@ def similarity(
     )
     given = {"queries": queries, "corpus": corpus, "mask": mask, "candidates": candidates}
     tensors = _operands(given)
-    split = _split_queries(tensors, request.pairs)
-    return _call(results.SimilarityResult, request, tensors, split, store, ttl, timeout)
+    matches = [
+        Match("queries", -1, "corpus", -1, spare=False),
+        Match("mask", 0, "queries" if corpus is None else "corpus", 0),
+    ]
+    if _is_matrix(tensors["queries"]):
+        if _is_matrix(tensors.get("candidates")):
+            matches.append(Match("candidates", 0, "queries", 0))
+        if request.pairs == pb.PAIRS_ROW_BY_ROW:
+            matches.append(Match("corpus", 0, "queries", 0, spare=False))
+    return _call(results.SimilarityResult, request, tensors, matches, store, ttl, timeout)
 
 
 def cluster(
@@ -225,7 +250,7 @@ def cluster(
         max_distance=max_distance,
     )
     tensors = _operands({"input": input})
-    return _call(results.ClusterResult, request, tensors, None, store, ttl, timeout)
+    return _call(results.ClusterResult, request, tensors, (), store, ttl, timeout)
 
 
 def score_features(
@@ -245,25 +270,27 @@ def score_features(
     and should fire where `labels` is positive.
     """
     given = {"samples": samples, "high": high, "low": low, "labels": labels, "weights": weights}
-    request = pb.ScoreFeaturesRequest()
-    return _call(results.ScoreFeaturesResult, request, _operands(given), None, store, ttl, timeout)
+    request, tensors = pb.ScoreFeaturesRequest(), _operands(given)
+    matches = [Match(field, 0, "samples", 0) for field in ("labels", "weights")]
+    matches.append(Match("low", 0, "high", 0, spare=False))
+    return _call(results.ScoreFeaturesResult, request, tensors, matches, store, ttl, timeout)
 
 
 def get_info(*, timeout: float | None = None) -> Call[results.Info]:
     """The server's version, backend, device and limits."""
 
-    def read(reply: pb.GetInfoResponse) -> results.Info:
+    def read(reply: pb.GetInfoResponse, connection: Connection) -> results.Info:
         limits = dict(sorted(reply.limits.items()))
-        return results.Info(reply.version, reply.backend, reply.device, limits)
+        return results.Info(reply.version, reply.backend, reply.device, limits, reply.store_id)
 
     return Call("GetInfo", pb.GetInfoRequest(), read, timeout=timeout)
 
 
 def list_tensors(*, timeout: float | None = None) -> Call[list[Resident]]:
-    """A handle on each of the server's tensors."""
+    """A handle on each of the server's tensors, with its shape, version, ttl and columns."""
 
-    def read(reply: tensor_pb2.ListResponse) -> list[Resident]:
-        return [from_info(info) for info in reply.tensors]
+    def read(reply: tensor_pb2.ListResponse, connection: Connection) -> list[Resident]:
+        return [from_info(info, connection) for info in reply.tensors]
 
     return Call("List", tensor_pb2.ListRequest(), read, timeout=timeout)
 
@@ -271,21 +298,23 @@ def list_tensors(*, timeout: float | None = None) -> Call[list[Resident]]:
 def tensor(name: str, *, timeout: float | None = None) -> Call[Resident]:
     """A handle on the tensor of this name, with its present shape and dtype."""
 
-    def read(reply: tensor_pb2.ListResponse) -> Resident:
+    def read(reply: tensor_pb2.ListResponse, connection: Connection) -> Resident:
         for info in reply.tensors:
             if info.name == name:
-                return from_info(info)
-        raise NotFoundError(grpc.StatusCode.NOT_FOUND, f"the server has no tensor named {name!r}")
+                return from_info(info, connection)
+        raise not_found(name)
 
-    return Call("List", tensor_pb2.ListRequest(), read, timeout=timeout)
+    request = tensor_pb2.ListRequest(names=[name])
+    return Call("List", request, read, subject=Resident(name), timeout=timeout)
 
 
 def delete(tensor: Resident | str, *, timeout: float | None = None) -> Call[None]:
     """Drops a resident tensor, if there is one of that name."""
-    if isinstance(tensor, Resident) and tensor._rows is not None:
-        raise ValueError(f"this view is only some rows of {tensor.name!r}; delete drops all")
-    name = tensor if isinstance(tensor, str) else tensor.name
-    return Call("Delete", tensor_pb2.DeleteRequest(name=name), lambda _: None, timeout=timeout)
+    handle = Resident(tensor) if isinstance(tensor, str) else tensor
+    if handle._rows is not None:
+        raise ValueError(f"this view is only some rows of {handle.name!r}; delete drops all")
+    request = tensor_pb2.DeleteRequest(name=handle.name, write_id=new_write_id())
+    return Call("Delete", request, lambda *_: None, subject=handle, writes=True, timeout=timeout)
 
 
 def _enum(field: str, name: str) -> Any:
@@ -296,72 +325,41 @@ def _enum(field: str, name: str) -> Any:
 
 def _operands(given: Mapping[str, TensorLike | None]) -> dict[str, Operand]:
     return {
-        field: as_indices(value, field) if field in _INDICES else as_operand(value, field)
+        field: _CONVERSIONS.get(field, as_operand)(value, field)
         for field, value in given.items()
         if value is not None
     }
 
 
-def _number_text(keys: TensorLike | None) -> tuple[TensorLike | None, Array | None]:
-    """Text keys as numbers in sorted order, and the text of each number. Others as they are."""
-    if keys is None or isinstance(keys, Resident | str):
-        return keys, None
-    array = np.asarray(keys)
-    if array.dtype.kind not in "OSTU":
-        return keys, None
-    if array.dtype == object:
-        if not any(isinstance(key, str) for key in array.flat):
-            return keys, None
-        for row, key in enumerate(array.flat):
-            if not isinstance(key, str):
-                raise TypeError(f"keys[{row}] is {key!r} among text keys; fill it in or drop it")
-    texts, codes = np.unique(array, return_inverse=True)
-    return codes.reshape(array.shape), texts
+def _is_matrix(operand: Operand | None) -> bool:
+    return operand is not None and len(operand.shape or ()) == 2
 
 
-def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -> Split | None:
-    """Sets `request.along`, and says how the call splits between its vectors."""
+def _elementwise(field: str, lead: str) -> list[Match]:
+    return [Match(field, axis, lead, axis) for axis in (0, 1)]
+
+
+def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -> list[Match]:
+    """Sets `request.along`, and says how the weights lie along the input."""
     if "along.offsets" in tensors:
         if axis not in (-1, 0):
             raise ValueError(f"axis is {axis}, but offsets already say where the vectors are")
-        return None
-    if axis is None:
+    elif axis is None:
         request.along.all = True
-        return None
-    if axis != -1:
+    elif axis != -1:
         request.along.axis = axis
-    input, weights = tensors["input"], tensors.get("weights")
-    if isinstance(input, Resident) or input.ndim < 2 or input.size == 0:
-        return None
-    across = 1 if axis % input.ndim == 0 else 0
-    inputs = {"input": across}
-    if isinstance(weights, np.ndarray) and weights.shape == input.shape:
-        inputs["weights"] = across
-    elif weights is not None and len(weights.shape or ()) != 1:
-        return None
-    return Split(input.shape[across], inputs, {"normalized": across})
-
-
-def _split_queries(tensors: Mapping[str, Operand], pairs: int) -> Split | None:
-    queries, candidates = tensors["queries"], tensors.get("candidates")
-    if isinstance(queries, Resident) or queries.ndim != 2 or "corpus" not in tensors:
-        return None
-    fields = ["queries"]
-    if pairs == pb.PAIRS_ROW_BY_ROW:
-        fields.append("corpus")
-    if candidates is not None and len(candidates.shape or ()) != 1:
-        fields.append("candidates")
-    parts = [tensors[field] for field in fields]
-    if not all(isinstance(part, np.ndarray) and len(part) == len(queries) > 0 for part in parts):
-        return None
-    return Split(len(queries), dict.fromkeys(fields, 0))
+    if "weights" not in tensors:
+        return []
+    if axis is not None and len(tensors["weights"].shape or ()) == 1:
+        return [Match("weights", 0, "input", axis)]
+    return _elementwise("weights", "input")
 
 
 def _call(
     result: type[R],
     request: Any,
     tensors: Mapping[str, Operand],
-    split: Split | None,
+    matches: Sequence[Match],
     store: Store,
     ttl: Seconds | None,
     timeout: float | None,
@@ -372,13 +370,14 @@ def _call(
             example = {next(iter(result.__annotations__)): store}
             raise TypeError(f"store maps fields of the result to names, as in {example}")
         request.output.store.update(store)
-        split = None  # each piece would replace the last
+        request.output.write_id = new_write_id()
     if ttl is not None:
         encode_duration(ttl, request.output.ttl)
 
-    def read(reply: Any) -> R:
-        fields = result.__annotations__
-        return result(*[decode(getattr(reply, f)) if reply.HasField(f) else None for f in fields])
+    def read(reply: Any, connection: Connection) -> R:
+        fields = [getattr(reply, f) if reply.HasField(f) else None for f in result.__annotations__]
+        return result(*[None if field is None else decode(field, connection) for field in fields])
 
     method = result.__name__.removesuffix("Result")
-    return Call(method, request, read, tensors, split, repeatable=not store, timeout=timeout)
+    split = None if store else _SPLITS.get(method)  # each piece would replace what the last stored
+    return Call(method, request, read, tensors, matches, split, writes=bool(store), timeout=timeout)

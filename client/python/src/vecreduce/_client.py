@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
-
-import grpc
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from vecreduce import _calls, _transfers
 from vecreduce._connection import Connection
-from vecreduce._errors import Error
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
-from vecreduce._plan import Call, exchange
+from vecreduce._plan import Call, exchange, settle
 
 if TYPE_CHECKING:
     from typing import Self
@@ -69,7 +65,7 @@ class Client(Connection):
 
     def close(self) -> None:
         """Cancels the calls under way, and disconnects."""
-        self._channel.close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self
@@ -79,30 +75,8 @@ class Client(Connection):
 
     def _run(self, call: Call[R]) -> R:
         deadline = self._deadline(call.timeout)
-        steps = exchange(call, self._progress)
-        try:
-            request = next(steps)
-            while True:
-                try:
-                    reply = self._send(call, request, deadline)
-                except Error as error:
-                    request = steps.throw(error)
-                else:
-                    del request  # its memory can then hold the result
-                    request = steps.send(reply)
-        except StopIteration as finished:
-            result: R = finished.value
-            return result
-
-    def _send(self, call: Call[R], request: Any, deadline: float) -> Any:
-        attempts = 0
-        while True:
-            attempts += 1
-            try:
-                return self._methods[call.method](request, **self._arguments(deadline))
-            except grpc.RpcError as failure:
-                delay = self._retry_delay(failure, attempts, deadline, repeatable=call.repeatable)
-            time.sleep(delay)
+        self._admit(call.handles, call.writes, deadline)
+        return self._follow(exchange(call, self), deadline)
 
 
 class Stream:
@@ -120,6 +94,7 @@ class Stream:
     similarity = _streamed(_calls.similarity)
 
     def __init__(self, client: Client, max_in_flight: int) -> None:
+        self._client = client
         self._calls = Multiplexer(client, max_in_flight)
         self._room = threading.Semaphore(max_in_flight)
 
@@ -136,6 +111,9 @@ class Stream:
         self.close()
 
     def _submit(self, call: Call[R]) -> Future[R]:
+        client, deadline = self._client, self._client._deadline(None)
+        client._admit(call.handles, call.writes, deadline)
+        call.tensors = client._follow(settle(call.tensors, call.matches, client), deadline)
         self._room.acquire()
         try:
             future = self._calls.submit(call)

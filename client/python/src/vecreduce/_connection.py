@@ -1,59 +1,36 @@
-"""The channel, its credentials and headers, and the rule for retries."""
+"""What the clients share: headers, retries, and the check that a call goes to the right store."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import math
-import os
 import random
 import re
 import time
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
 
+from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import Error, make_error
-from vecreduce._plan import Progress
-from vecreduce.v1 import reduction_pb2, tensor_pb2
+from vecreduce._plan import Progress, Steps
+from vecreduce._replicas import Replicas
+from vecreduce._tensors import Origin, Resident
+from vecreduce.v1 import reduction_pb2
 
 if TYPE_CHECKING:
     from typing import Self
 
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+R = TypeVar("R")
 
-_CHANNEL_OPTIONS: dict[str, int | str] = {
-    "grpc.max_receive_message_length": -1,  # the server's limit is the one that counts
-    "grpc.max_send_message_length": -1,
-    "grpc.use_local_subchannel_pool": 1,
-    # gRPC's own retries are set for a whole method, but whether one is safe depends on the request.
-    "grpc.enable_retries": 0,
-    # By default a restarted server is noticed after up to two minutes, long past the last retry.
-    "grpc.initial_reconnect_backoff_ms": 100,
-    "grpc.max_reconnect_backoff_ms": 1000,
-    # Without pings, a call with no deadline waits for ever on a host that has vanished.
-    "grpc.keepalive_time_ms": 60_000,
-    "grpc.http2.max_pings_without_data": 0,
-}
+DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 # How gRPC words a call that it never sent.
 _NOT_CONNECTED = re.compile(
     r"failed to connect|errors resolving|DNS resolution failed|address lookup failed", re.IGNORECASE
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Tls:
-    """Paths of PEM files. Without `ca_file`, the server is checked against the public roots."""
-
-    ca_file: str | os.PathLike[str] | None = None
-    cert_file: str | os.PathLike[str] | None = None
-    """With `key_file`: this client's identity, for mutual TLS."""
-    key_file: str | os.PathLike[str] | None = None
-    server_name: str | None = None
-    """The name in the server's certificate, where the address has another."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +62,10 @@ class Connection:
             tls: True for a server with a public certificate, or a `Tls`.
             token: Sent as `authorization: Bearer TOKEN`.
             route: Sent as `x-vecreduce-route`, so that a proxy keeps to one replica.
-            round_robin: Spread calls over all addresses that the host name has.
+            round_robin: Spread calls over all addresses that the host name has. Unless those
+                servers share a store, only sent and preloaded data can be used.
             timeout: Seconds for each call, with its pieces and retries.
-            retry: How often UNAVAILABLE is retried, where that is safe.
+            retry: How often UNAVAILABLE is retried. A write applies at most once.
         """
         if not address or address.startswith(("http://", "https://", "grpc://")):
             raise ValueError(f"the address is {address!r}; write it as HOST:PORT")
@@ -100,8 +78,12 @@ class Connection:
             self._headers["authorization"] = "Bearer " + _header("the token", token.strip())
         if route:
             self._headers["x-vecreduce-route"] = _header("the route", route)
-        self._channel = _open_channel(address, Tls() if tls is True else tls or None, round_robin)
-        self._methods = _methods(self._channel)
+        security = Tls() if tls is True else tls or None
+        self._channel = open_channel(address, security, round_robin)
+        self._methods = methods_of(self._channel)
+        self._replicas = Replicas(address, security) if round_robin else None
+        # Pairs of ways to one store, such as "localhost" and "127.0.0.1".
+        self._aliases: set[tuple[str, str]] = set()
 
     def with_options(
         self,
@@ -124,6 +106,79 @@ class Connection:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r})"
 
+    def _close(self) -> None:
+        self._channel.close()
+        if self._replicas:
+            self._replicas.close()
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self.address, self._headers.get("x-vecreduce-route"), self)
+
+    def _must_admit(self, handles: Sequence[Resident], writes: bool) -> bool:
+        """Whether `_admit`, which may block, has anything to check."""
+        if self._replicas and (handles or writes):
+            return True
+        return not all(map(self._is_surely_here, handles))
+
+    def _admit(self, handles: Sequence[Resident], writes: bool, deadline: float) -> None:
+        """Refuses a call that could reach another store than the one that its caller means."""
+        for handle in handles:
+            if not self._is_here(handle, deadline):
+                raise make_error(
+                    grpc.StatusCode.FAILED_PRECONDITION,
+                    f"this handle on {handle.name!r} is from the server at {handle._origin}, not "
+                    f"{self._origin}; copy the tensor with put while both clients are open, or "
+                    "pass its name to mean this server's own",
+                )
+        if self._replicas and (handles or writes):
+            self._replicas.admit(self, [handle.name for handle in handles], writes, deadline)
+
+    def _is_surely_here(self, handle: Resident) -> bool:
+        theirs, ours = handle._origin, self._origin
+        return theirs is None or theirs == ours or (str(theirs), str(ours)) in self._aliases
+
+    def _is_here(self, handle: Resident, deadline: float) -> bool:
+        if self._is_surely_here(handle):
+            return True
+        if not (source := handle._origin and handle._origin.connection):
+            return False
+        request = reduction_pb2.GetInfoRequest()
+        try:
+            theirs = source._send("GetInfo", request, deadline).store_id
+        except ValueError:  # its channel is closed
+            return False
+        if not theirs or theirs != self._send("GetInfo", request, deadline).store_id:
+            return False
+        self._aliases.add((str(handle._origin), str(self._origin)))
+        return True
+
+    def _follow(self, steps: Steps[R], deadline: float) -> R:
+        """Makes each request of `steps`, blocking."""
+        try:
+            step = next(steps)
+            while True:
+                try:
+                    reply = self._send(*step, deadline)
+                except Error as error:
+                    step = steps.throw(error)
+                else:
+                    del step  # its memory can then hold the result
+                    step = steps.send(reply)
+        except StopIteration as finished:
+            result: R = finished.value
+            return result
+
+    def _send(self, method: str, request: Any, deadline: float) -> Any:
+        attempts = 0
+        while True:
+            attempts += 1
+            try:
+                return self._methods[method](request, **self._arguments(deadline))
+            except grpc.RpcError as failure:
+                delay = self._retry_delay(failure, attempts, deadline)
+            time.sleep(delay)
+
     def _deadline(self, timeout: float | None) -> float:
         timeout = self._timeout if timeout is None else timeout
         return math.inf if timeout is None else time.monotonic() + timeout
@@ -141,18 +196,18 @@ class Connection:
             message = f"cannot reach {self.address}: {cause}"
         return make_error(code, message)
 
-    def _retry_delay(
-        self, failure: grpc.RpcError, attempts: int, deadline: float, *, repeatable: bool
-    ) -> float:
-        """The seconds to wait before another attempt. Raises the Error if there is to be none."""
+    def _retry_delay(self, failure: grpc.RpcError, attempts: int, deadline: float) -> float:
+        """The seconds to wait before another attempt. Raises the Error if there is to be none.
+
+        Any request may be repeated, since each write has an id that the server remembers.
+        """
         if failure.code() != grpc.StatusCode.UNAVAILABLE or attempts >= self._retry.attempts:
             raise self._error(failure) from None
-        # The server sends this only with a call that it turned away, which is then safe to repeat.
         trailers: Any = failure.trailing_metadata() or ()
         pushback = dict(trailers).get("grpc-retry-pushback-ms", "")
         if pushback.isdecimal():
             delay = int(pushback) / 1000
-        elif not pushback and (repeatable or _NOT_CONNECTED.match(failure.details() or "")):
+        elif not pushback:
             backoff = self._retry.initial_backoff * 2.0 ** min(attempts - 1, 32)
             delay = min(backoff, self._retry.max_backoff)
         else:
@@ -167,44 +222,3 @@ def _header(what: str, value: str) -> str:
     if not (value.isascii() and value.isprintable()):  # it may be secret: never quote it
         raise ValueError(f"{what} must be printable ASCII, with no line break")
     return value
-
-
-def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
-    if path is None:
-        return None
-    pem = Path(path).read_bytes()
-    if b"-----BEGIN " not in pem:
-        raise ValueError(f"{path} is not a PEM file")
-    return pem
-
-
-def _open_channel(address: str, tls: Tls | None, round_robin: bool) -> grpc.Channel:
-    options = dict(_CHANNEL_OPTIONS)
-    if round_robin:
-        options["grpc.lb_policy_name"] = "round_robin"
-    if tls is None:
-        return grpc.insecure_channel(address, list(options.items()))
-    if (tls.cert_file is None) != (tls.key_file is None):
-        raise ValueError("mutual TLS needs both a certificate and its key")
-    if tls.server_name:
-        options["grpc.ssl_target_name_override"] = tls.server_name
-    credentials = grpc.ssl_channel_credentials(
-        _read_pem(tls.ca_file), _read_pem(tls.key_file), _read_pem(tls.cert_file)
-    )
-    return grpc.secure_channel(address, credentials, list(options.items()))
-
-
-def _methods(channel: grpc.Channel) -> dict[str, Any]:
-    """A callable for each RPC. grpcio's generated stubs would tie the package to its version."""
-    streaming = {"Stream": "stream_stream", "Put": "stream_unary", "Get": "unary_stream"}
-    methods = {}
-    for module in (reduction_pb2, tensor_pb2):
-        service: ServiceDescriptor
-        for service in module.DESCRIPTOR.services_by_name.values():
-            for method in service.methods:
-                methods[method.name] = getattr(channel, streaming.get(method.name, "unary_unary"))(
-                    f"/{service.full_name}/{method.name}",
-                    getattr(module, method.input_type.name).SerializeToString,
-                    getattr(module, method.output_type.name).FromString,
-                )
-    return methods

@@ -1,5 +1,8 @@
 """The exceptions that a failed call raises."""
 
+import itertools
+from collections.abc import Iterable
+
 import grpc
 
 
@@ -24,7 +27,19 @@ class NotFoundError(Error, LookupError):
 
 
 class FailedPreconditionError(Error):
-    """`if_rows` differs, the tensor is protected, or the server cannot persist."""
+    """`if_rows` differs, the tensor is protected or on another server, or it cannot persist."""
+
+
+class AbortedError(Error):
+    """A tensor kept changing while a call in several pieces was reading it."""
+
+
+class AlreadyExistsError(Error):
+    """A call stored its result, once, but its reply was lost and cannot be made again."""
+
+
+class OutOfRangeError(Error, OverflowError):
+    """The true result does not fit its dtype, as an integer sum past 2^63 does not."""
 
 
 class ResourceExhaustedError(Error):
@@ -51,6 +66,9 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
     grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
+    grpc.StatusCode.ABORTED: AbortedError,
+    grpc.StatusCode.ALREADY_EXISTS: AlreadyExistsError,
+    grpc.StatusCode.OUT_OF_RANGE: OutOfRangeError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
@@ -61,6 +79,16 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
 
 def make_error(code: grpc.StatusCode, message: str) -> Error:
     return _BY_CODE.get(code, Error)(code, message)
+
+
+def not_found(name: str) -> Error:
+    return make_error(grpc.StatusCode.NOT_FOUND, f"the server has no tensor named {name!r}")
+
+
+def listed(names: Iterable[object]) -> str:
+    """The first few, for a message."""
+    shown = [f"{name!r:.40}" for name in itertools.islice(names, 7)]
+    return ", ".join(shown[:6]) + (" and more" if len(shown) > 6 else "")
 
 
 def is_too_large(error: Error) -> bool:

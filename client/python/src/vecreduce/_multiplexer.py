@@ -11,7 +11,7 @@ import grpc
 
 from vecreduce._connection import Connection
 from vecreduce._errors import Error, make_error
-from vecreduce._plan import Call
+from vecreduce._plan import Call, build
 from vecreduce._tensors import MAX_MESSAGE_BYTES
 from vecreduce.v1 import reduction_pb2 as pb
 
@@ -49,7 +49,7 @@ class Multiplexer:
         if call.timeout is not None:
             raise ValueError("a call on a stream has no timeout; set one where you wait for it")
         request = pb.StreamRequest(id=next(self._ids), max_reply_bytes=MAX_MESSAGE_BYTES)
-        call.build(getattr(request, _FIELDS[call.method]))
+        build(getattr(request, _FIELDS[call.method]), call.request, call.tensors)
         future: Future[R] = Future()
         with self._lock:
             if self._ended:
@@ -93,4 +93,4 @@ class Multiplexer:
         if reply.HasField("error"):
             future.set_exception(make_error(_CODES[reply.error.code], reply.error.message))
         else:
-            future.set_result(call.read(getattr(reply, _FIELDS[call.method])))
+            future.set_result(call.read(getattr(reply, _FIELDS[call.method]), self._connection))

@@ -6,123 +6,169 @@ Nothing here does I/O, so the blocking client, the asyncio client and streams sh
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, Generic, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import grpc
 import numpy as np
 
-from vecreduce._arrays import Array
-from vecreduce._errors import Error, ResourceExhaustedError, is_too_large
-from vecreduce._tensors import MAX_MESSAGE_BYTES, Operand, encode
+from vecreduce._errors import AbortedError, Error, ResourceExhaustedError, is_too_large
+from vecreduce._labels import Match, align, depends_on_server
+from vecreduce._splitting import PIECE_BYTES, Split, sent_bytes
+from vecreduce._tensors import (
+    MAX_MESSAGE_BYTES,
+    Operand,
+    Resident,
+    as_of,
+    encode,
+    from_info,
+    handles,
+    is_unchecked,
+)
+from vecreduce.v1 import tensor_pb2
+
+if TYPE_CHECKING:
+    from vecreduce._connection import Connection
 
 R = TypeVar("R")
 
 Progress: TypeAlias = Callable[[int, int | None], object]
 """Called with the rows done so far, and the rows in all where that is known."""
 
-# Large enough for thousands of queries to share a scan, and small enough for gRPC to move well.
-PIECE_BYTES = 16 << 20
+Steps: TypeAlias = Generator[tuple[str, Any], Any, R]
+"""Yields each method and request, and is sent the reply or thrown the Error. Returns a result."""
 
-
-@dataclasses.dataclass
-class Split:
-    """How a call over `count` independent vectors can be made in pieces."""
-
-    count: int
-    # The axis along which each input is cut. Inputs not named go whole with every piece.
-    inputs: Mapping[str, int]
-    # The axis along which results are joined, where it is not the first.
-    outputs: Mapping[str, int] = dataclasses.field(default_factory=dict)
+# How often a call in pieces starts, if a tensor changes under it each time.
+_STARTS = 3
+_USE_PUT = "; upload the large input with put, and pass its name"
 
 
 @dataclasses.dataclass
 class Call(Generic[R]):
     method: str
     request: Any  # without its tensors
-    read: Callable[[Any], R]
+    read: Callable[[Any, Connection], R]
     # By their path in the request, such as "along.offsets".
     tensors: Mapping[str, Operand] = dataclasses.field(default_factory=dict)
-    split: Split | None = None
-    # Whether the server may safely see it twice.
-    repeatable: bool = True
+    matches: Sequence[Match] = ()
+    split: Callable[[Any, Mapping[str, Operand]], Split | None] | None = None
+    # The tensor that it is about, where that is none of `tensors`.
+    subject: Resident | None = None
+    writes: bool = False
     timeout: float | None = None
 
-    def build(self, request: Any, rows: slice | None = None) -> Any:
-        """Fills `request` with the whole call, or with the piece for `rows`."""
-        tensors = dict(self.tensors)
-        if rows and self.split:
-            for field, axis in self.split.inputs.items():
-                tensors[field] = np.asarray(tensors[field])[_along(axis, rows)]
-        if (size := _sent_bytes(tensors)) > MAX_MESSAGE_BYTES:
-            raise ResourceExhaustedError(
-                grpc.StatusCode.RESOURCE_EXHAUSTED,
-                f"the call has {size} bytes, and a message holds 2 GiB at most{_USE_PUT}",
-            )
-        request.CopyFrom(self.request)
-        for path, operand in tensors.items():
-            tensor = request
-            for field in path.split("."):
-                tensor = getattr(tensor, field)
-            encode(operand, tensor)
-        return request
+    @property
+    def handles(self) -> list[Resident]:
+        return list(handles([self.subject, *self.tensors.values()]))
 
 
-_USE_PUT = "; upload the large input with put, and pass its name"
+def build(message: Any, request: Any, tensors: Mapping[str, Operand]) -> Any:
+    """Fills `message` with `request` and its tensors."""
+    if (size := sent_bytes(tensors)) > MAX_MESSAGE_BYTES:
+        raise ResourceExhaustedError(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"the call has {size} bytes, and a message holds 2 GiB at most{_USE_PUT}",
+        )
+    message.CopyFrom(request)
+    for path, operand in tensors.items():
+        tensor = message
+        for field in path.split("."):
+            tensor = getattr(tensor, field)
+        encode(operand, tensor)
+    return message
 
 
-def _along(axis: int, rows: slice) -> tuple[slice, ...]:
-    return (slice(None),) * axis + (rows,)
+def look_up(operands: Iterable[Operand], connection: Connection) -> Steps[dict[str, Resident]]:
+    """The resident tensors behind `operands` as they are now, leaving out any that are gone."""
+    if not (names := {handle.name for handle in handles(operands)}):
+        return {}
+    reply = yield "List", tensor_pb2.ListRequest(names=names)
+    return {info.name: from_info(info, connection) for info in reply.tensors}
 
 
-def _sent_bytes(tensors: Mapping[str, Operand]) -> int:
-    return sum(t.nbytes for t in tensors.values() if isinstance(t, np.ndarray))
+def settle(
+    tensors: Mapping[str, Operand], matches: Sequence[Match], connection: Connection
+) -> Steps[Mapping[str, Operand]]:
+    """`tensors` checked and aligned. The server is asked only about masks and column names."""
+    if any(map(is_unchecked, handles(tensors.values()))) or depends_on_server(tensors, matches):
+        present = yield from look_up(tensors.values(), connection)
+        tensors = {field: as_of(operand, present) for field, operand in tensors.items()}
+    return align(tensors, matches)
 
 
-def exchange(call: Call[R], progress: Progress | None) -> Generator[Any, Any, R]:
-    """Yields each request, and is sent its reply or thrown its Error. Returns the result.
+def exchange(call: Call[R], connection: Connection) -> Steps[R]:
+    """The call whole if it fits, and else in pieces that see one version of each tensor."""
+    tensors = call.tensors
+    if len(tensors) > 1 or call.handles:
+        tensors = yield from settle(tensors, call.matches, connection)
+    large = call.split and sent_bytes(tensors) > PIECE_BYTES and call.split(call.request, tensors)
+    refusal = None
+    if not large or large.step >= large.count:
+        try:
+            return call.read((yield _step(call, call.request, tensors)), connection)
+        except ResourceExhaustedError as error:
+            if not (call.split and is_too_large(error)):
+                _give_up(error)
+            refusal = error
+    for _ in range(_STARTS):
+        try:
+            return (yield from _in_pieces(call, refusal, connection))
+        except AbortedError as error:
+            cause = error
+    raise AbortedError(
+        cause.code,
+        f"{cause}; this call is made in pieces, and a tensor changed under it {_STARTS} times. "
+        "Ask for less at a time, or use a copy of the tensor",
+    )
 
-    A piece that the server finds too large is halved. That covers any server's limits, and replies
-    whose size only the server knows, without a round trip to ask.
+
+def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> Steps[R]:
+    """A piece that the server finds too large is halved.
+
+    That covers any server's limits, and replies whose size only the server knows.
     """
-    count = call.split.count if call.split else 1
-    cut = _sent_bytes({f: call.tensors[f] for f in call.split.inputs}) if call.split else 0
-    shared = _sent_bytes(call.tensors) - cut
-    # Pieces grow with what each must carry again, so that repeats at most double the traffic.
-    step = min(count, max(1, count * max(PIECE_BYTES, shared) // max(cut, 1)))
+    present = yield from look_up(call.tensors.values(), connection)
+    pinned = {field: as_of(operand, present, pin=True) for field, operand in call.tensors.items()}
+    tensors = align(pinned, call.matches)
+    if not (split := call.split and call.split(call.request, tensors)):
+        if refusal:
+            _give_up(refusal)
+        return call.read((yield _step(call, call.request, tensors)), connection)
+    step = min(split.step, (split.count + 1) // 2) if refusal else split.step
     pieces: list[R] = []
     done = 0
-    while done < count:
-        rows = slice(done, min(done + step, count))
+    while done < split.count:
+        rows = slice(done, min(done + step, split.count))
+        size = rows.stop - rows.start
         try:
-            reply = yield call.build(type(call.request)(), rows if step < count else None)
-        except Error as error:
-            size = rows.stop - rows.start
-            oversized = "larger than max" in error.message
+            reply = yield _step(call, split.request, split.piece(rows))
+        except ResourceExhaustedError as error:
             # Once the shared inputs dwarf the piece, they are what does not fit.
-            hopeless = size == 1 or (oversized and cut * size * 16 < shared * count)
-            if is_too_large(error) and not hopeless:
-                step = (size + 1) // 2
-                continue
-            if oversized:
-                hint = f"{error}: past the server's --max_message_bytes{_USE_PUT}"
-                raise ResourceExhaustedError(error.code, hint) from None
-            raise
-        pieces.append(call.read(reply))
+            dwarfed = split.cut_bytes * size * 16 < split.shared_bytes * split.count
+            if not is_too_large(error) or size == 1 or (dwarfed and _is_oversized(error)):
+                _give_up(error)
+            step = (size + 1) // 2
+            continue
+        if not pieces and "offsets" not in {field.name for field, _ in reply.ListFields()}:
+            # A result that no memory could hold raises MemoryError now, and not hours later.
+            np.empty(reply.ByteSize() * split.count // size, np.uint8)
+        pieces.append(split.mend(call.read(reply, connection), rows))
         done = rows.stop
-        if progress and step < count:
-            progress(done, count)
-    return _join(pieces, call.split) if call.split and len(pieces) > 1 else pieces[0]
+        if connection._progress:
+            connection._progress(done, split.count)
+    return split.join(pieces)
 
 
-def _join(pieces: list[R], split: Split) -> R:
-    joined: dict[str, Array | None] = {}
-    for field in vars(pieces[0]):
-        parts = [getattr(piece, field) for piece in pieces]
-        if parts[0] is None:
-            joined[field] = None
-        elif field == "offsets":
-            joined[field] = np.cumsum(np.concatenate([[0], *map(np.diff, parts)]))
-        else:
-            joined[field] = np.concatenate(parts, axis=split.outputs.get(field, 0))
-    return type(pieces[0])(**joined)
+def _step(call: Call[R], request: Any, tensors: Mapping[str, Operand]) -> tuple[str, Any]:
+    return call.method, build(type(request)(), request, tensors)
+
+
+def _is_oversized(error: Error) -> bool:
+    return "larger than max" in error.message
+
+
+def _give_up(error: Error) -> NoReturn:
+    if _is_oversized(error):
+        hint = f"{error}: past the server's --max_message_bytes{_USE_PUT}"
+        raise ResourceExhaustedError(error.code, hint) from None
+    raise error

@@ -26,7 +26,7 @@ class ReduceResult:
 class ReduceByKeyResult:
     values: Value
     keys: Value
-    """With `keys` or `run_keys`: each group's key."""
+    """With `keys` or `run_keys`: each group's key. The missing key comes last."""
     counts: Value
 
 
@@ -66,3 +66,5 @@ class Info:
     device: str
     limits: dict[str, int]
     """By the name of the server's flag that sets each."""
+    store_id: str
+    """Equal on servers that hold the same tensors, and on no others."""

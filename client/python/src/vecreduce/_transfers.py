@@ -1,29 +1,34 @@
 """Uploads and downloads. They block, and the asyncio client gives each a thread."""
 
 import abc
-import itertools
+import dataclasses
 import threading
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vecreduce._arrays import Array, convert, parse_dtype
+from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, widen
 from vecreduce._connection import Connection
-from vecreduce._errors import Error
+from vecreduce._errors import Error, not_found
+from vecreduce._inputs import Local
+from vecreduce._labels import Match, align, find_order, is_numbered, labels_along
+from vecreduce._plan import look_up, settle
 from vecreduce._tensors import (
     Operand,
     Resident,
     Seconds,
     TensorLike,
+    as_of,
     as_operand,
-    as_rows,
     encode,
     encode_duration,
-    from_bytes,
     from_info,
+    handles,
+    is_unchecked,
+    new_write_id,
 )
 from vecreduce.v1 import tensor_pb2 as pb
 
@@ -31,16 +36,18 @@ R = TypeVar("R")
 
 BLOCK_BYTES = 2 << 20
 
+_COLUMNS = Match("rows", 1, "the tensor", 1, spare=False)
+
 
 class Transfer(abc.ABC, Generic[R]):
     def __init__(self, timeout: float | None) -> None:
         self._timeout = timeout
         self._cancelled = threading.Event()
         self._rpc: Any = None
-        self._repeatable = True
 
     def run(self, connection: Connection) -> R:
         deadline = connection._deadline(self._timeout)
+        self._prepare(connection, deadline)
         attempts = 0
         while not self._cancelled.is_set():
             attempts += 1
@@ -48,11 +55,7 @@ class Transfer(abc.ABC, Generic[R]):
                 return self._attempt(connection, deadline)
             except grpc.RpcError as failure:
                 if not self._adapt(failure):
-                    self._cancelled.wait(
-                        connection._retry_delay(
-                            failure, attempts, deadline, repeatable=self._repeatable
-                        )
-                    )
+                    self._cancelled.wait(connection._retry_delay(failure, attempts, deadline))
             finally:
                 # After Ctrl-C, gRPC's own thread would carry an upload on to its commit.
                 if self._rpc:
@@ -72,6 +75,9 @@ class Transfer(abc.ABC, Generic[R]):
         return rpc
 
     @abc.abstractmethod
+    def _prepare(self, connection: Connection, deadline: float) -> None: ...
+
+    @abc.abstractmethod
     def _attempt(self, connection: Connection, deadline: float) -> R: ...
 
     def _adapt(self, failure: grpc.RpcError) -> bool:
@@ -83,59 +89,103 @@ class _Upload(Transfer[Resident]):
     def __init__(
         self,
         first: pb.PutRequest,
+        target: Resident,
         rows: Operand,
         dtype: np.dtype[Any] | None,
         timeout: float | None,
     ) -> None:
+        """With `at_rows`, `target` is the view of those rows."""
         super().__init__(timeout)
         self._first = first
+        self._target = target
         self._rows = rows
         self._dtype = dtype
-        self._block_rows = 1
-        if isinstance(rows, np.ndarray):
-            self._block_rows = min(len(rows), BLOCK_BYTES // max(rows[:1].nbytes, 1)) or 1
+        # Where `rows` are on another server: the way to it, and the order for their columns.
+        self._source: Connection | None = None
+        self._order: list[int] | None = None
+        self._block_bytes = BLOCK_BYTES
+        self._row_bytes = BLOCK_BYTES
         self._failure: Exception | None = None
 
+    def _prepare(self, connection: Connection, deadline: float) -> None:
+        rows, target = self._rows, self._target
+        if isinstance(rows, Resident):
+            if rows._origin and not connection._is_here(rows, deadline):
+                self._source = rows._origin.connection
+            source = self._source or connection
+            source._admit(list(handles([rows])), False, deadline)
+            if self._dtype is not None and not self._source:
+                raise ValueError("dtype converts rows that are sent, but these are on the server")
+            rows = _described(rows, source, deadline)
+        connection._admit(list(handles([target])), True, deadline)
+
+        names = labels_along(rows, 1)
+        amends = self._first.append or target._rows is not None
+        if amends and (names is not None or is_unchecked(target)):
+            present = connection._follow(look_up([target], connection), deadline)
+            target = cast(Resident, as_of(dataclasses.replace(target, columns=None), present))
+            if self._source:
+                self._order = find_order(names, target.columns, _COLUMNS)
+            else:
+                rows = align({"rows": rows, _COLUMNS.lead: target}, [_COLUMNS])["rows"]
+            names = target.columns or names  # the server checks that they are still these
+        if names is not None and not is_numbered(names):
+            self._first.columns.extend(map(str, names))
+        if target._rows is not None:
+            encode(target._rows, self._first.at_rows)
+        self._rows = rows
+
     def _attempt(self, connection: Connection, deadline: float) -> Resident:
-        self._repeatable = True  # an upload that never reached its end changed nothing
         put = connection._methods["Put"]
-        rpc = put.future(self._messages(connection), **connection._arguments(deadline))
+        rpc = put.future(self._messages(connection, deadline), **connection._arguments(deadline))
         try:
-            return from_info(self._started(rpc).result().info)
-        except grpc.RpcError:
-            if self._failure:
-                raise self._failure from None
+            return from_info(self._started(rpc).result().info, connection)
+        except (grpc.RpcError, grpc.FutureCancelledError):
+            if failure := self._failure:
+                self._failure = None
+                raise failure from None
             raise
 
     def _adapt(self, failure: grpc.RpcError) -> bool:
-        if self._block_rows == 1 or "larger than max" not in (failure.details() or ""):
+        if self._block_bytes <= self._row_bytes:
             return False
-        self._block_rows //= 2
+        if "larger than max" not in (failure.details() or ""):
+            return False
+        self._block_bytes //= 2
         return True
 
-    def _messages(self, connection: Connection) -> Iterator[pb.PutRequest]:
+    def _messages(self, connection: Connection, deadline: float) -> Iterator[pb.PutRequest]:
         try:
             # Alone, so that `at_rows` does not count against the size of a block.
             yield self._first
-            for block in self._blocks(connection):
+            for block in self._blocks(connection, deadline):
                 message = pb.PutRequest()
                 encode(block, message.rows)
                 yield message
         except Exception as failure:
             self._failure = failure
             raise  # gRPC cancels the call, where a clean end would commit the blocks so far
-        self._repeatable = not self._first.append or self._first.HasField("if_rows")
 
-    def _blocks(self, connection: Connection) -> Iterator[Operand]:
-        rows, step = self._rows, self._block_rows
-        if isinstance(rows, Resident):
-            yield rows
+    def _blocks(self, connection: Connection, deadline: float) -> Iterator[Operand]:
+        if isinstance(self._rows, Local):
+            arrays = iter([self._rows.array])
+        elif self._source:
+            arrays = _download(self._rows, self._source, deadline, lambda rpc: rpc)
+        else:
+            yield self._rows
             return
-        for begin in range(0, max(len(rows), 1), step):
-            block = rows[begin : begin + step]
-            yield block if self._dtype is None else convert(block, self._dtype, "rows")
-            if connection._progress:
-                connection._progress(begin + len(block), len(rows))
+        done = 0
+        for array in arrays:
+            self._row_bytes = max(array[:1].nbytes, 1)
+            step = max(self._block_bytes // self._row_bytes, 1)
+            for begin in range(0, max(len(array), 1), step):
+                block = array[begin : begin + step]
+                if self._order is not None:
+                    block = block[:, self._order]
+                yield Local(block if self._dtype is None else convert(block, self._dtype, "rows"))
+                done += len(block)
+                if connection._progress:
+                    connection._progress(done, _row_count(self._rows))
 
 
 class _Download(Transfer[Array]):
@@ -143,25 +193,45 @@ class _Download(Transfer[Array]):
         super().__init__(timeout)
         self._tensor = tensor
 
+    def _prepare(self, connection: Connection, deadline: float) -> None:
+        connection._admit(list(handles([self._tensor])), False, deadline)
+        connection._follow(settle({"tensor": self._tensor}, (), connection), deadline)
+
     def _attempt(self, connection: Connection, deadline: float) -> Array:
-        tensor = self._tensor
-        request = pb.GetRequest(name=tensor.name, raw=True)
-        if tensor._rows is not None:
-            encode(tensor._rows, request.take)
-        expected = tensor.shape[0] if tensor.shape and not tensor._reshaped else None
-        get = connection._methods["Get"]
-        replies = self._started(get(request, **connection._arguments(deadline)))
-        first = next(replies)
         data, count = bytearray(), 0
-        for reply in itertools.chain([first], replies):
-            data += reply.rows.data
-            count += reply.rows.shape[0]
+        for block in _download(self._tensor, connection, deadline, self._started):
+            data += block.ravel().view(np.uint8).data
+            count += len(block)
             if connection._progress:
-                connection._progress(count, expected)
-        array = from_bytes(data, first.rows.dtype, [count, *first.rows.shape[1:]])
-        if not tensor._reshaped:
-            return array
-        return array.ravel().reshape(tensor.shape, order="F" if tensor._column_major else "C")
+                connection._progress(count, _row_count(self._tensor))
+        return widen(np.ndarray((count, *block.shape[1:]), block.dtype, data))
+
+
+def _row_count(operand: Operand) -> int | None:
+    return operand.shape[0] if operand.shape else None
+
+
+def _described(tensor: Resident, connection: Connection, deadline: float) -> Operand:
+    present = connection._follow(look_up([tensor], connection), deadline)
+    if tensor.name not in present:
+        raise not_found(tensor.name)
+    return as_of(tensor, present)
+
+
+def _download(
+    tensor: Resident, connection: Connection, deadline: float, started: Callable[[Any], Any]
+) -> Iterator[Array]:
+    """At least one block of rows, in the stored dtype. All are of one version."""
+    request = pb.GetRequest(name=tensor.name, raw=True)
+    if tensor._rows is not None:
+        encode(tensor._rows, request.take)
+    replies = started(connection._methods["Get"](request, **connection._arguments(deadline)))
+    blocks = (np.ndarray(tuple(r.rows.shape), DTYPES[r.rows.dtype], r.rows.data) for r in replies)
+    if tensor._reshaped:
+        elements = np.concatenate([block.ravel() for block in blocks])
+        yield elements.reshape(tensor._known_shape(), order="F" if tensor._column_major else "C")
+    else:
+        yield from blocks
 
 
 def put(
@@ -169,36 +239,61 @@ def put(
     rows: TensorLike,
     *,
     dtype: DTypeLike | None = None,
+    columns: Sequence[str] | None = None,
     append: bool = False,
     at_rows: TensorLike | None = None,
     if_rows: int | None = None,
-    persist: bool = False,
+    persist: bool | None = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
 ) -> Transfer[Resident]:
     """Uploads `rows` of any size, wholly or not at all, and returns a handle on the tensor.
 
+    `rows` may be a handle, from this client or another, whose tensor is then copied.
+
     Args:
         dtype: Convert on the way, block by block: "float16" or "bfloat16", say.
-        append: Add to the tensor's end instead of replacing it.
+        columns: Names for the columns of an array. A frame brings its own.
+        append: Add to the tensor's end instead of replacing it. Given a name, this creates the
+            tensor if need be. Given a handle, it fails if the tensor is gone.
         at_rows: Overwrite these rows instead.
-        if_rows: Fail unless the tensor has this many rows now. It makes an append safe to retry.
-        persist: Return only once the tensor is on the server's disk.
+        if_rows: Fail unless the tensor has this many rows now.
+        persist: Whether the tensor outlives a restart. By default it does, unless it has a `ttl`
+            or the server keeps no data folder.
         ttl: Drop the tensor this many seconds after its last use.
     """
-    if isinstance(name, Resident):
-        if name._rows is not None or name._reshaped:
-            raise ValueError("put cannot write through a view; pass the tensor, with at_rows")
-        name = name.name
-    first = pb.PutRequest(name=name, append=append, if_rows=if_rows, persist=persist)
-    if at_rows is not None:
-        encode(as_rows(at_rows, "at_rows"), first.at_rows)
+    target = Resident(name) if isinstance(name, str) else name
+    if target._rows is not None or target._reshaped:
+        raise ValueError("put cannot write through a view; pass the tensor, with at_rows")
+    first = pb.PutRequest(
+        name=target.name,
+        append=append,
+        if_rows=if_rows,
+        if_exists=isinstance(name, Resident) and (append or at_rows is not None),
+        write_id=new_write_id(),
+    )
+    if persist is not None:
+        first.persist = persist
     if ttl is not None:
         encode_duration(ttl, first.ttl)
     operand = as_operand(rows, "rows")
-    if dtype is not None and isinstance(operand, Resident):
-        raise ValueError("dtype converts rows that are sent, but these are on the server")
-    return _Upload(first, operand, None if dtype is None else parse_dtype(dtype), timeout)
+    if columns is not None:
+        operand = _named(operand, columns)
+    if at_rows is not None:
+        places = as_operand(at_rows, "at_rows")
+        if not (isinstance(places, Local) and places.boolean):
+            match = Match("at_rows", 0, "rows", 0)
+            places = align({"at_rows": places, "rows": operand}, [match])["at_rows"]
+        target = target.take(places)  # type: ignore[arg-type]
+    return _Upload(first, target, operand, None if dtype is None else parse_dtype(dtype), timeout)
+
+
+def _named(rows: Operand, columns: Sequence[str]) -> Local:
+    if isinstance(rows, Resident) or not is_numbered(labels_along(rows, 1) or ()):
+        raise ValueError("columns names the columns of an array, but rows brings its own")
+    if isinstance(columns, str) or rows.shape[1:] != (len(columns),):
+        raise ValueError(f"columns must have a name for each column of rows, shaped {rows.shape}")
+    return Local(rows.array, (labels_along(rows, 0), tuple(map(str, columns))))
 
 
 def get(

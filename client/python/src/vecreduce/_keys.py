@@ -1,0 +1,132 @@
+"""Keys of any type, as the integers that the server groups by."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from vecreduce._arrays import Array
+from vecreduce._inputs import (
+    Local,
+    as_local,
+    columns_of,
+    index_of,
+    is_arrow,
+    is_pandas_column,
+    through_arrow,
+)
+
+
+def as_keys(keys: Any, field: str, *, numbered: bool) -> tuple[Local, Array | None]:
+    """Integers to send, and the key that each stands for unless they are the keys themselves.
+
+    With `numbered`, the server will use the integers as the groups' numbers.
+    """
+    labels = (index_of(keys),)
+    keys = through_arrow(keys, field)
+    if (columns := columns_of(keys)) is not None:
+        if len(columns) != 1:
+            raise ValueError(f"{field} has {len(columns)} columns; pass one")
+        keys = columns[0][1]
+    if (integers := _integers(keys, field)) is not None:
+        return Local(integers, labels), None
+    codes, distinct = factorize(keys, field)
+    if not numbered:
+        return Local(codes, labels), distinct
+    for key in distinct:
+        if not isinstance(key, numbers.Integral | np.bool_):
+            seen = "a missing key" if _is_missing(key) else f"{key!r:.60}"
+            raise ValueError(f"num_groups and storing `keys` need integer keys; {field} has {seen}")
+    return Local(as_local(distinct, field).array.astype(np.int64)[codes], labels), None
+
+
+def _integers(keys: Any, field: str) -> Array | None:
+    """The keys, if all are integers that int64 holds."""
+    if isinstance(keys, list | tuple):
+        if not keys:
+            return np.empty(0, np.int64)
+        if not isinstance(keys[0], int | np.integer | list):
+            return None
+    elif "int" not in str(keys.type if is_arrow(keys) else getattr(keys, "dtype", int)).lower():
+        return None
+    try:
+        local = as_local(keys, field)
+    except (TypeError, ValueError):
+        return None
+    return local.array if local.array.dtype.kind in "iu" and not local.boolean else None
+
+
+def factorize(keys: Any, field: str) -> tuple[Array, Array]:
+    """Each row's place among the distinct keys, and those: ascending, with the missing key last.
+
+    Categories keep their own order. Keys that cannot be compared are ordered type by type.
+    """
+    if is_pandas_column(keys):
+        ordered = keys.dtype == "category"
+        codes, uniques = keys.factorize(sort=True) if ordered else keys.factorize()
+        values = np.asarray(uniques)
+    elif is_arrow(keys):
+        from vecreduce import _arrow
+
+        codes, values, ordered = _arrow.factorize(_arrow.read(keys, field), field)
+    else:
+        codes, values = _factorize_array(_as_column(keys, field), field)
+        ordered = True
+    if not ordered:
+        places, values = _factorize_array(values, field)
+        codes = np.append(places, -1)[codes]
+    if not (missing := codes < 0).any():
+        return codes, values
+    if values.dtype.kind not in "fmM":  # these make NaN or NaT of None
+        values = values.astype(object)
+    return np.where(missing, len(values), codes), np.append(values, np.array([None], values.dtype))
+
+
+def _as_column(keys: Any, field: str) -> Array:
+    # NumPy would make text of ["fig", 7, nan].
+    array = np.fromiter(keys, object) if isinstance(keys, list | tuple) else np.asanyarray(keys)
+    if array.ndim > 1 and array.shape[1:] != (1,):
+        raise ValueError(f"{field} has shape {array.shape}; it must have one key for each row")
+    return array.reshape(-1)
+
+
+def _factorize_array(keys: Array, field: str) -> tuple[Array, Array]:
+    """As `factorize`, but a missing key has the place -1."""
+    codes = np.full(len(keys), -1, np.int64)
+    present = ~np.ma.getmaskarray(keys)
+    keys = np.asarray(keys)
+    if keys.dtype.kind in "OT":
+        codes[present], distinct = _factorize_objects(keys[present].tolist(), field)
+    else:
+        present &= keys == keys  # not NaN or NaT
+        distinct, codes[present] = np.unique(keys[present], return_inverse=True)
+    return codes, distinct
+
+
+def _factorize_objects(keys: list[Any], field: str) -> tuple[list[int], Array]:
+    try:
+        distinct = [key for key in dict.fromkeys(keys) if not _is_missing(key)]
+    except TypeError as error:
+        raise TypeError(f"{field} has an element that cannot be a key: {error}") from None
+    distinct = _sorted(distinct)
+    places = {key: place for place, key in enumerate(distinct)}
+    plain = set(map(type, distinct)) in ({float}, {bool})
+    values = np.array(distinct) if plain else np.fromiter(distinct, object)
+    return [places.get(key, -1) for key in keys], values
+
+
+def _is_missing(key: Any) -> bool:
+    equal = key == key  # false for NaN and NaT, and no boolean for pandas' NA
+    return key is None or not isinstance(equal, bool | np.bool_) or not equal
+
+
+def _sorted(keys: list[Any]) -> list[Any]:
+    def kind(key: Any) -> tuple[bool, str]:  # numbers first and text last, as in pandas
+        return isinstance(key, str), "" if isinstance(key, numbers.Number) else type(key).__name__
+
+    for order in (None, lambda key: (kind(key), key)):
+        try:
+            return sorted(keys, key=order)
+        except TypeError:
+            continue
+    return sorted(keys, key=kind)
