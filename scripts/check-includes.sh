@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # Each folder with what else it may include. Job and Batch are the engine's contract
 # with plans.
-contract='server/engine/(job|batch|limits|reply_bytes)\.h|server/batch/task\.h'
+contract='server/engine/(job|batch|limits)\.h|server/batch/task\.h'
 rules=(
   'base/ base/'
   'kernels/ base/'
@@ -18,7 +18,7 @@ rules=(
   "server/api/ base/|kernels/|server/(device|plan|store)/|$contract"
   "server/ops/ base/|kernels/|server/(api|device|plan|store)/|$contract"
   'server/service/ base/|server/(api|batch|device|engine|metrics|store)/'
-  'server/grpc/ base/|server/(api|service)/|server/engine/engine\.h'
+  'server/grpc/ base/|server/(api|service)/'
   'server/program/ base/|server/(grpc|service)/|server/engine/limits\.h|server/store/'
   'client/ base/'
   'tools/ base/|client/'

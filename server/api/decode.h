@@ -1,4 +1,4 @@
-// Requests into jobs, and jobs' results into replies.
+// Requests into jobs.
 #pragma once
 
 #include <cstdint>
@@ -27,14 +27,5 @@ struct DecodeContext {
 // memory in proportion to anything but the request itself, which must pass CheckKnown. The job's
 // demand, bytes, output and pins are set. It points into the request, which must outlive it.
 using Decoded = absl::StatusOr<std::unique_ptr<ops::Job>>;
-
-// The memory that a job's results take while they become a reply and its bytes: as far as that is
-// known before the job has run, and exactly once it has.
-int64_t PlannedEncodingBytes(const ops::Job& job);
-int64_t EncodingBytes(const ops::Job& job);
-
-// Copies the results of a job that succeeded into the fields of its operation's response. One
-// whose `host` has been taken away gets only its dtype and shape.
-void Encode(const ops::Job& job, google::protobuf::Message& response);
 
 }  // namespace vecreduce::api

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "google/protobuf/wire_format.h"
-#include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::api {
 namespace {
@@ -39,9 +38,9 @@ struct Layout {
   std::vector<Field> fields{1};
 };
 
-using Layouts = std::unordered_map<const Descriptor*, Layout>;
-
-const Layout& Add(const Descriptor& type, Layouts& layouts) {
+// Each thread makes its own, which needs no lock.
+const Layout& LayoutOf(const Descriptor& type) {
+  thread_local std::unordered_map<const Descriptor*, Layout> layouts;
   const auto [entry, added] = layouts.try_emplace(&type);
   Layout& layout = entry->second;
   for (int i = 0; added && i < type.field_count(); ++i) {
@@ -49,21 +48,10 @@ const Layout& Add(const Descriptor& type, Layouts& layouts) {
     layout.fields.resize(std::max<size_t>(layout.fields.size(), field->number() + 1));
     layout.fields[field->number()] = {
         WireFormat::MakeTag(field),
-        field->message_type() != nullptr ? &Add(*field->message_type(), layouts) : nullptr,
+        field->message_type() != nullptr ? &LayoutOf(*field->message_type()) : nullptr,
         field->enum_type(), field->is_repeated(), field->type()};
   }
   return layout;
-}
-
-const Layout& LayoutOf(const Descriptor& type) {
-  static const Layouts* const layouts = [] {
-    auto* all = new Layouts;
-    for (const auto* file : {v1::Tensor::descriptor()->file(), v1::Along::descriptor()->file()}) {
-      for (int i = 0; i < file->message_type_count(); ++i) Add(*file->message_type(i), *all);
-    }
-    return all;
-  }();
-  return layouts->at(&type);
 }
 
 class Estimator {

@@ -16,7 +16,7 @@ struct ParseCost {
   bool known = true;
 };
 
-// Reads `in` up to its limit, and takes no memory. `type` is a message of the API.
+// Reads `in` up to its limit, and keeps none of it.
 ParseCost ParseCostOf(google::protobuf::io::CodedInputStream& in,
                       const google::protobuf::Descriptor& type);
 

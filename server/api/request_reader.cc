@@ -8,7 +8,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
-#include "server/engine/reply_bytes.h"
 #include "server/store/store.h"
 
 namespace vecreduce::api {
@@ -17,9 +16,8 @@ namespace {
 absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
   const int rank = vectors.input.rank();
   if (axis < -rank || axis >= rank) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("along.axis is %d; for an input shaped %s it must be from %d to %d", axis,
-                        ToString(vectors.input.shape), -rank, rank - 1));
+    return Invalid("along.axis is %d; for an input shaped %s it must be from %d to %d", axis,
+                   ToString(vectors.input.shape), -rank, rank - 1);
   }
   vectors.axis = axis < 0 ? axis + rank : axis;
   return absl::OkStatus();
@@ -32,10 +30,9 @@ absl::Status CheckWeights(const ops::Vectors& vectors) {
     return absl::OkStatus();
   }
   const bool two_ways = vectors.axis && vectors.input.rank() > 1;
-  return absl::InvalidArgumentError(
-      absl::StrCat("weights has the shape ", ToString(shape), "; it must be ",
-                   ToString(vectors.input.shape), ", like input",
-                   two_ways ? absl::StrCat(", or ", ToString(along_axis), ", like the axis") : ""));
+  return Invalid("weights has the shape %s; it must be %s, like input%s", ToString(shape),
+                 ToString(vectors.input.shape),
+                 two_ways ? absl::StrCat(", or ", ToString(along_axis), ", like the axis") : "");
 }
 
 absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
@@ -100,19 +97,20 @@ int64_t RoomForElements(const ops::Fields& fields, const ops::OutputOptions& opt
   return lists_integers && room > 0 ? room - ((room + 4) / 5) : room;
 }
 
-// The memory that the results take on the device, if they are within the limits.
-absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::OutputOptions& options,
-                                    const DecodeContext& context) {
-  int64_t downloaded = 0;
+// Adds the memory that the results take to the job's, if they are within the limits. Stored ones
+// count against --max_resident_bytes instead.
+absl::Status CountResults(const ops::Fields& fields, const DecodeContext& context, ops::Job& job) {
+  const ops::OutputOptions& options = job.output;
   int64_t replied = 0;
   int64_t stored = 0;
   for (const ops::Field& field : fields) {
-    const int size = SizeOf(field.dtype);
+    const int64_t bytes = field.elements * SizeOf(field.dtype);
     if (IsStored(field, options)) {
-      stored += field.elements * size;
+      stored += bytes;
     } else {
-      downloaded += field.elements * size;
-      replied += field.elements * ops::ReplyBytesPerElement(field.dtype, options.raw);
+      job.bytes += bytes;
+      job.encoding_bytes += options.EncodingBytes(field.dtype, field.elements);
+      replied += options.ReplyBytes(field.dtype, field.elements);
     }
   }
   if (replied > options.max_reply_bytes) {
@@ -133,8 +131,7 @@ absl::StatusOr<int64_t> ResultBytes(const ops::Fields& fields, const ops::Output
         absl::StrFormat("output.store would keep %d bytes, and --max_resident_bytes is %d", stored,
                         context.store.max_resident_bytes()));
   }
-  // Stored results count against --max_resident_bytes instead.
-  return downloaded;
+  return absl::OkStatus();
 }
 
 // No operation does more than take each element with each other one. Rows without elements, a
@@ -173,16 +170,12 @@ kernels::Fold FoldOf(v1::Op op) {
 
 }  // namespace
 
-absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
-                                                   absl::string_view field) {
-  return Read(tensor, field, DType::kFloat32);
-}
-
 absl::StatusOr<ops::Operand> RequestReader::Integers(const v1::Tensor& tensor,
                                                      absl::string_view field) {
-  VR_ASSIGN_OR_RETURN(ops::Operand operand, Read(tensor, field, DType::kInt64));
-  VR_RETURN_IF_ERROR(RequireIntegers(operand));
-  return operand;
+  VR_ASSIGN_OR_RETURN(ops::Operand operand, Tensor(tensor, field, DType::kInt64));
+  if (!IsFloat(operand.dtype)) return operand;
+  return Invalid("%s is %s; it must be of an integer dtype, such as a list of ints", field,
+                 NameOf(operand.dtype));
 }
 
 absl::StatusOr<ops::Operand> RequestReader::IntegerVector(const v1::Tensor& tensor,
@@ -196,16 +189,15 @@ absl::StatusOr<ops::Operand> RequestReader::Offsets(const v1::Tensor& tensor,
                                                     absl::string_view field) {
   VR_ASSIGN_OR_RETURN(ops::Operand operand, IntegerVector(tensor, field));
   if (operand.elements() > 0) return operand;
-  return absl::InvalidArgumentError(absl::StrCat(
-      field, " is empty; it needs one entry more than there are groups, starting with 0"));
+  return Invalid("%s is empty; it needs one entry more than there are groups, starting with 0",
+                 field);
 }
 
-absl::StatusOr<ops::Operand> RequestReader::Read(const v1::Tensor& tensor, absl::string_view field,
-                                                 DType if_empty) {
+absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
+                                                   absl::string_view field, DType if_empty) {
   // What protobuf hands out for a field that is not set.
   if (&tensor == &v1::Tensor::default_instance()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, " is missing; give it elements, or the name of a resident tensor"));
+    return Invalid("%s is missing; give it elements, or the name of a resident tensor", field);
   }
   if (tensor.name().empty()) {
     VR_ASSIGN_OR_RETURN(ops::Operand sent, DecodeSent(tensor, field, if_empty));
@@ -253,17 +245,15 @@ absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, con
   VR_ASSIGN_OR_RETURN(vectors.input, Tensor(input, "input"));
   if (along.kind_case() == v1::Along::kOffsets) {
     if (vectors.input.rank() != 1) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("input has the shape ", ToString(vectors.input.shape),
-                       "; with along.offsets it must have one dimension"));
+      return Invalid("input has the shape %s; with along.offsets it must have one dimension",
+                     ToString(vectors.input.shape));
     }
     VR_ASSIGN_OR_RETURN(vectors.offsets, Offsets(along.offsets(), "along.offsets"));
   } else if (along.kind_case() != v1::Along::kAll) {
     VR_RETURN_IF_ERROR(
         ReadAxis(along.kind_case() == v1::Along::kAxis ? along.axis() : -1, vectors));
   } else if (!along.all()) {
-    return absl::InvalidArgumentError(
-        "along.all is false; set it to true, or leave along out for the last axis");
+    return Invalid("along.all is false; set it to true, or leave along out for the last axis");
   }
   if (weights != nullptr) {
     VR_ASSIGN_OR_RETURN(vectors.weights, Tensor(*weights, "weights"));
@@ -277,14 +267,14 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   job->output.raw = output.raw();
   VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
   job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
-  VR_ASSIGN_OR_RETURN(const int64_t result_bytes, ResultBytes(fields, job->output, context_));
+  VR_RETURN_IF_ERROR(CountResults(fields, context_, *job));
   VR_RETURN_IF_ERROR(CheckWork(steps_, fields, data_));
 
   job->pins.reserve(pins_.size());
   for (auto& [name, pin] : pins_) job->pins.push_back(std::move(pin));
   pins_.clear();
   job->demand = job->Describe();
-  job->bytes = sent_bytes_ + job->demand.scratch_bytes + result_bytes;
+  job->bytes += sent_bytes_ + job->demand.scratch_bytes;
   return job;
 }
 

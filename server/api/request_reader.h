@@ -28,7 +28,8 @@ class RequestReader {
   explicit RequestReader(const DecodeContext& context) : context_(context) {}
 
   // In any form. A field that the request leaves out is refused: ask has_...() for optional ones.
-  absl::StatusOr<ops::Operand> Tensor(const v1::Tensor& tensor, absl::string_view field);
+  absl::StatusOr<ops::Operand> Tensor(const v1::Tensor& tensor, absl::string_view field,
+                                      DType if_empty = DType::kFloat32);
   // The same, of an integer dtype and any shape. Inputs::Indices checks the values.
   absl::StatusOr<ops::Operand> Integers(const v1::Tensor& tensor, absl::string_view field);
   // Integers shaped [n], which [n, 1] becomes.
@@ -52,8 +53,6 @@ class RequestReader {
   Decoded Finish(std::unique_ptr<ops::Job> job, const v1::Output& output);
 
  private:
-  absl::StatusOr<ops::Operand> Read(const v1::Tensor& tensor, absl::string_view field,
-                                    DType if_empty);
   absl::StatusOr<store::Pin> Pin(absl::string_view name, absl::string_view field);
   absl::StatusOr<ops::Vectors> Vectors(const v1::Tensor& input, const v1::Along& along,
                                        const v1::Tensor* weights);

@@ -7,8 +7,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "google/protobuf/descriptor.h"
+#include "google/protobuf/unknown_field_set.h"
 #include "kernels/core/materialize.h"
 #include "server/plan/host_elements.h"
 
@@ -17,9 +18,28 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensor.data is read in place");
 
-template <typename... Args>
-absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+// Such as ".input.take has field number 9", or empty. The API's repeated fields hold only numbers
+// and strings, so this never loops over data.
+std::string FirstUnknown(const google::protobuf::Message& message) {
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return absl::StrCat(" has field number ", unknown.field(0).number());
+  }
+  const google::protobuf::Descriptor& type = *message.GetDescriptor();
+  for (int i = 0; i < type.field_count(); ++i) {
+    const google::protobuf::FieldDescriptor* field = type.field(i);
+    if (field->is_repeated()) continue;
+    std::string found;
+    if (const google::protobuf::EnumDescriptor* values = field->enum_type()) {
+      const int value = reflection.GetEnumValue(message, field);
+      if (values->FindValueByNumber(value) == nullptr)
+        found = absl::StrCat(" has the value ", value);
+    } else if (field->message_type() != nullptr && reflection.HasField(message, field)) {
+      found = FirstUnknown(reflection.GetMessage(message, field));
+    }
+    if (!found.empty()) return absl::StrCat(".", field->name(), found);
+  }
+  return "";
 }
 
 absl::Status CheckOneForm(const v1::Tensor& tensor, absl::string_view field) {
@@ -122,12 +142,17 @@ void FillList(DType dtype, const std::byte* elements, int64_t count, DType list_
 
 }  // namespace
 
+absl::Status CheckKnown(const google::protobuf::Message& message) {
+  const std::string found = FirstUnknown(message);
+  if (found.empty()) return absl::OkStatus();
+  return absl::UnimplementedError(
+      absl::StrCat(found[0] == '.' ? found.substr(1) : "the request" + found,
+                   ", which this server does not know; leave it out or upgrade the server"));
+}
+
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,
                                         DType if_empty) {
   VR_RETURN_IF_ERROR(CheckOneForm(tensor, field));
-  if (!tensor.name().empty()) {
-    return Invalid("%s has a name; here it must carry its elements, in a list or in data", field);
-  }
   if (tensor.has_take()) {
     return Invalid("%s.take is set without a name; it picks rows of a resident tensor", field);
   }
@@ -169,12 +194,6 @@ absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_v
   return operand;
 }
 
-absl::Status RequireIntegers(const ops::Operand& operand) {
-  if (!IsFloat(operand.dtype)) return absl::OkStatus();
-  return Invalid("%s is %s; it must be of an integer dtype, such as a list of ints", operand.field,
-                 NameOf(operand.dtype));
-}
-
 absl::Status RequireVector(ops::Operand& operand) {
   if (operand.rank() == 2 && operand.shape[1] == 1) operand.shape.pop_back();
   if (operand.rank() == 1) return absl::OkStatus();
@@ -199,7 +218,7 @@ void EncodeTensor(DType dtype, const Shape& shape, const std::byte* elements, bo
   tensor.set_dtype(static_cast<v1::DataType>(dtype));
   tensor.mutable_shape()->Assign(shape.begin(), shape.end());
   const int64_t count = ElementsOf(shape);
-  if (count == 0) return;
+  if (count == 0 || elements == nullptr) return;
   if (raw) {
     tensor.mutable_data()->assign(reinterpret_cast<const char*>(elements), count * SizeOf(dtype));
   } else if (dtype == DType::kFloat64) {

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/string_view.h"
 #include "base/dtype.h"
 #include "base/shape.h"
@@ -16,21 +17,24 @@
 
 namespace vecreduce::api {
 
+template <typename... Args>
+absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+}
+
 // UNIMPLEMENTED if `message`, or any message in it, has a field or an enum value that this build
 // does not know. Whatever reads a request makes sure of this first, and may then trust every enum.
 absl::Status CheckKnown(const google::protobuf::Message& message);
 
-// A tensor that carries its elements; one with a `name` is refused. The operand points into
-// `tensor` unless a list had to be converted. `if_empty` is its dtype when nothing tells.
+// A tensor that has no `name`. The operand points into it unless a list had to be converted.
+// `if_empty` is its dtype when nothing tells.
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,
-                                        DType if_empty = DType::kFloat32);
+                                        DType if_empty);
 
 // What `tensor`'s shape, dtype and order make of `stored`, or of the rows `take` if that is set.
 absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_view field,
                                         store::Pin stored,
                                         std::shared_ptr<const ops::Operand> take);
-
-absl::Status RequireIntegers(const ops::Operand& operand);
 
 // Requires the shape [n], and turns [n, 1] into it.
 absl::Status RequireVector(ops::Operand& operand);
@@ -39,8 +43,8 @@ absl::Status RequireVector(ops::Operand& operand);
 absl::StatusOr<std::chrono::nanoseconds> DecodeTtl(const google::protobuf::Duration& ttl,
                                                    absl::string_view field);
 
-// Sets `tensor`'s dtype and shape, and copies row-major host `elements` into `data` if `raw`, or
-// else into the list for that dtype.
+// Sets `tensor`'s dtype and shape, and copies row-major host `elements`, unless null, into `data`
+// if `raw`, or else into the list for that dtype.
 void EncodeTensor(DType dtype, const Shape& shape, const std::byte* elements, bool raw,
                   v1::Tensor& tensor);
 

@@ -59,7 +59,6 @@ class Admission {
   // RESOURCE_EXHAUSTED if the ticket could never fit; UNAVAILABLE if it does not now.
   absl::StatusOr<Ticket> Admit(uint64_t caller, int64_t bytes);
 
-  int64_t capacity_bytes() const { return capacity_; }
   int64_t used_bytes() const;
 
  private:

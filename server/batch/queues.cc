@@ -14,17 +14,12 @@ void Queues::Push(Task& task) {
   const QueueId id{.key = task.demand.key,
                    .heavy = task.bytes >= policy_.heavy_bytes ||
                             task.demand.work_bytes >= policy_.heavy_work_bytes};
-  const auto [found, is_new] = queue_by_id_.try_emplace(id);
-  if (is_new) found->second = queues_.insert(queues_.end(), {.id = id, .oldest = task.arrival});
-
-  Queue& queue = *found->second;
-  std::deque<Task*>& tasks = queue.by_caller[task.caller];
-  if (tasks.empty()) queue.turns.push_back(task.caller);
+  auto queue = std::ranges::find(queues_, id, &Queue::id);
+  if (queue == queues_.end()) queue = queues_.insert(queue, {.id = id, .oldest = task.arrival});
+  std::deque<Task*>& tasks = queue->by_caller[task.caller];
+  if (tasks.empty()) queue->turns.push_back(task.caller);
   tasks.push_back(&task);
-  ++queue.requests;
-  queue.bytes += task.bytes;
-  queue.scan_queries += task.demand.scan_queries;
-  ++waiting_;
+  Count(*queue, task, 1);
 }
 
 bool Queues::Blocked(const QueueId& id) const {
@@ -50,8 +45,7 @@ Clock::time_point Queues::Due(const Queue& queue) const {
   const Clock::time_point scan_due = ScanDue(queue);
   if (policy_.max_delay.count() <= 0) return scan_due;
   const bool full = queue.requests >= policy_.max_requests || queue.bytes >= policy_.max_bytes ||
-                    queue.scan_queries >= policy_.max_scan_queries ||
-                    queue.by_caller.at(queue.turns.front()).front()->demand.alone;
+                    queue.scan_queries >= policy_.max_scan_queries || queue.next().demand.alone;
   return full ? scan_due : std::max(scan_due, queue.oldest + policy_.max_delay);
 }
 
@@ -71,7 +65,8 @@ std::optional<QueueId> Queues::Pop(Clock::time_point now, std::vector<Task*>& ba
     if (Due(*queue) > now) continue;
     const QueueId id = queue->id;
     Fill(*queue, now, batch, dead);
-    if (Tidy(queue)) queues_.splice(queues_.end(), queues_, queue);
+    queues_.splice(queues_.end(), queues_, queue);
+    Tidy(queue);
     if (batch.empty()) continue;
     running_.push_back(id);
     if (id.key.scanned != nullptr) {
@@ -87,8 +82,8 @@ std::optional<QueueId> Queues::Pop(Clock::time_point now, std::vector<Task*>& ba
 // half as long again, which takes half as many queries again to pay for.
 int64_t Queues::ScanWidth(const Queue& queue) const {
   const int64_t half = policy_.max_scan_queries / 2;
-  const Task& first = *queue.by_caller.at(queue.turns.front()).front();
-  const bool wide = queue.scan_queries >= half + half / 2 || first.demand.scan_queries > half;
+  const bool wide =
+      queue.scan_queries >= half + half / 2 || queue.next().demand.scan_queries > half;
   return wide ? policy_.max_scan_queries : half;
 }
 
@@ -118,7 +113,7 @@ void Queues::Fill(Queue& queue, Clock::time_point now, std::vector<Task*>& batch
     } else {
       return;  // it keeps its turn, and so opens the next batch
     }
-    Uncount(queue, *task);
+    Count(queue, *task, -1);
     tasks->second.pop_front();
     queue.turns.pop_front();
     if (tasks->second.empty()) {
@@ -129,26 +124,22 @@ void Queues::Fill(Queue& queue, Clock::time_point now, std::vector<Task*>& batch
   }
 }
 
-void Queues::Uncount(Queue& queue, const Task& task) {
-  --queue.requests;
-  queue.bytes -= task.bytes;
-  queue.scan_queries -= task.demand.scan_queries;
-  --waiting_;
+void Queues::Count(Queue& queue, const Task& task, int sign) {
+  queue.requests += sign;
+  queue.bytes += sign * task.bytes;
+  queue.scan_queries += sign * task.demand.scan_queries;
+  waiting_ += sign;
 }
 
-bool Queues::Tidy(List::iterator queue) {
+void Queues::Tidy(std::list<Queue>::iterator queue) {
   if (queue->requests == 0) {
-    queue_by_id_.erase(queue->id);
     queues_.erase(queue);
-    return false;
-  }
-  if (policy_.max_delay.count() > 0) {
+  } else if (policy_.max_delay.count() > 0) {
     queue->oldest = Clock::time_point::max();
     for (const auto& [caller, tasks] : queue->by_caller) {
       queue->oldest = std::min(queue->oldest, tasks.front()->arrival);
     }
   }
-  return true;
 }
 
 void Queues::Release(const QueueId& id, std::chrono::nanoseconds device_time) {
@@ -156,14 +147,13 @@ void Queues::Release(const QueueId& id, std::chrono::nanoseconds device_time) {
   if (id == last_scan_.id) last_scan_.device_time = device_time;
 }
 
-template <typename Predicate>
-void Queues::RemoveIf(Predicate predicate, std::vector<Task*>& removed) {
+void Queues::RemoveDead(Clock::time_point now, std::vector<Task*>& dead) {
   for (auto next = queues_.begin(); next != queues_.end();) {
     const auto queue = next++;
     const auto remove_task = [&](Task* task) {
-      if (!predicate(*task)) return false;
-      Uncount(*queue, *task);
-      removed.push_back(task);
+      if (!task->Dead(now)) return false;
+      Count(*queue, *task, -1);
+      dead.push_back(task);
       return true;
     };
     std::erase_if(queue->turns, [&](uint64_t caller) {
@@ -173,14 +163,6 @@ void Queues::RemoveIf(Predicate predicate, std::vector<Task*>& removed) {
     });
     Tidy(queue);
   }
-}
-
-void Queues::RemoveDead(Clock::time_point now, std::vector<Task*>& dead) {
-  RemoveIf([now](const Task& task) { return task.Dead(now); }, dead);
-}
-
-void Queues::RemoveAll(std::vector<Task*>& removed) {
-  RemoveIf([](const Task& /*task*/) { return true; }, removed);
 }
 
 }  // namespace vecreduce::batch

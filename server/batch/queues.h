@@ -7,7 +7,6 @@
 #include <limits>
 #include <list>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -47,12 +46,6 @@ struct QueueId {
   bool heavy = false;
 
   bool operator==(const QueueId&) const = default;
-
-  template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const QueueId& id) {
-    return Hash::combine(std::move(hash), id.key.operation, id.key.variant, id.key.scanned,
-                         id.heavy);
-  }
 };
 
 // Queues take turns, and within a queue callers do; one caller's tasks in a queue keep their order.
@@ -74,9 +67,8 @@ class Queues {
   // The device has finished the queue's oldest batch, on which its kernels took `device_time`.
   void Release(const QueueId& id, std::chrono::nanoseconds device_time = {});
 
-  // Each appends what it removes.
+  // Appends what it removes. At Clock::time_point::max(), that is everything.
   void RemoveDead(Clock::time_point now, std::vector<Task*>& dead);
-  void RemoveAll(std::vector<Task*>& removed);
 
   void StopDelaying() { policy_.max_delay = {}; }
 
@@ -91,8 +83,9 @@ class Queues {
     int64_t bytes = 0;
     int64_t scan_queries = 0;
     Clock::time_point oldest;  // kept up only while there is a delay
+
+    const Task& next() const { return *by_caller.at(turns.front()).front(); }
   };
-  using List = std::list<Queue>;
 
   bool Blocked(const QueueId& id) const;
   Clock::time_point ScanDue(const Queue& queue) const;
@@ -100,15 +93,13 @@ class Queues {
   int64_t ScanWidth(const Queue& queue) const;
   void Fill(Queue& queue, Clock::time_point now, std::vector<Task*>& batch,
             std::vector<Task*>& dead);
-  void Uncount(Queue& queue, const Task& task);
-  // After removals. Erases the queue if it is empty, and says whether it is still there.
-  bool Tidy(List::iterator queue);
-  template <typename Predicate>
-  void RemoveIf(Predicate predicate, std::vector<Task*>& removed);
+  // A `sign` of 1 counts the task in, and -1 out.
+  void Count(Queue& queue, const Task& task, int sign);
+  // After removals: erases the queue if it is empty, and finds its oldest task if not.
+  void Tidy(std::list<Queue>::iterator queue);
 
   Policy policy_;
-  List queues_;  // the one served longest ago first
-  absl::flat_hash_map<QueueId, List::iterator> queue_by_id_;
+  std::list<Queue> queues_;  // the one served longest ago first
   std::vector<QueueId> running_;
 
   // Of the tensor that was scanned last. Scans of several tensors overlap each other anyway.

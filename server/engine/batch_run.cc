@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "server/engine/reply_bytes.h"
 
 namespace vecreduce::engine {
 namespace {
@@ -23,11 +22,6 @@ int64_t CappedElements(const Shape& shape) {
   int64_t elements = 1;
   for (const int64_t size : shape) elements = CappedProduct(elements, size);
   return elements;
-}
-
-int64_t ReplyBytes(const ops::Result& result, bool raw) {
-  if (!result.stored_as.empty()) return 0;
-  return CappedElements(result.shape) * ops::ReplyBytesPerElement(result.dtype, raw);
 }
 
 // Whether the job was admitted with room for this field.
@@ -104,10 +98,12 @@ std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
 }
 
 std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
-  const int64_t bytes = CappedElements(result.shape) * SizeOf(result.dtype);
-  const int64_t encoded_bytes = ReplyBytes(result, job.output.raw);
-  int64_t reply_bytes = encoded_bytes;
-  for (const ops::Result& earlier : job.results) reply_bytes += ReplyBytes(earlier, job.output.raw);
+  const int64_t elements = CappedElements(result.shape);
+  int64_t reply_bytes = job.output.ReplyBytes(result.dtype, elements);
+  for (const ops::Result& earlier : job.results) {
+    if (earlier.host)
+      reply_bytes += job.output.ReplyBytes(earlier.dtype, ElementsOf(earlier.shape));
+  }
   if (reply_bytes > job.output.max_reply_bytes) {
     job.Fail(absl::ResourceExhaustedError(absl::StrFormat(
         "the reply would take at least %d bytes, with %s of shape %s, and the limit is %d "
@@ -116,10 +112,10 @@ std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
         reply_bytes, result.field, ToString(result.shape), job.output.max_reply_bytes)));
     return nullptr;
   }
-  // The elements, the message that they are copied into, and its serialized bytes.
-  if (!Foreseen(job, result.field) && !Charge(job, bytes + (2 * encoded_bytes))) return nullptr;
+  const int64_t encoding_bytes = job.output.EncodingBytes(result.dtype, elements);
+  if (!Foreseen(job, result.field) && !Charge(job, encoding_bytes)) return nullptr;
 
-  device::Workspace::ResultMemory memory = workspace_.Result(bytes);
+  device::Workspace::ResultMemory memory = workspace_.Result(elements * SizeOf(result.dtype));
   result.host = std::move(memory.host);
   job.results.push_back(std::move(result));
   return memory.device;

@@ -7,6 +7,7 @@
 
 #include "kernels/search/search_filter.h"
 #include "server/device/arena.h"
+#include "server/device/error.h"
 
 namespace vecreduce::engine {
 namespace {
@@ -66,11 +67,10 @@ Engine::Engine(device::Device& device, store::Store& store, metrics::Metrics& me
     : device_(device),
       metrics_(metrics),
       options_(std::move(options)),
-      watchdog_(device),
+      probe_(device),
       queues_(PolicyFor(device, options_)) {
   for (int i = 0; i <= options_.slots; ++i) {
-    watchdog_.Watch(slots_.emplace_back(device, store, metrics,
-                                        /*tiny=*/i == options_.slots));
+    slots_.emplace_back(device, store, metrics, /*tiny=*/i == options_.slots);
   }
   Stock(device.device_pool(), options_.slots + 1);
   Stock(device.pinned_pool(), options_.slots + 1);
@@ -165,8 +165,10 @@ void Engine::UnlockAndWake(Lock& lock) {
   if (wake) work_arrived_.notify_one();
 }
 
+// Finds what no batch reports: dead jobs in the queues, and a device that is stuck or dies idle.
 void Engine::Supervise() {
   Tasks dead;
+  Clock::time_point next_probe;
   while (!device_.lost()) {
     Lock lock(mutex_);
     if (!stopping_) supervisor_needed_.wait_for(lock, kTick);
@@ -176,18 +178,30 @@ void Engine::Supervise() {
     queues_.RemoveDead(now, dead);
     lock.unlock();
     AnswerDead(dead);
-    watchdog_.Check(now, idle);
+    for (Slot& slot : slots_) {
+      if (slot.Stuck(now)) device_.MarkLost("a batch is stuck inside the driver");
+    }
+    if (!idle || now < next_probe) continue;
+    next_probe = now + std::chrono::seconds(1);
+    Probe();
   }
   FailWaiting(DeviceLost());
   if (options_.on_device_lost) options_.on_device_lost(device_.why_lost());
 }
 
+void Engine::Probe() {
+  try {
+    probe_.Wait();
+  } catch (const device::Error& error) {
+    if (error.kind() == device::Error::Kind::kLost) device_.MarkLost(error.what());
+  }
+}
+
 void Engine::FailWaiting(const absl::Status& why) {
   Tasks tasks;
-  {
-    const Lock lock(mutex_);
-    queues_.RemoveAll(tasks);
-  }
+  Lock lock(mutex_);
+  queues_.RemoveDead(Clock::time_point::max(), tasks);
+  lock.unlock();
   std::vector<ops::Job*> jobs = Dequeued(tasks);
   for (ops::Job* job : jobs) job->Fail(why);
   if (device_.lost()) metrics_.rejected.device_lost.Add(std::ssize(jobs));

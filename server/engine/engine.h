@@ -14,7 +14,6 @@
 #include "server/batch/queues.h"
 #include "server/engine/job.h"
 #include "server/engine/slot.h"
-#include "server/engine/watchdog.h"
 
 namespace vecreduce::engine {
 
@@ -45,12 +44,9 @@ class Engine {
   ~Engine();
 
   // The tag comes back through the receiver exactly once. Until then the job and the ticket must
-  // stay where they are, untouched but for Cancel. The job's caller and deadline are set.
+  // stay where they are, untouched but for setting `cancelled`: a waiting job then comes back
+  // within some milliseconds, and a running one when its plan next looks.
   void Submit(ops::Job& job, const ops::Submission& submission);
-
-  // A waiting job comes back CANCELLED within some milliseconds, and a running one when its plan
-  // next looks. Harmless before Submit and after the job has finished.
-  static void Cancel(ops::Job& job) { job.cancelled.store(true, std::memory_order_relaxed); }
 
   // Stops waiting for --max_batch_delay, and returns true once every job has come back, or false
   // at `deadline`. Jobs may still be submitted.
@@ -71,6 +67,7 @@ class Engine {
   void UnlockAndWake(Lock& lock);
   void SetPaused(bool paused);
   void Supervise();
+  void Probe();
 
   // These take the lock themselves.
   void FailWaiting(const absl::Status& why);
@@ -81,7 +78,7 @@ class Engine {
   metrics::Metrics& metrics_;
   const EngineOptions options_;
   std::deque<Slot> slots_;  // the last is for jobs that run inline
-  Watchdog watchdog_;
+  device::Workspace probe_;
 
   mutable std::mutex mutex_;  // guards the next group
   batch::Queues queues_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -63,6 +64,17 @@ struct OutputOptions {
   std::vector<std::pair<std::string, std::string>> store;
   std::chrono::nanoseconds ttl = std::chrono::minutes(10);
   int64_t max_reply_bytes = 0;
+
+  // What elements count against that limit. Lists hold floats in at least 4 bytes, integers in 8.
+  int64_t ReplyBytes(DType dtype, int64_t elements) const {
+    return elements * (raw ? SizeOf(dtype) : std::max(SizeOf(dtype), IsFloat(dtype) ? 4 : 8));
+  }
+  // The memory that they take on their way out: as they are, in a message unless raw, and
+  // serialized, where a listed integer may need 2 bytes more.
+  int64_t EncodingBytes(DType dtype, int64_t elements) const {
+    const int64_t varints = raw || IsFloat(dtype) ? 0 : 2 * elements;
+    return elements * SizeOf(dtype) + (raw ? 1 : 2) * ReplyBytes(dtype, elements) + varints;
+  }
 };
 
 struct Result {
@@ -97,6 +109,7 @@ class Job : public batch::Task {
   }
 
   OutputOptions output;
+  int64_t encoding_bytes = 0;    // of its reply, but for fields whose size the data decide
   std::vector<store::Pin> pins;  // every resident tensor that the job reads
   Submission submission{};
 

@@ -4,6 +4,7 @@
 
 #include <exception>
 #include <new>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -94,9 +95,12 @@ void Slot::Fail(std::span<ops::Job* const> jobs, const absl::Status& why) {
   }
 }
 
-std::optional<int64_t> Slot::pulse() const {
-  if (!executing_) return std::nullopt;
-  return executions_ + urgent_.progress() + background_.progress();
+bool Slot::Stuck(batch::Clock::time_point now) {
+  const bool executing = executing_;
+  const int64_t pulse = executions_ + urgent_.progress() + background_.progress();
+  if (std::exchange(last_pulse_, pulse) != pulse || !executing) last_moved_ = now;
+  // A CPU kernel may take as long as it likes.
+  return device_.on_gpu() && (now - last_moved_) / 2 > device_.options().stuck_timeout;
 }
 
 }  // namespace vecreduce::engine

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "server/device/device.h"
@@ -27,9 +26,9 @@ class Slot {
   // fails and the device is still good, each job gets another try on its own.
   void Run(std::span<ops::Job* const> jobs, bool heavy);
 
-  // A number that keeps changing while a plan gets anywhere, or nothing if none is running. Any
-  // thread may call it.
-  std::optional<int64_t> pulse() const;
+  // Whether a batch is caught inside the driver, where its own timeout cannot fire. One other
+  // thread asks this, several times a second.
+  bool Stuck(batch::Clock::time_point now);
 
  private:
   // The error that is to be every job's, if any.
@@ -44,6 +43,8 @@ class Slot {
   device::Workspace background_;
   std::atomic<bool> executing_ = false;
   std::atomic<int64_t> executions_ = 0;
+  int64_t last_pulse_ = 0;  // these two are Stuck's own
+  batch::Clock::time_point last_moved_;
 };
 
 }  // namespace vecreduce::engine

@@ -62,8 +62,6 @@ void CallLoop::EndStalledCalls() {
 
 Call::Call(CallLoop& loop) : loop_(loop) { ++loop_.shared().call_objects; }
 
-Call::~Call() = default;
-
 void Call::Release() {
   if (--holds_ > 0) return;
   Shared& shared = loop_.shared();
@@ -85,17 +83,20 @@ void* Call::AwaitWrite() {
   return Await(write_);
 }
 
-void Call::Listen(const Route& route) {
-  route_ = &route;
-  context_.AsyncNotifyWhenDone(&done_);
-  Hold();
-  route.request(loop_, context_, stream_, arrival_);
+void Call::Listen(const Route& route, CallLoop& loop) {
+  Call& call = *(route.method.decode != nullptr ? NewOperationCall(loop)
+                 : route.method.open != nullptr ? NewSessionCall(loop)
+                                                : NewStreamCall(loop));
+  call.route_ = &route;
+  call.context_.AsyncNotifyWhenDone(&call.done_);
+  route.service.Request(route.index, call.context_, call.stream_, loop.events().queue(),
+                        call.Await(call.arrival_));
 }
 
 void Call::HandleArrival(bool ok) {
   if (!ok) return;  // the server has shut down, and the done event will never come
   Hold();           // for the done event
-  route_->replace(loop_);
+  Listen(*route_, method().decode != nullptr ? loop_ : *loop_.next);
   method().calls->started.Add();
   started_ = Clock::now();
   if (const absl::Status status = Accept(); !status.ok()) return Finish(status);
@@ -123,12 +124,12 @@ absl::Status Call::MissingRequest() const {
   return absl::CancelledError("the call ended without a request");
 }
 
-void Call::Offload(WorkerPool& pool, std::function<void()> work, std::function<void()> then) {
+void Call::Offload(WorkerPool& pool, std::function<absl::Status()> work,
+                   std::function<void(const absl::Status&)> then) {
   Hold();
   pool.Run([this, work = std::move(work), then = std::move(then)]() mutable {
-    work();
-    loop_.events().PostOnce([this, then = std::move(then)] {
-      then();
+    loop_.events().PostOnce([this, status = work(), then = std::move(then)] {
+      then(status);
       Release();
     });
   });

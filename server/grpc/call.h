@@ -46,6 +46,8 @@ class CallLoop final : public ops::Receiver {
   Shared& shared() { return shared_; }
   EventLoop& events() { return events_; }
 
+  CallLoop* next = this;  // the loops form a ring
+
  private:
   friend class Call;
   void EndStalledCalls();
@@ -60,32 +62,32 @@ class CallLoop final : public ops::Receiver {
 class Call {
  public:
   struct Route {
-    const service::Method* method;
-    // Asks gRPC for the next call of this method, which will fire the event.
-    std::function<void(CallLoop&, grpc::ServerContext&, RawStream&, Event&)> request;
-    // Puts a new Call in the place of one that has found its client.
-    std::function<void(CallLoop&)> replace;
+    const service::Method& method;
+    RawService& service;
+    int index;
   };
 
+  // Makes a call that waits on `loop` for a client, and then makes its own successor. `route`
+  // outlives them all. Any thread may call it.
+  static void Listen(const Route& route, CallLoop& loop);
+
   explicit Call(CallLoop& loop);
-  virtual ~Call();
+  virtual ~Call() = default;
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  // Waits for a client. `route` outlives the call. Any thread may call it.
-  void Listen(const Route& route);
-
   CallLoop& loop() const { return loop_; }
   service::Service& service() const { return loop_.shared().service; }
-  const service::Method& method() const { return *route_->method; }
+  const service::Method& method() const { return route_->method; }
   const service::Caller& caller() const { return caller_; }
 
   // Between these two the call stays alive. Release may delete it.
   void Hold() { ++holds_; }
   void Release();
 
-  // Runs `work` on `pool`, and after it `then` on the loop.
-  void Offload(WorkerPool& pool, std::function<void()> work, std::function<void()> then);
+  // Runs `work` on `pool`, and gives its status to `then` on the loop.
+  void Offload(WorkerPool& pool, std::function<absl::Status()> work,
+               std::function<void(const absl::Status&)> then);
 
  protected:
   enum class Patience : uint8_t { kStallTimeout, kEndless };

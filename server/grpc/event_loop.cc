@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <array>
 #include <atomic>
 #include <utility>
 
@@ -47,7 +48,7 @@ void EventLoop::PostOnce(std::function<void()> work) {
     work();
     delete event;
   };
-  Post(*event);
+  Post(std::array<void*, 1>{event});
 }
 
 bool EventLoop::IsCurrent() const { return current_loop == this; }

@@ -34,10 +34,6 @@ class EventLoop {
   // Runs the events on the loop, in order and never inside this call, for one wake-up at most.
   // Any thread may call it.
   void Post(std::span<void* const> events);
-  void Post(Event& event) {
-    void* const tag = &event;
-    Post({&tag, 1});
-  }
   void PostOnce(std::function<void()> work);
 
   bool IsCurrent() const;

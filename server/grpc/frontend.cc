@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
@@ -19,8 +20,7 @@ using namespace std::chrono_literals;
 
 // Calls of an operation wait on every loop, and gRPC prefers one loop for each connection. Of any
 // other method one call waits, on each loop in turn, which spreads long-lived streams evenly.
-bool IsBusy(const service::Method& method) { return method.decode != nullptr; }
-constexpr size_t kWaitingPerLoop = 8;
+constexpr int kWaitingPerLoop = 8;
 
 // Newer gRPCs deprecate these calls, but 1.51 lacks their successors.
 #pragma GCC diagnostic push
@@ -91,33 +91,21 @@ absl::StatusOr<int> Frontend::Listen(const std::string& address, const TlsFiles&
   for (const service::Method& method : shared_.service.methods()) {
     const std::string name(method.descriptor->service()->full_name());
     RawService& raw = services_[name];
-    AddRoute(method, raw, raw.Add(absl::StrCat("/", name, "/", method.descriptor->name())));
+    routes_.push_back(
+        {method, raw, raw.Add(absl::StrCat("/", name, "/", method.descriptor->name()))});
   }
   for (auto& [name, raw] : services_) builder.RegisterService(&raw);
-  for (int i = 0; i < threads_; ++i) queues_.push_back(builder.AddCompletionQueue());
+  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues(threads_);
+  for (auto& queue : queues) queue = builder.AddCompletionQueue();
   VR_ASSIGN_OR_RETURN(server_, Build(builder, "--listen=" + address));
-  for (auto& queue : queues_) loops_.emplace_back(shared_, std::move(queue));
+  for (auto& queue : queues) loops_.emplace_back(shared_, std::move(queue));
+  for (int i = 0; i < threads_; ++i) loops_[i].next = &loops_[(i + 1) % threads_];
 
   for (const Call::Route& route : routes_) {
-    const size_t waiting = IsBusy(*route.method) ? kWaitingPerLoop * loops_.size() : 1;
-    for (size_t i = 0; i < waiting; ++i) route.replace(loops_[i % loops_.size()]);
+    const int waiting = route.method.decode != nullptr ? kWaitingPerLoop * threads_ : 1;
+    for (int i = 0; i < waiting; ++i) Call::Listen(route, loops_[i % threads_]);
   }
   return port;
-}
-
-void Frontend::AddRoute(const service::Method& method, RawService& raw, int index) {
-  Call::Route& route = routes_.emplace_back();
-  route.method = &method;
-  route.request = [&raw, index](CallLoop& loop, grpc::ServerContext& context, RawStream& stream,
-                                Event& event) {
-    raw.Request(index, context, stream, loop.events().queue(), &event);
-  };
-  route.replace = [this, &route, &method](CallLoop& loop) {
-    if (IsBusy(method)) return NewOperationCall(loop)->Listen(route);
-    const auto at = std::ranges::find(loops_, &loop, [](const CallLoop& each) { return &each; });
-    CallLoop& next = std::next(at) == loops_.end() ? loops_.front() : *std::next(at);
-    (method.open != nullptr ? NewSessionCall(next) : NewStreamCall(next))->Listen(route);
-  };
 }
 
 absl::StatusOr<int> Frontend::ListenForHealth(const std::string& address) {
@@ -126,7 +114,7 @@ absl::StatusOr<int> Frontend::ListenForHealth(const std::string& address) {
   builder.SetOption(std::make_unique<NoPlugins>());
   int port = 0;
   builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
-  auto& queue = queues_.emplace_back(builder.AddCompletionQueue());  // gRPC insists on one
+  auto queue = builder.AddCompletionQueue();  // gRPC insists on one
   VR_ASSIGN_OR_RETURN(health_server_, Build(builder, "--health_listen=" + address));
   health_loop_ = std::make_unique<EventLoop>(std::move(queue));
   return port;

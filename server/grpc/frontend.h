@@ -6,7 +6,6 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "grpcpp/server.h"
@@ -43,13 +42,11 @@ class Frontend {
  private:
   absl::StatusOr<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
                                                       const std::string& flag);
-  void AddRoute(const service::Method& method, RawService& raw, int index);
 
   const int threads_;
   Shared shared_;
   std::map<std::string, RawService> services_;  // by full name
   std::deque<Call::Route> routes_;
-  std::vector<std::unique_ptr<grpc::ServerCompletionQueue>> queues_;  // until loops take them
   std::deque<CallLoop> loops_;
   std::unique_ptr<EventLoop> health_loop_;
   std::unique_ptr<grpc::Server> server_;

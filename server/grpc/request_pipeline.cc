@@ -1,10 +1,10 @@
 #include "server/grpc/request_pipeline.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "base/status_macros.h"
-#include "server/engine/engine.h"
 #include "server/grpc/serialization.h"
 
 namespace vecreduce::rpc {
@@ -15,6 +15,11 @@ using service::kCallBytes;
 
 // Copying this much takes about as long as a round trip to a worker.
 constexpr int64_t kLargeBytes = 256 << 10;
+
+int64_t BytesOf(const ops::Result& result) {
+  return ElementsOf(result.shape) * SizeOf(result.dtype);
+}
+bool IsLarge(const ops::Result& result) { return result.host && BytesOf(result) >= kLargeBytes; }
 
 // A slice that owns `host`. gRPC may keep it after its call has gone, and drop it on any thread.
 grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& shared) {
@@ -38,9 +43,8 @@ grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& s
 TensorData LendLargeResults(ops::Job& job, Shared& shared) {
   TensorData lent;
   for (ops::Result& result : job.results) {
-    const int64_t bytes = ElementsOf(result.shape) * SizeOf(result.dtype);
-    if (!job.output.raw || result.host == nullptr || bytes < kLargeBytes) continue;
-    lent.emplace(result.field, Lend(std::move(result.host), bytes, shared));
+    if (!job.output.raw || !IsLarge(result)) continue;
+    lent.emplace(result.field, Lend(std::move(result.host), BytesOf(result), shared));
   }
   return lent;
 }
@@ -82,15 +86,11 @@ absl::Status RequestPipeline::Claim(int64_t bytes) {
   return call_.service().Counted(service::Resize(ticket_, kCallBytes + bytes));
 }
 
-void RequestPipeline::Do(bool large, Step step, Next next) {
-  if (large) {
-    call_.Offload(
-        call_.loop().shared().codec_workers, [this, step] { status_ = (this->*step)(); },
-        [this, next] { (this->*next)(); });
-    return;
-  }
-  status_ = (this->*step)();
-  (this->*next)();
+void RequestPipeline::Do(bool large, absl::Status (RequestPipeline::*step)(),
+                         void (RequestPipeline::*next)(const absl::Status&)) {
+  if (!large) return (this->*next)((this->*step)());
+  call_.Offload(call_.loop().shared().codec_workers, std::bind_front(step, this),
+                std::bind_front(next, this));
 }
 
 void RequestPipeline::Parse(grpc::ByteBuffer& bytes, const google::protobuf::Message& type) {
@@ -99,10 +99,9 @@ void RequestPipeline::Parse(grpc::ByteBuffer& bytes, const google::protobuf::Mes
   const auto message_bytes = static_cast<int64_t>(bytes_.Length());
   large_request_ = message_bytes >= kLargeBytes;
   if (large_request_) {  // count it while it waits for a worker
-    status_ = Claim(message_bytes);
-    if (!status_.ok()) return Parsed();
+    if (const absl::Status status = Claim(message_bytes); !status.ok()) return OnParsed(status);
   }
-  Do(large_request_, &RequestPipeline::ParseStep, &RequestPipeline::Parsed);
+  Do(large_request_, &RequestPipeline::ParseStep, &RequestPipeline::OnParsed);
 }
 
 absl::Status RequestPipeline::ParseStep() {
@@ -130,18 +129,13 @@ absl::Status RequestPipeline::DecodeStep() {
   return absl::OkStatus();
 }
 
-void RequestPipeline::Submit() {
-  if (!status_.ok()) return Computed();
+void RequestPipeline::Submit(const absl::Status& decoded) {
+  if (!decoded.ok()) return OnComputed(decoded);
   OnDecoded(*job_);
-  if (call_.caller().cancelled) engine::Engine::Cancel(*job_);
   in_engine_ = true;
+  if (call_.caller().cancelled) Cancel();
   call_.Hold();
-  call_.service().engine().Submit(*job_,
-                                  {plan_.method->operation, &ticket_, &call_.loop(), &returned_});
-}
-
-void RequestPipeline::Cancel() {
-  if (in_engine_) engine::Engine::Cancel(*job_);
+  call_.service().Submit(*job_, {plan_.method->operation, &ticket_, &call_.loop(), &returned_});
 }
 
 void RequestPipeline::Forget() {
@@ -152,8 +146,8 @@ void RequestPipeline::Forget() {
 void RequestPipeline::Returned() {
   in_engine_ = false;
   Call& call = call_;  // the hook may destroy this
-  Do(large_request_ || api::EncodingBytes(*job_) >= 2 * kLargeBytes, &RequestPipeline::EncodeStep,
-     &RequestPipeline::Computed);
+  const bool large = large_request_ || std::ranges::any_of(job_->results, IsLarge);
+  Do(large, &RequestPipeline::EncodeStep, &RequestPipeline::OnComputed);
   call.Release();
 }
 
@@ -164,7 +158,7 @@ absl::Status RequestPipeline::EncodeStep() {
   service::Service& service = call_.service();
   const auto start = Clock::now();
   const TensorData lent = LendLargeResults(*job, call_.loop().shared());
-  VR_RETURN_IF_ERROR(service.Encode(*job, call_.caller(), ticket_, *plan_.response));
+  VR_RETURN_IF_ERROR(service::Service::Encode(*job, call_.caller(), *plan_.response));
   job.reset();
   Serialize(*std::exchange(plan_.reply, nullptr), bytes_, lent);
   plan_.method->operation->encode.Observe(Clock::now() - start);

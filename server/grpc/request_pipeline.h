@@ -32,7 +32,9 @@ class RequestPipeline {
   // After a parse that succeeded. Ends in OnComputed.
   void Run(Plan plan);
   // Asks the engine to give the job back early.
-  void Cancel();
+  void Cancel() {
+    if (in_engine_) job_->cancelled = true;
+  }
 
  protected:
   // On failure bytes() is still the request.
@@ -49,18 +51,15 @@ class RequestPipeline {
   void Forget();
 
  private:
-  using Step = absl::Status (RequestPipeline::*)();
-  using Next = void (RequestPipeline::*)();
-
-  void Do(bool large, Step step, Next next);
+  // Runs `step`, on a worker if `large`, and gives its status to `next` on the loop.
+  void Do(bool large, absl::Status (RequestPipeline::*step)(),
+          void (RequestPipeline::*next)(const absl::Status&));
   absl::Status Claim(int64_t bytes);
   absl::Status ParseStep();
   absl::Status DecodeStep();
   absl::Status EncodeStep();
-  void Parsed() { OnParsed(absl::Status(status_)); }
-  void Submit();
+  void Submit(const absl::Status& decoded);
   void Returned();
-  void Computed() { OnComputed(absl::Status(status_)); }
 
   Call& call_;
   batch::Ticket& ticket_;
@@ -71,7 +70,6 @@ class RequestPipeline {
   Plan plan_{};
   std::unique_ptr<ops::Job> job_;
   bool in_engine_ = false;
-  absl::Status status_;  // of the last step
   batch::Clock::duration parse_time_{};
   Event returned_ = [this](bool) { Returned(); };
 };

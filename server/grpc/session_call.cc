@@ -55,11 +55,14 @@ class SessionCall final : public Call {
     Offload(
         method().blocks ? shared.storage_workers : shared.codec_workers,
         [this, step = std::move(step)] {
-          status_ = caller().Wanted();
-          if (status_.ok()) status_ = service().Counted(step());
-          if (!status_.ok()) session_.reset();  // here, since that may block
+          absl::Status status = caller().Wanted();
+          if (status.ok()) status = service().Counted(step());
+          if (!status.ok()) session_.reset();  // here, since that may block
+          return status;
         },
-        [this, next = std::move(next)] { status_.ok() ? next() : Finish(status_); });
+        [this, next = std::move(next)](const absl::Status& status) {
+          status.ok() ? next() : Finish(status);
+        });
   }
 
   void Fail(const absl::Status& status) {
@@ -99,7 +102,6 @@ class SessionCall final : public Call {
 
   std::unique_ptr<service::Session> session_;
   grpc::ByteBuffer bytes_;
-  absl::Status status_;
 };
 
 }  // namespace

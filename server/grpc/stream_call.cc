@@ -7,9 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 #include "server/api/tensor_codec.h"
@@ -22,8 +20,9 @@ namespace {
 using google::protobuf::Message;
 using service::kCallBytes;
 
-// The names that a stream's running calls will store, with how many calls will store each.
-using PendingNames = absl::flat_hash_map<std::string, int>;
+// The names that a stream's running calls will store. A call waits for any that it mentions, so
+// no two store the same one.
+using PendingNames = absl::flat_hash_set<std::string>;
 
 // Whether a tensor or an Output anywhere in `message` has one of the names.
 bool Mentions(const Message& message, const PendingNames& names) {
@@ -195,16 +194,15 @@ absl::StatusOr<RequestPipeline::Plan> StreamCall::Item::MakePlan() {
     VR_RETURN_IF_ERROR(api::CheckKnown(call));
   }
   if (call.max_reply_bytes() < 0) {
-    return absl::InvalidArgumentError(absl::StrCat("max_reply_bytes is ", call.max_reply_bytes(),
-                                                   "; make it positive, or omit it for 4 MiB"));
+    return api::Invalid("max_reply_bytes is %d; make it positive, or omit it for 4 MiB",
+                        call.max_reply_bytes());
   }
   if (method == methods.end()) {
     std::vector<absl::string_view> names;
     for (const service::Method& each : methods) {
       if (each.stream_request != nullptr) names.emplace_back(each.stream_request->name());
     }
-    return absl::InvalidArgumentError(
-        absl::StrCat("call is not set; set one of ", absl::StrJoin(names, ", ")));
+    return api::Invalid("call is not set; set one of %s", absl::StrJoin(names, ", "));
   }
   const int64_t asked = call.max_reply_bytes() == 0 ? kDefaultReplyBytes : call.max_reply_bytes();
   auto reply = std::make_unique<v1::StreamResponse>();
@@ -217,7 +215,7 @@ absl::StatusOr<RequestPipeline::Plan> StreamCall::Item::MakePlan() {
 void StreamCall::Item::OnDecoded(const ops::Job& job) {
   for (const auto& [field, name] : job.output.store) {
     stores_.push_back(name);
-    ++stream_.pending_names_[name];
+    stream_.pending_names_.insert(name);
   }
   Weigh(ticket_.bytes());
   stream_.starting_ = nullptr;
@@ -234,9 +232,7 @@ void StreamCall::Item::OnComputed(const absl::Status& status) {
     Serialize(reply, bytes());
     Forget();
   }
-  for (const std::string& name : stores_) {
-    if (--stream_.pending_names_[name] == 0) stream_.pending_names_.erase(name);
-  }
+  for (const std::string& name : stores_) stream_.pending_names_.erase(name);
   // A refusal that admission had no room to count closes the window until it has been sent.
   Weigh(ticket_.bytes() > 0 ? ticket_.bytes() : stream_.MaxWindowBytes());
   if (stream_.starting_ == this) stream_.starting_ = nullptr;

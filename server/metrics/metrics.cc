@@ -45,20 +45,23 @@ class Metrics::Exporter final : public prometheus::Collectable {
     family.readers.push_back(std::move(read));
   }
 
-  void AddCounter(Text name, Text help, const Labels& labels, std::function<int64_t()> read) {
-    Add(MetricType::Counter, name, help, labels, [read = std::move(read)](ClientMetric& series) {
-      series.counter.value = static_cast<double>(read());
+  // A counter or a gauge: the type decides which of the two values is shown.
+  void AddNumber(MetricType type, Text name, Text help, const Labels& labels,
+                 std::function<int64_t()> read) {
+    Add(type, name, help, labels, [read = std::move(read)](ClientMetric& series) {
+      series.counter.value = series.gauge.value = static_cast<double>(read());
     });
   }
 
   void Add(Text name, Text help, const Labels& labels, const Counter& counter) {
-    AddCounter(name, help, labels, [&counter] { return counter.Read(); });
+    AddNumber(MetricType::Counter, name, help, labels, [&counter] { return counter.Read(); });
   }
 
   void Add(Text name, Text help, Labels labels, const Outcomes& outcomes) {
     for (size_t code = 0; code < kCodes.size(); ++code) {
       labels["grpc_code"] = kCodes[code];
-      AddCounter(name, help, labels, [&outcomes, code] { return outcomes.by_code.Read(code); });
+      AddNumber(MetricType::Counter, name, help, labels,
+                [&outcomes, code] { return outcomes.by_code.Read(code); });
     }
   }
 
@@ -121,9 +124,9 @@ Metrics::Metrics(device::Device& device, const std::string& version)
              [&pool] { return pool.stats().used_bytes; });
     AddGauge("vecreduce_pool_bytes", help, {{"pool", name}, {"state", "idle"}},
              [&pool] { return pool.stats().idle_bytes; });
-    exporter_->AddCounter("vecreduce_pool_allocations_total",
-                          "Blocks that a pool took from the driver or the system.",
-                          {{"pool", name}}, [&pool] { return pool.stats().allocations; });
+    exporter_->AddNumber(MetricType::Counter, "vecreduce_pool_allocations_total",
+                         "Blocks that a pool took from the driver or the system.", {{"pool", name}},
+                         [&pool] { return pool.stats().allocations; });
   };
   add_pool("device", device.device_pool());
   add_pool("pinned", device.pinned_pool());
@@ -186,10 +189,7 @@ Outcomes& Metrics::AddStreamCalls(const std::string& operation) {
 
 void Metrics::AddGauge(const std::string& name, const std::string& help, const Labels& labels,
                        std::function<int64_t()> read) {
-  exporter_->Add(MetricType::Gauge, name, help, labels,
-                 [read = std::move(read)](ClientMetric& series) {
-                   series.gauge.value = static_cast<double>(read());
-                 });
+  exporter_->AddNumber(MetricType::Gauge, name, help, labels, std::move(read));
 }
 
 absl::StatusOr<int> Metrics::Serve(const std::string& address) {

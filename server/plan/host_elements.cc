@@ -8,8 +8,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
-#include "kernels/core/index_check.h"
-#include "kernels/core/materialize.h"
 
 namespace vecreduce::ops {
 
@@ -28,30 +26,23 @@ absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out) {
   }
   kernels::MaterializeOnHost(task);
   if (fault == kernels::kNoFault) return absl::OkStatus();
-  return ConversionError(operand.field, static_cast<int64_t>(fault),
-                         from + fault * SizeOf(operand.dtype), operand.dtype, dtype);
+  return ConversionError(operand.field, fault, from + fault * SizeOf(operand.dtype), task);
+}
+
+absl::Status CopyIndices(const Operand& operand, IndexRule rule, int64_t* out) {
+  VR_RETURN_IF_ERROR(CopyRowMajor(operand, DType::kInt64, reinterpret_cast<std::byte*>(out)));
+  if (rule.kind == IndexRule::Kind::kAny) return absl::OkStatus();
+  const kernels::IndexCheckTask check = rule.CheckOf(out, operand.elements());
+  for (int64_t i = 0; i < check.count; ++i) {
+    if (!check.Obeys(i)) return IndexError(operand.field, rule, i, check.count, out[i]);
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<int64_t>> ReadIndices(const Operand& operand, IndexRule rule) {
   std::vector<int64_t> indices(operand.elements());
-  VR_RETURN_IF_ERROR(
-      CopyRowMajor(operand, DType::kInt64, reinterpret_cast<std::byte*>(indices.data())));
-  VR_RETURN_IF_ERROR(CheckIndices(indices, rule, operand.field));
+  VR_RETURN_IF_ERROR(CopyIndices(operand, rule, indices.data()));
   return indices;
-}
-
-absl::Status CheckIndices(std::span<const int64_t> indices, IndexRule rule,
-                          absl::string_view field) {
-  if (rule.kind == IndexRule::Kind::kAny) return absl::OkStatus();
-  const kernels::IndexCheckTask check = {.values = indices.data(),
-                                         .count = std::ssize(indices),
-                                         .low = rule.low,
-                                         .high = rule.high,
-                                         .offsets = rule.kind == IndexRule::Kind::kOffsets};
-  for (int64_t i = 0; i < check.count; ++i) {
-    if (!check.Obeys(i)) return IndexError(field, rule, i, check.count, indices[i]);
-  }
-  return absl::OkStatus();
 }
 
 absl::Status IndexError(absl::string_view field, IndexRule rule, int64_t position, int64_t count,
@@ -73,8 +64,9 @@ absl::Status IndexError(absl::string_view field, IndexRule rule, int64_t positio
 }
 
 absl::Status ConversionError(absl::string_view field, int64_t position, const std::byte* value,
-                             DType from, DType to) {
-  const std::string text = VisitDType(from, [&]<typename T>(T element) {
+                             const kernels::MaterializeTask& task) {
+  const DType to = task.to_dtype;
+  const std::string text = VisitDType(task.from_dtype, [&]<typename T>(T element) {
     std::memcpy(&element, value, sizeof(T));
     if constexpr (std::is_integral_v<T>) {
       return absl::StrCat(int64_t{element});

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -19,16 +18,14 @@ namespace vecreduce::ops {
 // value that `dtype` cannot hold is INVALID_ARGUMENT, and leaves `out` partly written.
 absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out);
 
-// The row-major integers of a sent operand, if they obey `rule`.
+// The same for integers that must obey `rule`.
+absl::Status CopyIndices(const Operand& operand, IndexRule rule, int64_t* out);
 absl::StatusOr<std::vector<int64_t>> ReadIndices(const Operand& operand, IndexRule rule);
-
-absl::Status CheckIndices(std::span<const int64_t> indices, IndexRule rule,
-                          absl::string_view field);
 
 // The errors above, for faults found elsewhere. `value` is the element at `position`.
 absl::Status IndexError(absl::string_view field, IndexRule rule, int64_t position, int64_t count,
                         int64_t value);
 absl::Status ConversionError(absl::string_view field, int64_t position, const std::byte* value,
-                             DType from, DType to);
+                             const kernels::MaterializeTask& task);
 
 }  // namespace vecreduce::ops

@@ -2,9 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
+#include <string>
+#include <vector>
 
 #include "base/dtype.h"
+#include "kernels/core/index_check.h"
+#include "kernels/core/materialize.h"
 #include "server/device/workspace.h"
 #include "server/engine/job.h"
 #include "server/plan/operand.h"
@@ -23,6 +26,10 @@ struct IndexRule {
   static IndexRule Range(int64_t low, int64_t high) { return {Kind::kRange, low, high}; }
   // Never falling, from 0 to `total`.
   static IndexRule Offsets(int64_t total) { return {Kind::kOffsets, 0, total}; }
+
+  kernels::IndexCheckTask CheckOf(const int64_t* values, int64_t count) const {
+    return {values, count, low, high, kind == Kind::kOffsets};
+  }
 };
 
 // Brings a batch's operands to the device in the form that its kernels read.
@@ -34,8 +41,7 @@ struct IndexRule {
 // Addresses are known at once; they hold their elements after Prepare, for jobs that are still ok.
 class Inputs {
  public:
-  explicit Inputs(device::Workspace& workspace);
-  ~Inputs();
+  explicit Inputs(device::Workspace& workspace) : workspace_(workspace) {}
 
   // Row-major elements of `dtype`.
   const std::byte* RowMajor(Job& job, const Operand& operand, DType dtype);
@@ -51,8 +57,32 @@ class Inputs {
   static int64_t ScratchBytes(const Operand& operand, DType dtype);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // Device elements, which are there after `rounds` rounds of Materialize.
+  struct Placed {
+    const std::byte* data;
+    int rounds = 0;
+  };
+  struct Move {
+    Job* job;
+    std::string field;
+    int round;
+    kernels::MaterializeTask task;
+  };
+  struct Check {
+    Job* job;
+    std::string field;
+    IndexRule rule;
+    kernels::IndexCheckTask task;
+  };
+
+  Placed PlaceResident(Job& job, const Operand& operand, DType dtype);
+  Placed PlaceIndices(Job& job, const Operand& operand, IndexRule rule);
+  void LaunchMoves();
+  void LaunchAndCheck();
+
+  device::Workspace& workspace_;
+  std::vector<Move> moves_;
+  std::vector<Check> checks_;
 };
 
 }  // namespace vecreduce::ops

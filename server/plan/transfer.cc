@@ -1,7 +1,5 @@
 #include "server/plan/transfer.h"
 
-#include <span>
-
 #include "base/status_macros.h"
 #include "server/engine/job.h"
 #include "server/plan/host_elements.h"
@@ -43,12 +41,14 @@ absl::Status Transfer(device::Workspace& workspace, const Operand& operand, DTyp
 absl::StatusOr<std::vector<int64_t>> FetchIndices(device::Workspace& workspace,
                                                   const Operand& operand, IndexRule rule) {
   if (!operand.resident) return ReadIndices(operand, rule);
-  auto* on_device = workspace.Scratch<int64_t>(operand.elements());
-  VR_RETURN_IF_ERROR(
-      Transfer(workspace, operand, DType::kInt64, reinterpret_cast<std::byte*>(on_device)));
-  const std::span<const int64_t> indices = workspace.Read(on_device, operand.elements());
+  Errand errand(operand);
+  const store::ReadLease lease(errand.pins);
+  Inputs inputs(workspace);
+  const int64_t* on_device = inputs.Indices(errand, operand, rule);
+  inputs.Prepare();
+  const auto indices = workspace.Read(on_device, errand.ok() ? operand.elements() : 0);
   workspace.Wait();
-  VR_RETURN_IF_ERROR(CheckIndices(indices, rule, operand.field));
+  VR_RETURN_IF_ERROR(errand.status);
   return std::vector<int64_t>(indices.begin(), indices.end());
 }
 

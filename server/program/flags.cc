@@ -5,13 +5,16 @@
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
+#include <limits>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/reflection.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -28,26 +31,12 @@ const ServerOptions& Defaults() {
   return *options;
 }
 
-constexpr std::array<absl::string_view, 2> kFormatNames = {"text", "json"};
-constexpr std::array<absl::string_view, 4> kLevelNames = {"debug", "info", "warning", "error"};
-
-template <typename Enum>
-bool ParseName(std::span<const absl::string_view> names, absl::string_view text, Enum* value,
-               std::string* error) {
-  const auto found = std::ranges::find(names, text);
-  if (found == names.end()) {
-    *error = absl::StrCat("choose one of ", absl::StrJoin(names, ", "));
-    return false;
-  }
-  *value = static_cast<Enum>(found - names.begin());
-  return true;
-}
-
 }  // namespace
 
 // 1048576, 1MiB, 1Mi, 1.5GB or 2G: with an i a unit is a power of 1,024, and otherwise of 1,000.
 struct ByteCount {
   int64_t bytes;
+  auto operator<=>(const ByteCount&) const = default;
 };
 
 bool AbslParseFlag(absl::string_view text, ByteCount* count, std::string* error) {
@@ -74,23 +63,10 @@ std::string AbslUnparseFlag(ByteCount count) {
                                                      : absl::StrCat(count.bytes);
 }
 
-bool AbslParseFlag(absl::string_view text, LogFormat* format, std::string* error) {
-  return ParseName(kFormatNames, text, format, error);
-}
-std::string AbslUnparseFlag(LogFormat format) {
-  return std::string(kFormatNames.at(static_cast<size_t>(format)));
-}
-
-bool AbslParseFlag(absl::string_view text, LogLevel* level, std::string* error) {
-  return ParseName(kLevelNames, text, level, error);
-}
-std::string AbslUnparseFlag(LogLevel level) {
-  return std::string(kLevelNames.at(static_cast<size_t>(level)));
-}
-
 // absl::Duration as a flag would refuse "5" without saying that it lacks a unit.
 struct Interval {
   std::chrono::nanoseconds length;
+  auto operator<=>(const Interval&) const = default;
 };
 
 bool AbslParseFlag(absl::string_view text, Interval* interval, std::string* error) {
@@ -171,9 +147,8 @@ ABSL_FLAG(Interval, shutdown_delay, {Defaults().shutdown_delay},
 ABSL_FLAG(Interval, shutdown_grace, {Defaults().shutdown_grace},
           "Then give the accepted calls this long to finish.");
 
-ABSL_FLAG(vecreduce::LogFormat, log_format, vecreduce::LogFormat::kText, "text or json.");
-ABSL_FLAG(vecreduce::LogLevel, log_level, vecreduce::LogLevel::kInfo,
-          "debug, info, warning or error.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
+ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
 ABSL_FLAG(std::string, probe, "",
           "Do not serve: ask the plaintext HOST:PORT for its health, and exit 0 if it is serving.");
 
@@ -214,10 +189,34 @@ void PrintHelp() {
                "  --help, --version\n";
 }
 
+void PrintVersion() { std::cout << "vecreduce-server " << service::Version() << '\n'; }
+
 template <typename... Parts>
 [[noreturn]] void Refuse(const Parts&... parts) {
   std::cerr << absl::StrCat("ERROR: ", parts..., "\n");
   std::exit(EXIT_FAILURE);
+}
+
+template <typename T>
+[[noreturn]] void RefuseValue(const absl::Flag<T>& flag, const std::string& choices) {
+  const absl::CommandLineFlag& given = absl::GetFlagReflectionHandle(flag);
+  Refuse("--", given.Name(), "=", absl::CHexEscape(given.CurrentValue()), ": choose ", choices);
+}
+
+// A flag's default is always allowed: for some, 0 leaves the choice to the server.
+template <typename T>
+T Within(const absl::Flag<T>& flag, std::type_identity_t<T> low, std::type_identity_t<T> high) {
+  const T value = absl::GetFlag(flag);
+  const bool is_default =
+      absl::UnparseFlag(value) == absl::GetFlagReflectionHandle(flag).DefaultValue();
+  if (is_default || (value >= low && value <= high)) return value;
+  RefuseValue(
+      flag, absl::StrCat("a value from ", absl::UnparseFlag(low), " to ", absl::UnparseFlag(high)));
+}
+
+std::string OneOf(const absl::Flag<std::string>& flag, const std::vector<std::string>& names) {
+  if (std::ranges::count(names, absl::GetFlag(flag)) > 0) return absl::GetFlag(flag);
+  RefuseValue(flag, "one of " + absl::StrJoin(names, ", "));
 }
 
 // An unset shell variable must not turn a protection off.
@@ -256,32 +255,22 @@ std::string DataFolder() {
   return absl::StrCat(DataHome(), "/vecreduce/", port);
 }
 
-void AnswerHelpOrVersion(std::span<char*> arguments) {
-  for (const absl::string_view argument : arguments) {
-    if (argument == "--help" || argument == "-help" || argument == "-h") {
-      PrintHelp();
-      std::exit(EXIT_SUCCESS);
-    }
-    if (argument == "--version" || argument == "-version") {
-      std::cout << "vecreduce-server " << service::Version() << '\n';
-      std::exit(EXIT_SUCCESS);
-    }
-  }
-}
-
 ServerOptions OptionsFromFlags() {
   using absl::GetFlag;
+  using namespace std::chrono_literals;
+  constexpr int64_t kMaxInt = std::numeric_limits<int32_t>::max();
+  constexpr ByteCount kMaxBytes = {int64_t{1} << 50};
   return {.listen = GetFlag(FLAGS_listen),
           .metrics_listen = GetFlag(FLAGS_metrics_listen),
           .health_listen = GetFlag(FLAGS_health_listen),
           .backend = GetFlag(FLAGS_backend),
-          .max_batch_requests = GetFlag(FLAGS_max_batch_requests),
-          .max_batch_delay = GetFlag(FLAGS_max_batch_delay).length,
-          .limits = {.max_message_bytes = GetFlag(FLAGS_max_message_bytes).bytes,
-                     .max_queue_bytes = GetFlag(FLAGS_max_queue_bytes).bytes,
-                     .max_resident_bytes = GetFlag(FLAGS_max_resident_bytes).bytes,
-                     .max_k = GetFlag(FLAGS_max_k),
-                     .max_cluster_rows = GetFlag(FLAGS_max_cluster_rows)},
+          .max_batch_requests = Within(FLAGS_max_batch_requests, 1, 65'536),
+          .max_batch_delay = Within(FLAGS_max_batch_delay, {}, {24h}).length,
+          .limits = {.max_message_bytes = Within(FLAGS_max_message_bytes, {1024}, {kMaxInt}).bytes,
+                     .max_queue_bytes = Within(FLAGS_max_queue_bytes, {64 << 10}, kMaxBytes).bytes,
+                     .max_resident_bytes = Within(FLAGS_max_resident_bytes, {0}, kMaxBytes).bytes,
+                     .max_k = Within(FLAGS_max_k, 1, kMaxInt),
+                     .max_cluster_rows = Within(FLAGS_max_cluster_rows, 1, 1 << 22)},
           .data_dir = DataFolder(),
           .in_memory = GetFlag(FLAGS_in_memory),
           .preload_dir = PathOf(FLAGS_preload_dir),
@@ -289,26 +278,31 @@ ServerOptions OptionsFromFlags() {
           .tls_key = PathOf(FLAGS_tls_key),
           .tls_client_ca = PathOf(FLAGS_tls_client_ca),
           .token_file = PathOf(FLAGS_token_file),
-          .rpc_threads = GetFlag(FLAGS_rpc_threads),
-          .cpu_threads = GetFlag(FLAGS_cpu_threads),
-          .stall_timeout = GetFlag(FLAGS_stall_timeout).length,
-          .launch_timeout = GetFlag(FLAGS_launch_timeout).length,
-          .shutdown_delay = GetFlag(FLAGS_shutdown_delay).length,
-          .shutdown_grace = GetFlag(FLAGS_shutdown_grace).length};
+          .rpc_threads = Within(FLAGS_rpc_threads, 0, 256),
+          .cpu_threads = Within(FLAGS_cpu_threads, 0, 1024),
+          .stall_timeout = Within(FLAGS_stall_timeout, {10ms}, {24h}).length,
+          .launch_timeout = Within(FLAGS_launch_timeout, {10ms}, {24h}).length,
+          .shutdown_delay = Within(FLAGS_shutdown_delay, {}, {24h}).length,
+          .shutdown_grace = Within(FLAGS_shutdown_grace, {}, {24h}).length};
 }
 
 }  // namespace
 
 CommandLine ParseCommandLine(int argc, char** argv) {
-  AnswerHelpOrVersion(std::span(argv, argc).subspan(1));
-  for (const absl::string_view argument : std::span(argv, argc)) {
+  for (const absl::string_view argument : std::span(argv, argc).subspan(1)) {
+    const bool help = argument == "--help" || argument == "-help" || argument == "-h";
+    if (help || argument == "--version" || argument == "-version") {
+      help ? PrintHelp() : PrintVersion();
+      std::exit(EXIT_SUCCESS);
+    }
     if (argument == "--flagfile=" || argument == "-flagfile=") RefuseEmpty("flagfile");
   }
   const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
   if (others.size() > 1) Refuse("'", others[1], "' is not a flag; see --help");
   const std::string probe = absl::GetFlag(FLAGS_probe);
-  return {probe.empty() ? OptionsFromFlags() : ServerOptions(), absl::GetFlag(FLAGS_log_format),
-          absl::GetFlag(FLAGS_log_level), probe};
+  return {probe.empty() ? OptionsFromFlags() : ServerOptions(),
+          OneOf(FLAGS_log_format, {"text", "json"}) == "json",
+          OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}), probe};
 }
 
 }  // namespace vecreduce

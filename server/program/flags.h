@@ -2,15 +2,14 @@
 
 #include <string>
 
-#include "server/program/logging.h"
 #include "server/program/options.h"
 
 namespace vecreduce {
 
 struct CommandLine {
   ServerOptions options;
-  LogFormat log_format;
-  LogLevel log_level;
+  bool json_logs;
+  std::string log_level;
   std::string probe;
 };
 

@@ -1,17 +1,15 @@
 #include "server/program/logging.h"
 
-#include <array>
 #include <atomic>
 #include <chrono>
 #include <memory>
 #include <string>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "absl/time/time.h"
 #include "google/protobuf/stubs/common.h"
 #include "grpc/support/log.h"
 #include "server/grpc/serialization.h"
+#include "spdlog/pattern_formatter.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
 
@@ -24,29 +22,24 @@
 namespace vecreduce {
 namespace {
 
-class LineFormatter final : public spdlog::formatter {
+// A record's text, in a form that can neither end its line nor, in JSON, its string.
+class SafeText final : public spdlog::custom_flag_formatter {
  public:
-  explicit LineFormatter(LogFormat format) : format_(format) {}
+  explicit SafeText(bool json) : json_(json) {}
 
-  void format(const spdlog::details::log_msg& record, spdlog::memory_buf_t& out) override {
-    const std::string time = absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::FromChrono(record.time),
-                                              absl::UTCTimeZone());
-    const char* const level = spdlog::level::to_string_view(record.level).data();
-    const std::string text = rpc::Presentable({record.payload.data(), record.payload.size()});
-    const std::string line =
-        format_ == LogFormat::kText
-            ? absl::StrCat(time, " ", level, " ", text, "\n")
-            : absl::StrCat(R"({"time":")", time, R"(","level":")", level, R"(","message":")",
-                           absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"}\n");
-    out.append(line.data(), line.data() + line.size());
+  void format(const spdlog::details::log_msg& record, const std::tm& /*time*/,
+              spdlog::memory_buf_t& out) override {
+    std::string text = rpc::Presentable({record.payload.data(), record.payload.size()});
+    if (json_) absl::StrReplaceAll({{"\\", "\\\\"}, {"\"", "\\\""}}, &text);
+    out.append(text.data(), text.data() + text.size());
   }
 
-  std::unique_ptr<formatter> clone() const override {
-    return std::make_unique<LineFormatter>(format_);
+  std::unique_ptr<custom_flag_formatter> clone() const override {
+    return std::make_unique<SafeText>(json_);
   }
 
  private:
-  const LogFormat format_;
+  const bool json_;
 };
 
 // Callers can cause these at will, with a failed handshake or a malformed string. So only one in
@@ -93,14 +86,13 @@ void CaptureLibraryLogs() {
 
 }  // namespace
 
-void SetUpLogging(LogFormat format, LogLevel level) {
-  constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
-                                  spdlog::level::err};
-  auto logger =
-      std::make_shared<spdlog::logger>("", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  logger->set_formatter(std::make_unique<LineFormatter>(format));
-  logger->set_level(kLevels.at(static_cast<size_t>(level)));
-  spdlog::set_default_logger(std::move(logger));
+void SetUpLogging(bool json, const std::string& level) {
+  auto formatter = std::make_unique<spdlog::pattern_formatter>(spdlog::pattern_time_type::utc);
+  formatter->add_flag<SafeText>('*', json).set_pattern(
+      json ? R"({"time":"%Y-%m-%dT%T.%eZ","level":"%l","message":"%*"})" : "%Y-%m-%dT%T.%eZ %l %*");
+  spdlog::set_default_logger(spdlog::stderr_logger_mt("vecreduce"));
+  spdlog::set_formatter(std::move(formatter));
+  spdlog::set_level(spdlog::level::from_str(level));
   CaptureLibraryLogs();
 }
 

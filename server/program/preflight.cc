@@ -10,8 +10,6 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdint>
-#include <limits>
 #include <memory>
 #include <system_error>
 #include <utility>
@@ -21,53 +19,16 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "absl/time/time.h"
 #include "base/status_macros.h"
 
 namespace vecreduce {
 namespace {
 
-absl::Status Bad(absl::string_view flag, const absl::AlphaNum& value, absl::string_view why) {
+absl::Status Bad(absl::string_view flag, absl::string_view value, absl::string_view why) {
   return absl::InvalidArgumentError(absl::StrCat("--", flag, "=", value, ": ", why));
 }
 
 std::string LastError() { return std::generic_category().message(errno); }
-
-absl::Status CheckRange(absl::string_view flag, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return Bad(flag, value, absl::StrCat("choose a value from ", low, " to ", high));
-}
-
-absl::Status CheckRange(absl::string_view flag, std::chrono::nanoseconds value,
-                        absl::Duration low) {
-  const absl::Duration duration = absl::FromChrono(value);
-  if (duration >= low && duration <= absl::Hours(24)) return absl::OkStatus();
-  return Bad(flag, absl::FormatDuration(duration),
-             absl::StrCat("choose a duration from ", absl::FormatDuration(low), " to 24h"));
-}
-
-absl::Status CheckRanges(const ServerOptions& options) {
-  constexpr int64_t kMaxInt = std::numeric_limits<int32_t>::max();
-  constexpr int64_t kMaxBytes = int64_t{1} << 50;
-  const Limits& limits = options.limits;
-  absl::Status status;
-  status.Update(CheckRange("max_message_bytes", limits.max_message_bytes, 1024, kMaxInt));
-  if (limits.max_queue_bytes != 0) {
-    status.Update(CheckRange("max_queue_bytes", limits.max_queue_bytes, 64 << 10, kMaxBytes));
-  }
-  status.Update(CheckRange("max_resident_bytes", limits.max_resident_bytes, 0, kMaxBytes));
-  status.Update(CheckRange("max_k", limits.max_k, 1, kMaxInt));
-  status.Update(CheckRange("max_cluster_rows", limits.max_cluster_rows, 1, 1 << 22));
-  status.Update(CheckRange("max_batch_requests", options.max_batch_requests, 1, 65'536));
-  status.Update(CheckRange("rpc_threads", options.rpc_threads, 0, 256));
-  status.Update(CheckRange("cpu_threads", options.cpu_threads, 0, 1024));
-  status.Update(CheckRange("max_batch_delay", options.max_batch_delay, absl::ZeroDuration()));
-  status.Update(CheckRange("shutdown_delay", options.shutdown_delay, absl::ZeroDuration()));
-  status.Update(CheckRange("shutdown_grace", options.shutdown_grace, absl::ZeroDuration()));
-  status.Update(CheckRange("stall_timeout", options.stall_timeout, absl::Milliseconds(10)));
-  status.Update(CheckRange("launch_timeout", options.launch_timeout, absl::Milliseconds(10)));
-  return status;
-}
 
 using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
@@ -112,15 +73,6 @@ absl::Status CheckAddress(absl::string_view flag, const std::string& address) {
     }
   }
   return bound ? absl::OkStatus() : failure;
-}
-
-absl::Status CheckAddresses(const ServerOptions& options) {
-  VR_RETURN_IF_ERROR(CheckAddress("listen", options.listen));
-  if (!options.metrics_listen.empty()) {
-    VR_RETURN_IF_ERROR(CheckAddress("metrics_listen", options.metrics_listen));
-  }
-  if (options.health_listen.empty()) return absl::OkStatus();
-  return CheckAddress("health_listen", options.health_listen);
 }
 
 absl::StatusOr<std::string> ReadFile(absl::string_view flag, const std::string& path) {
@@ -181,9 +133,12 @@ bool IsLoopback(const addrinfo& address) {
 }  // namespace
 
 absl::Status Preflight(const ServerOptions& options) {
-  VR_RETURN_IF_ERROR(CheckRanges(options));
   VR_RETURN_IF_ERROR(CheckTls(options));
-  return CheckAddresses(options);
+  for (const auto& [flag, address] : {std::pair{"metrics_listen", options.metrics_listen},
+                                      {"health_listen", options.health_listen}}) {
+    if (!address.empty()) VR_RETURN_IF_ERROR(CheckAddress(flag, address));
+  }
+  return CheckAddress("listen", options.listen);
 }
 
 absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options) {

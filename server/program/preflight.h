@@ -11,8 +11,8 @@
 
 namespace vecreduce {
 
-// Checks ranges, addresses and TLS files. gRPC would report most of these without their cause, or
-// only at the first handshake.
+// Checks addresses and TLS files. gRPC would report their faults without the cause, or only at the
+// first handshake.
 absl::Status Preflight(const ServerOptions& options);
 
 // None without --token_file.

@@ -9,7 +9,6 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "server/grpc/grpc_settings.h"
 #include "server/program/flags.h"
@@ -61,13 +60,10 @@ void LogDataFolder(const ServerOptions& options) {
 }
 
 void LogReady(Server& server) {
-  std::string line = absl::StrCat("ready: listen=", server.address());
-  if (!server.metrics_address().empty()) {
-    absl::StrAppend(&line, " metrics_listen=", server.metrics_address());
-  }
-  if (!server.health_address().empty()) {
-    absl::StrAppend(&line, " health_listen=", server.health_address());
-  }
+  const ServerOptions& bound = server.options();
+  std::string line = "ready: listen=" + bound.listen;
+  if (!bound.metrics_listen.empty()) line += " metrics_listen=" + bound.metrics_listen;
+  if (!bound.health_listen.empty()) line += " health_listen=" + bound.health_listen;
   const v1::GetInfoResponse& info = server.service().info();
   spdlog::info("{} version={} backend={} device=\"{}\"", line, info.version(), info.backend(),
                info.device());
@@ -113,7 +109,7 @@ int Serve(const ServerOptions& options, Server::Hooks hooks) {
 int RunProgram(int argc, char** argv, Server::Hooks hooks) {
   rpc::TuneProcess();
   const CommandLine command = ParseCommandLine(argc, argv);
-  SetUpLogging(command.log_format, command.log_level);
+  SetUpLogging(command.json_logs, command.log_level);
   if (command.probe.empty()) return Serve(command.options, std::move(hooks));
 
   const absl::Status health = Probe(command.probe);

@@ -79,21 +79,20 @@ absl::Status Server::Listen() {
                                                   options_.stall_timeout);
   const rpc::TlsFiles tls{options_.tls_cert, options_.tls_key, options_.tls_client_ca};
   VR_ASSIGN_OR_RETURN(int port, frontend->Listen(options_.listen, tls));
-  address_ = WithPort(options_.listen, port);
+  options_.listen = WithPort(options_.listen, port);
   if (!options_.health_listen.empty()) {
     VR_ASSIGN_OR_RETURN(port, frontend->ListenForHealth(options_.health_listen));
-    health_address_ = WithPort(options_.health_listen, port);
+    options_.health_listen = WithPort(options_.health_listen, port);
   }
   if (!options_.metrics_listen.empty()) {
     VR_ASSIGN_OR_RETURN(port, service_->metrics().Serve(options_.metrics_listen));
-    metrics_address_ = WithPort(options_.metrics_listen, port);
+    options_.metrics_listen = WithPort(options_.metrics_listen, port);
   }
   frontend_ = std::move(frontend);
   return absl::OkStatus();
 }
 
 void Server::Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linger) {
-  const std::lock_guard one_at_a_time(shutdown_mutex_);
   if (!frontend_) return;
   frontend_->ReportNotServing();
   std::this_thread::sleep_for(delay);

@@ -39,11 +39,8 @@ class Server {
   // after `shutdown_grace` are cancelled. Later calls to it do nothing.
   void Shutdown();
 
-  // The addresses as bound, with their real ports; empty if not asked for.
-  const std::string& address() const { return address_; }
-  const std::string& metrics_address() const { return metrics_address_; }
-  const std::string& health_address() const { return health_address_; }
-
+  // Its addresses are as bound, with their real ports.
+  const ServerOptions& options() const { return options_; }
   service::Service& service() { return *service_; }
 
  private:
@@ -54,13 +51,9 @@ class Server {
   void Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linger);
   void OnDeviceLost(const std::string& why);
 
-  const ServerOptions options_;
+  ServerOptions options_;
   const Hooks hooks_;
-  std::string address_;
-  std::string metrics_address_;
-  std::string health_address_;
 
-  std::mutex shutdown_mutex_;
   std::mutex frontend_mutex_;  // held to change frontend_, and by the engine's thread to use it
   std::unique_ptr<rpc::Frontend> frontend_;  // Stop destroys it before the service
   std::unique_ptr<service::Service> service_;

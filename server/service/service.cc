@@ -48,7 +48,7 @@ class Waiter final : public ops::Receiver {
   void Await(ops::Job& job, const Caller& caller) {
     std::unique_lock lock(mutex_);
     while (!changed_.wait_for(lock, std::chrono::milliseconds(20), [&] { return finished_; })) {
-      if (caller.cancelled) engine::Engine::Cancel(job);
+      if (caller.cancelled) job.cancelled = true;
     }
   }
 
@@ -164,10 +164,10 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
   method.operation->decode.Observe(batch::Clock::now() - start);
   VR_RETURN_IF_ERROR(job.status());
   Waiter waiter;
-  engine_->Submit(**job, {method.operation, &ticket, &waiter});
+  Submit(**job, {method.operation, &ticket, &waiter});
   waiter.Await(**job, caller);
   start = batch::Clock::now();
-  VR_RETURN_IF_ERROR(Encode(**job, caller, ticket, response));
+  VR_RETURN_IF_ERROR(Encode(**job, caller, response));
   method.operation->encode.Observe(batch::Clock::now() - start);
   return absl::OkStatus();
 }
@@ -204,19 +204,27 @@ api::Decoded Service::Decode(const Method& method, const Message& request,
 
   // The request and the job's memory are given up before the reply is encoded.
   ops::Job& job = **decoded;
-  const int64_t peak = std::max(cost.bytes + job.bytes, api::PlannedEncodingBytes(job));
+  const int64_t peak = std::max(cost.bytes + job.bytes, job.encoding_bytes);
   VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + peak)));
   job.caller = caller.connection;
   job.deadline = caller.deadline;
   return decoded;
 }
 
-absl::Status Service::Encode(const ops::Job& job, const Caller& caller, batch::Ticket& ticket,
-                             Message& response) {
+void Service::Submit(ops::Job& job, const ops::Submission& submission) {
+  engine_->Submit(job, submission);
+}
+
+absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message& response) {
   VR_RETURN_IF_ERROR(job.status);
   VR_RETURN_IF_ERROR(caller.Wanted());
-  VR_RETURN_IF_ERROR(Counted(ticket.Grow(kCallBytes + api::EncodingBytes(job) - ticket.bytes())));
-  api::Encode(job, response);
+  for (const ops::Result& result : job.results) {
+    // Every field that a job emits is a Tensor.
+    auto& tensor = static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(
+        &response, response.GetDescriptor()->FindFieldByName(std::string(result.field))));
+    api::EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
+    if (!result.stored_as.empty()) tensor.set_name(result.stored_as);
+  }
   return absl::OkStatus();
 }
 

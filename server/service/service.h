@@ -59,12 +59,13 @@ class Service {
   // Claims memory, and checks nothing else: for a further call on a Stream.
   absl::StatusOr<batch::Ticket> Admit(const Caller& caller, int64_t bytes);
   // Makes an operation's request a job, and `ticket` covers all that it will need. `cost` is that
-  // of the request, or of a message that holds it. Engine::Submit comes next.
+  // of the request, or of a message that holds it.
   api::Decoded Decode(const Method& method, const Message& request, const api::ParseCost& cost,
                       int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket);
-  // Fills `response` from a job that the engine has given back, or says why it cannot.
-  absl::Status Encode(const ops::Job& job, const Caller& caller, batch::Ticket& ticket,
-                      Message& response);
+  // Until the receiver gets the tag, leave the job and the ticket alone, but for job.cancelled.
+  void Submit(ops::Job& job, const ops::Submission& submission);
+  // Then fills `response`, or says why not. A result without its `host` gets only dtype and shape.
+  static absl::Status Encode(const ops::Job& job, const Caller& caller, Message& response);
   // Counts `status` in vecreduce_rejected_total if it turns a call away, and returns it.
   absl::Status Counted(absl::Status status);
 

@@ -61,7 +61,8 @@ class WorkLimitTest : public testing::Test {
   void ExpectEmptyShapesToEnd(Request request) {
     for (const Shape& shape : {Shape{kHuge, 0}, Shape{0, kHuge}, Shape{1 << 22, 0, 1 << 22}}) {
       for (const bool resident : {false, true}) {
-        *request.mutable_input() = resident ? Resident(Empty(shape)) : Empty(shape);
+        *request.mutable_input() = resident ? Resident(Empty({0})) : Empty(shape);
+        request.mutable_input()->mutable_shape()->Assign(shape.begin(), shape.end());
         for (int axis = 0; axis < std::ssize(shape); ++axis) {
           request.mutable_along()->set_axis(axis);
           EXPECT_EQ(server_.Call(request).status().code(),
@@ -182,7 +183,8 @@ TEST_F(WorkLimitTest, ScoreFeatures) {
 TEST_F(WorkLimitTest, PutAndGet) {
   v1::GetRequest get;
   get.set_name("work.empty");
-  for (const Shape& shape : {Shape{kHuge, 0}, Shape{0, kHuge}}) {
+  EXPECT_TRUE(Fails(server_.Put(get.name(), Empty({kHuge, 0})), StatusCode::kResourceExhausted));
+  for (const Shape& shape : {Shape{1 << 20, 0}, Shape{0, kHuge}}) {
     ASSERT_TRUE(IsOk(server_.Put(get.name(), Empty(shape))));
     const auto blocks = server_.Get(get);
     ASSERT_TRUE(IsOk(blocks));

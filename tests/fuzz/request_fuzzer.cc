@@ -141,7 +141,7 @@ class Target final : public ops::Receiver {
     std::vector<std::string> replies;
     for (size_t i = 0; i < jobs.size(); ++i) {
       ResponseOf<Request> response;
-      const absl::Status status = service_->Encode(*jobs[i], caller, tickets[i], response);
+      const absl::Status status = service::Service::Encode(*jobs[i], caller, response);
       Require(!absl::IsInternal(status), status.ToString(), request);
       if (status.ok()) replies.push_back(response.SerializeAsString());
     }

@@ -117,7 +117,7 @@ TestServer::TestServer(const ServerOptions& options) {
     std::_Exit(EXIT_FAILURE);
   }
   server_ = *std::move(server);
-  channel_ = Connect(server_->address());
+  channel_ = Connect(server_->options().listen);
 }
 
 TestServer::~TestServer() = default;
@@ -130,7 +130,7 @@ std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
   return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 
-std::string TestServer::address() const { return server_->address(); }
+std::string TestServer::address() const { return server_->options().listen; }
 
 absl::Status TestServer::Unary(const Message& request, Message& response) {
   absl::Status status;

@@ -64,7 +64,7 @@ TEST(EngineTest, DeadJobsComeBackWithoutASlot) {
   rig.Submit(late);
   EchoJob& cancelled = rig.Submit(rig.NewJob());
   EchoJob& patient = rig.Submit(rig.NewJob());
-  Engine::Cancel(cancelled);
+  cancelled.cancelled = true;
   EXPECT_EQ(late.Code(), StatusCode::kDeadlineExceeded);
   EXPECT_EQ(cancelled.Code(), StatusCode::kCancelled);
   EXPECT_EQ(rig.engine->waiting(), 1);
@@ -84,7 +84,7 @@ TEST(EngineTest, SmallJobsPassLongOnesWhichStopWhenCancelled) {
     endless.push_back(&rig.Submit(job));
   }
   for (int i = 0; i < 10; ++i) EXPECT_TRUE(rig.Submit(rig.NewJob()).Echoed());
-  for (EchoJob* job : endless) Engine::Cancel(*job);
+  for (EchoJob* job : endless) job->cancelled = true;
   for (EchoJob* job : endless) {
     EXPECT_EQ(job->Code(), StatusCode::kCancelled);
     EXPECT_TRUE(job->results.empty());
@@ -148,7 +148,7 @@ TEST(EngineTest, OnlyJobsThatSucceedStoreTheirResults) {
   failed.output.store = {{"values", "failed"}};
   cancelled.output.store = {{"values", "cancelled"}};
   failed.also = [&](ops::Batch&) { failed.Fail(absl::InvalidArgumentError("bad index")); };
-  cancelled.also = [&](ops::Batch&) { Engine::Cancel(cancelled); };
+  cancelled.also = [&](ops::Batch&) { cancelled.cancelled = true; };
   SubmitTogether(rig, {&failed, &good, &cancelled});
 
   ASSERT_EQ(good.Code(), StatusCode::kOk);
@@ -186,7 +186,7 @@ TEST(EngineTest, EveryJobIsAnsweredOnceUnderChurn) {
       for (int i = first; i < kJobs; i += kThreads) {
         if (i % 3 == 0) jobs[i]->deadline = Clock::now() + std::chrono::microseconds(i);
         rig.Submit(*jobs[i]);
-        if (i % 5 == 0) Engine::Cancel(*jobs[i]);
+        if (i % 5 == 0) jobs[i]->cancelled = true;
         if (i % 7 == 0) jobs[i]->Code();
       }
     });
@@ -237,7 +237,7 @@ TEST_F(EngineFaultTest, OutOfMemoryFailsOnlyTheJobThatNeedsIt) {
   SubmitTogether(rig, {&before, &greedy, &after});
   EXPECT_EQ(greedy.Code(), StatusCode::kResourceExhausted);
   EXPECT_TRUE(before.Echoed() && after.Echoed());
-  EXPECT_EQ(before.ticket.bytes(), before.bytes + (3 * 24)) << "charged for one try only";
+  EXPECT_EQ(before.ticket.bytes(), before.bytes + (3 * 26)) << "charged for one try only";
   EXPECT_FALSE(rig.device->lost());
 }
 
