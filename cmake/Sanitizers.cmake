@@ -7,9 +7,10 @@ endif()
 if(VECREDUCE_SANITIZER STREQUAL "address")
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all -O1)
 elseif(VECREDUCE_SANITIZER STREQUAL "thread")
-  # gRPC's own locks are invisible to it, so programs that use gRPC drown in false reports. Its
-  # tests compute little, so optimizing would take longer than it saves.
-  set(sanitize -fsanitize=thread -O0)
+  # gRPC's own locks are invisible to it, so programs that use gRPC drown in false reports. The
+  # rest compute little, so kernels get one instruction set, and -O0 overrides any file's own level.
+  set(sanitize -fsanitize=thread -DHWY_COMPILE_ONLY_STATIC)
+  string(APPEND CMAKE_CXX_COMPILE_OBJECT " -O0")
 else()
   message(FATAL_ERROR "VECREDUCE_SANITIZER is '${VECREDUCE_SANITIZER}'; choose address or thread")
 endif()

@@ -59,7 +59,8 @@ for shard in 0 1; do
     check "conformance-$shard" "$bin/conformance_test" '--gtest_filter=-*_SLOW*' &
   running+=($!)
 done
-check unit "$bin/unit_test" '--gtest_filter=-*_SLOW*:*Cpu*' &
+# The tests under Simd/ call the CPU's kernels directly, whatever the backend.
+check unit "$bin/unit_test" '--gtest_filter=-*_SLOW*:Simd/*' &
 running+=($!)
 finish
 

@@ -9,6 +9,7 @@ need_tools buf
 need_python requirements-dev.txt
 
 files '*.cc' '*.h' '*.cu' '*.cuh' | xargs clang-format-22 --dry-run --Werror
+scripts/check-includes.sh
 buf lint proto
 buf format --diff --exit-code proto
 files '*.sh' run .ci/run | xargs shellcheck -x

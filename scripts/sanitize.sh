@@ -26,7 +26,7 @@ build_with address request_fuzzer npy_fuzzer
 ctest --test-dir build-address --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
 
 build_with thread threads_test
-build-thread/bin/threads_test --gtest_brief=1 --gtest_filter='-*_SLOW*:*Large*'
+build-thread/bin/threads_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
 
 if $full; then
   build_with address unit_test conformance_test process_test

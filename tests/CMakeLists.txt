@@ -22,8 +22,6 @@ add_test_program(unit vecreduce_service)
 add_test_program(conformance vecreduce_test_support)
 add_test_program(process vecreduce_test_support)
 
-add_test(NAME includes COMMAND ${PROJECT_SOURCE_DIR}/scripts/check-includes.sh)
-
 # The part of unit_test that is about threads, which is all that ThreadSanitizer's build needs.
 if(VECREDUCE_SANITIZER STREQUAL "thread")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/server/*.cc)

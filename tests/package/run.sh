@@ -15,7 +15,8 @@ server=
 trap '[ -z "$server" ] || kill "$server"; wait; rm -rf "$scratch"' EXIT
 
 if [ -n "${VECREDUCE_CLIENT_ONLY:-}" ]; then
-  cmake -S "$here/../.." -B "$scratch/client" -G Ninja -DVECREDUCE_SERVER=OFF "$@"
+  cmake -S "$here/../.." -B "$scratch/client" -G Ninja -DVECREDUCE_SERVER=OFF \
+    -DVECREDUCE_TOOLS=OFF "$@"
   cmake --build "$scratch/client"
   cmake --install "$scratch/client" --prefix "$scratch/installed"
 else
