@@ -19,11 +19,12 @@
 
 namespace vecreduce::kernels {
 
+// Numbered as in reduction.proto.
 enum class Linkage : uint8_t {
-  kAverage,
-  kSingle,
-  kComplete,
-  kWard,
+  kAverage = 1,
+  kSingle = 2,
+  kComplete = 3,
+  kWard = 4,
   kWardOfSquares,  // the same tree, faster, from squared Euclidean distances
 };
 
@@ -107,13 +108,6 @@ struct Forest {
 
   VR_HOST_DEVICE T* row(int64_t slot) const { return distances + slot * stride; }
 
-  // Makes `slot`, which is below `stride`, a leaf or padding.
-  VR_HOST_DEVICE void Plant(int32_t slot) const {
-    born[slot] = slot < count ? 0 : kGone;
-    sizes[slot] = 1;
-    if (slot < count) readings[slot] = {0, kGone, kFar};
-  }
-
   // Notes that merge number `index` has happened, but for the merged cluster's reading.
   VR_HOST_DEVICE void Record(int32_t index, const Merge& merge) const {
     born[merge.kept] = index + 1;
@@ -153,17 +147,43 @@ VR_HOST_DEVICE T Linked(Linkage linkage, const typename Forest<T>::Merge& merge,
   return linked > least ? linked : least;
 }
 
-// Takes `rows` into the forest, once they hold kernels/score/pairwise.h's scores from column
-// rows.begin on. Each range begins at a multiple of kAlignment, and every row must be taken before
-// merging.
+// A task for kernels/core/for_each.h: takes `rows` into the forest, once they hold their scores
+// from column rows.begin on. It makes distances of them, and copies those across the diagonal. Each
+// range begins at a multiple of kAlignment, and every row must be taken before merging.
 template <typename T>
-struct PlantRows {
+struct PlantRowsTask {
+  static constexpr int kBand = 16;  // an item is one column of this many rows
+
   Forest<T> forest;
   Interval rows;
   AsDistance as_distance;
 
-  VR_HOST_DEVICE T DistanceOf(T score) const {
-    return as_distance == AsDistance::kOneMinusScore ? 1 - score : score;
+  VR_HOST_DEVICE int64_t columns() const { return forest.stride - rows.begin; }
+  int64_t items() const { return CeilDiv(rows.size(), kBand) * columns(); }
+
+  VR_HOST_DEVICE void Do(int64_t item) const {
+    const Interval band = rows.Part(item / columns(), kBand);
+    const int64_t column = rows.begin + item % columns();
+    if (column < band.begin) return;
+    const bool leaf = column < forest.count;
+    if (band.begin == 0) {
+      forest.born[column] = leaf ? 0 : Forest<T>::kGone;
+      forest.sizes[column] = 1;
+      if (leaf) forest.readings[column] = {0, Forest<T>::kGone, Forest<T>::kFar};
+    }
+    struct alignas(16) Band {
+      T distances[kBand];
+    } own;
+    for (int i = 0; i < kBand; ++i) {
+      own.distances[i] = Forest<T>::kFar;
+      if (!leaf || i >= band.size() || column == band.begin + i) continue;
+      const T score = forest.row(band.begin + i)[column];
+      own.distances[i] = as_distance == AsDistance::kOneMinusScore ? 1 - score : score;
+    }
+    for (int i = 0; i < kBand; ++i) {
+      if (i < band.size()) forest.row(band.begin + i)[column] = own.distances[i];
+    }
+    if (leaf && column >= band.end) *reinterpret_cast<Band*>(forest.row(column) + band.begin) = own;
   }
 };
 
@@ -173,10 +193,6 @@ struct MergeSome {
   Forest<T> forest;
 };
 
-template <typename T>
-void Launch(const PlantRows<T>& args, cpu::Context& context);
-template <typename T>
-void Launch(const PlantRows<T>& args, cuda::Context& context);
 template <typename T>
 void Launch(const MergeSome<T>& args, cpu::Context& context);
 template <typename T>

@@ -7,14 +7,15 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
 #include "base/dtype.h"
 #include "base/portable.h"
 #include "kernels/core/context.h"
+#include "kernels/core/for_each.h"
 #include "kernels/core/rank.h"
+#include "kernels/score/wide.h"
 
 namespace vecreduce::kernels {
 
@@ -25,15 +26,6 @@ inline constexpr int64_t kSampleSliceMultiple = 512;
 struct FeatureSide {
   const int64_t* columns;
   int64_t width;
-};
-
-// A feature's error so far. All zeros at first.
-union RunningError {
-  struct {
-    double sum;
-    double lost;  // to rounding
-  } real;
-  uint64_t integer;  // wraps
 };
 
 // Adds one slice of the samples to the features' errors, in at most three launches.
@@ -50,14 +42,18 @@ struct ScoreFeatures {
   FeatureSide high;
   FeatureSide low;
 
-  RunningError* running;  // [features]
-  void* errors;           // [features]: gets `running`, rounded
-  DType errors_dtype;     // kFloat32, kFloat64 or kInt64
+  CompensatedSum<double>* running;  // [features]: float errors so far; zeros at first
+  void* errors;                     // [features]; zeros at first. Integers wrap
+  DType errors_dtype;               // kFloat32, kFloat64 or kInt64
 
-  VR_HOST_DEVICE bool ShouldFire(int64_t row) const { return labels == nullptr || labels[row] > 0; }
+  VR_HOST_DEVICE bool ShouldFire(int64_t row) const {
+    return labels == nullptr || labels[std::min(row, rows - 1)] > 0;
+  }
 
+  // 0 past the last row.
   template <typename Weight>
   VR_HOST_DEVICE Weight WeightOf(int64_t row) const {
+    if (row >= rows) return 0;
     return weights != nullptr ? static_cast<const Weight*>(weights)[row] : Weight{1};
   }
 };
@@ -108,46 +104,51 @@ struct FillUnusedColumnsTask {
   }
 };
 
-// The last step on either backend: adds the blocks' sums in order, keeping what rounding drops.
+// The last step on either backend: adds the blocks' sums in order.
+template <typename Weight>
 struct AddBlockErrorsTask {
   ScoreFeatures of;
-  const void* partials;  // [blocks, features], typed like the weights
+  const Weight* partials;  // [blocks, features]
   int64_t blocks;
 
   int64_t items() const { return of.features; }
 
   VR_HOST_DEVICE void Do(int64_t feature) const {
-    if (of.errors_dtype == DType::kInt64) return AddIntegers(feature);
-    auto [sum, lost] = of.running[feature].real;
+    CompensatedSum<double> real = of.running[feature];
+    uint64_t integer = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 16  // for loads in flight
 #endif
     for (int64_t block = 0; block < blocks; ++block) {
-      const double term = static_cast<const double*>(partials)[block * of.features + feature];
-      const double next = sum + term;
-      lost += std::abs(sum) >= std::abs(term) ? (sum - next) + term : (term - next) + sum;
-      sum = next;
+      const Weight term = partials[block * of.features + feature];
+      if constexpr (std::is_integral_v<Weight>) {
+        integer += term;
+      } else {
+        real.Add(term);
+      }
     }
-    of.running[feature].real = {sum, lost};
-    const double error = std::isfinite(sum) ? sum + lost : sum;
-    if (of.errors_dtype == DType::kFloat64) {
-      static_cast<double*>(of.errors)[feature] = error;
+    of.running[feature] = real;
+    if (std::is_integral_v<Weight>) {
+      static_cast<uint64_t*>(of.errors)[feature] += integer;
+    } else if (of.errors_dtype == DType::kFloat64) {
+      static_cast<double*>(of.errors)[feature] = real.value();
     } else {
-      static_cast<float*>(of.errors)[feature] = static_cast<float>(error);
+      static_cast<float*>(of.errors)[feature] = static_cast<float>(real.value());
     }
-  }
-
-  VR_HOST_DEVICE void AddIntegers(int64_t feature) const {
-    uint64_t sum = of.running[feature].integer;
-#ifdef __CUDA_ARCH__
-#pragma unroll 16
-#endif
-    for (int64_t block = 0; block < blocks; ++block) {
-      sum += static_cast<const uint64_t*>(partials)[block * of.features + feature];
-    }
-    of.running[feature].integer = sum;
-    static_cast<uint64_t*>(of.errors)[feature] = sum;
   }
 };
+
+// What every path ends with. `score(partials)` launches what writes the errors on each block of
+// samples: [blocks, features], typed like the weights.
+template <typename Context, typename Score>
+void AddErrors(const ScoreFeatures& args, int64_t blocks, Context& context, const Score& score) {
+  const auto add = [&]<typename Weight>(Weight) {
+    auto* partials = context.runner.template Scratch<Weight>(blocks * args.features);
+    score(partials);
+    const AddBlockErrorsTask<Weight> task = {args, partials, blocks};
+    Launch(ForEach<AddBlockErrorsTask<Weight>>{{&task, 1}}, context);
+  };
+  args.errors_dtype == DType::kInt64 ? add(uint64_t{}) : add(double{});
+}
 
 }  // namespace vecreduce::kernels

@@ -1,10 +1,12 @@
-// Scores pairs of vectors. Any number of tasks take one launch.
+// Scores pairs of vectors. The number of launches does not grow with the number of tasks.
 //
 // On each backend a pair's score depends on the two vectors' values and the metric alone. It has
-// the same bits under every pairing and window, in kernels/search/search.h, with the two vectors
-// swapped, with or without `stats`, and whichever dtype holds the values.
+// the same bits under every pairing and window, with the two vectors swapped, with or without
+// `stats`, and whichever dtype holds the values. Other kernels get those bits from ScoreByTeam in
+// cuda/pair_score.cuh and from Scorer in cpu/scorer.h.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -32,6 +34,7 @@ struct Rows {
 
   VR_HOST_DEVICE const std::byte* row(int64_t i) const { return data + i * width * SizeOf(dtype); }
   VR_HOST_DEVICE VectorRef operator[](int64_t i) const { return {row(i), dtype}; }
+  const RowStats* StatsOf(int64_t i) const { return stats ? stats + i : nullptr; }
 };
 
 // From `begin` up to but not including `end`.
@@ -40,20 +43,23 @@ struct Interval {
   int64_t end = 0;
 
   VR_HOST_DEVICE constexpr int64_t size() const { return end - begin; }
+  // What the two share. Its size may be negative.
+  VR_HOST_DEVICE Interval operator&(Interval other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  // One of the parts that cutting it after every `length` makes.
+  VR_HOST_DEVICE Interval Part(int64_t part, int64_t length) const {
+    return {begin + part * length, std::min(begin + (part + 1) * length, end)};
+  }
 };
 
-// What column j of query i means, and where its score goes.
+// What column j of query i means.
 enum class Pairing : uint8_t {
-  kAll,        // row j, to scores[i * columns + j]
-  kCondensed,  // row j if j > i, to scores[CondensedIndex(i, j, columns)]
-  kRowByRow,   // row i, to scores[i]; there is one column
-  kListed,     // row listed[i * listed_stride + j], placed as in kAll; -1 scores NaN
+  kAll,        // row j
+  kCondensed,  // row j if j > i; the scores lie in the order of SciPy's pdist
+  kRowByRow,   // row i; there is one column
+  kListed,     // entry j of query i's list
 };
-
-// The place of the pair i < j of n rows in the order of SciPy's pdist.
-VR_HOST_DEVICE constexpr int64_t CondensedIndex(int64_t i, int64_t j, int64_t n) {
-  return i * n - i * (i + 1) / 2 + (j - i - 1);
-}
 
 struct PairwiseTask {
   Metric metric = Metric::kCosine;
@@ -62,14 +68,48 @@ struct PairwiseTask {
   Rows corpus;  // as wide as `queries`
   int64_t columns = 0;
 
-  const int64_t* listed = nullptr;
-  int64_t listed_stride = 0;  // `columns`, or 0 if the queries share one list
+  const int64_t* listed = nullptr;  // -1 scores NaN
+  int64_t listed_stride = 0;        // `columns`, or 0 if the queries share one list
+
+  // Optional, for queries that lie apart: query i is at query_vectors[i]. Of `queries`, only the
+  // dtype then counts.
+  const std::byte* const* query_vectors = nullptr;
 
   // The part to compute now, which may be empty. Long work runs as several windows.
   Interval query_window;
   Interval column_window;
 
-  void* scores = nullptr;  // of the whole, not of the window
+  void* scores = nullptr;           // [queries, columns]
+  bool scores_hold_window = false;  // if so, [query_window.size(), column_window.size()]
+
+  VR_HOST_DEVICE bool SharesRows() const {
+    return pairing != Pairing::kRowByRow && (pairing != Pairing::kListed || listed_stride == 0);
+  }
+
+  VR_HOST_DEVICE VectorRef Query(int64_t query) const {
+    return query_vectors ? VectorRef{query_vectors[query], queries.dtype} : queries[query];
+  }
+
+  // The columns of the window that get a score. Its size may be negative.
+  VR_HOST_DEVICE Interval ColumnsOf(int64_t query) const {
+    Interval own = column_window;
+    if (pairing == Pairing::kCondensed) own.begin = std::max(own.begin, query + 1);
+    return own;
+  }
+
+  // -1 for padding.
+  VR_HOST_DEVICE int64_t RowOf(int64_t query, int64_t column) const {
+    if (pairing != Pairing::kListed) return pairing == Pairing::kRowByRow ? query : column;
+    return listed[query * listed_stride + column];
+  }
+
+  // A query's score for column j is scores[PlaceOf(query) + j].
+  VR_HOST_DEVICE int64_t PlaceOf(int64_t query) const {
+    if (scores_hold_window) {
+      return (query - query_window.begin) * column_window.size() - column_window.begin;
+    }
+    return query * columns - (pairing == Pairing::kCondensed ? (query + 1) * (query + 2) / 2 : 0);
+  }
 };
 
 struct Pairwise {

@@ -26,6 +26,8 @@ struct ComputeRowStats {
   const int64_t* rows = nullptr;
 
   RowStats* stats = nullptr;  // row r's go to stats[r]
+
+  VR_HOST_DEVICE int64_t Row(int64_t i) const { return rows ? rows[i] : first_row + i; }
 };
 
 void Launch(const ComputeRowStats& args, cpu::Context& context);

@@ -27,14 +27,7 @@ struct SafeRange {
   static constexpr T kLeastSum = kLeastNorm * kLeastNorm;
 };
 
-// For a metric that needs no norms.
-template <typename T, typename Sum>
-VR_HOST_DEVICE bool SumInDoubt(Sum sum) {
-  return !((Abs(sum) >= SafeRange<T>::kLeastSum) & (Abs(sum) <= std::numeric_limits<Sum>::max()));
-}
-
-// For a metric that does, a pair's sum is multiplied by the product of these. It is in doubt unless
-// both are positive.
+// A pair's sum is multiplied by the product of these, and is in doubt unless both are positive.
 template <typename T>
 VR_HOST_DEVICE double InverseNorm(double norm) {
   if (norm >= SafeRange<T>::kLeastNorm && norm <= SafeRange<T>::kMostNorm) return 1 / norm;
@@ -67,6 +60,25 @@ VR_HOST_DEVICE T Finished(Metric metric, Sum sum) {
   const auto score = static_cast<T>(static_cast<double>(sum));
   return std::isnan(score) ? std::numeric_limits<T>::quiet_NaN() : score + T{0};
 }
+
+template <typename T>
+struct FirstTry {
+  T score;
+  bool in_doubt;
+
+  // `inverse_norms` is the product of the two, if the metric needs them.
+  template <typename Sum>
+  VR_HOST_DEVICE FirstTry(Metric metric, Sum sum, double inverse_norms) {
+    if (TraitsOf(metric).needs_norms) {
+      score = Finished<T>(metric, sum * inverse_norms);
+      in_doubt = !(inverse_norms > 0);
+    } else {
+      score = Finished<T>(metric, sum);
+      in_doubt =
+          !((Abs(sum) >= SafeRange<T>::kLeastSum) & (Abs(sum) <= std::numeric_limits<Sum>::max()));
+    }
+  }
+};
 
 // One thread's work, and many times slower than the backends' own sums.
 #ifdef __CUDACC__

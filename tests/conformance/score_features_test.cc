@@ -95,6 +95,22 @@ TEST(ScoreFeaturesTest, WeighsMissesAndFalseAlarms) {
   EXPECT_THAT(errors(), ElementsAre(0, (int64_t{1} << 60) + 101));
 }
 
+TEST(ScoreFeaturesTest, IntegerErrorsAreTrueOrRefused) {
+  constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
+  Request request;
+  *request.mutable_samples() = Ints({1, 0, 0, 0, 0, 0}, {3, 2});
+  *request.mutable_high() = Ints({0, 1}, {2, 1});
+  *request.mutable_low() = Ints({1, 0}, {2, 1});
+  const auto call = [&](const std::vector<int64_t>& weights) {
+    *request.mutable_weights() = Ints(weights);
+    return TestServer::Shared().Call(request);
+  };
+  EXPECT_THAT(ToInts(call({kMost, kMost, -kMost}).value().errors()), ElementsAre(0, kMost));
+  EXPECT_THAT(ToInts(call({-1, -kMost, 0}).value().errors()), ElementsAre(-kMost, -kMost - 1));
+  EXPECT_TRUE(Fails(call({1, kMost, 0}), absl::StatusCode::kOutOfRange, {"feature 1", "INT64"}));
+  EXPECT_TRUE(Fails(call({2, -kMost, -2}), absl::StatusCode::kOutOfRange, {"feature 0"}));
+}
+
 TEST(ScoreFeaturesTest, EveryDTypeAndSampleCount) {
   for (const DType dtype : kAllDTypes) {
     for (const int64_t rows : {0, 1, 15, 33, 64, 65, 129, 511, 512, 513, 1100}) {

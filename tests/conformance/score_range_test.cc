@@ -174,8 +174,8 @@ TEST(ScoreRangeTest, TreesOfAnyRangeAreRight) {
 }
 
 // A search that bounds scores in less precision must not drop the two best rows, whose elements
-// are `tiny` or nearly 1. One has to beat the other by 5e-6, against a query whose few large
-// elements make the products of the rest small.
+// are `tiny` or nearly 1. One has to beat the other by as little as 8e-6, against a query whose few
+// large elements make the products of the rest small.
 void ExpectTinyRowFound(DType dtype, double tiny, double query_scale, int64_t queries) {
   constexpr int64_t kRows = 8192;
   constexpr int64_t kWidth = 64;
@@ -189,7 +189,7 @@ void ExpectTinyRowFound(DType dtype, double tiny, double query_scale, int64_t qu
   std::vector<double> rows = others;
   std::fill_n(&rows[7 * kWidth], kWidth, tiny);
   std::fill_n(&rows[9 * kWidth], kWidth, 1);
-  rows[9 * kWidth + 1] += 0x1p-7;
+  rows[9 * kWidth + 1] += dtype == DType::kBFloat16 ? 0x1p-7 : 0x1p-9;
   const v1::Tensor corpus = Resident(Raw(dtype, {kRows, kWidth}, rows));
 
   Request request = SimilarityOf(Raw(DType::kFloat32, {queries, kWidth}, query), corpus);

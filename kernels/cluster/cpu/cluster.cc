@@ -35,7 +35,7 @@ class Soloist {
   void Join(const Merge& merge, int32_t time) {
     CatchUp(merge.kept, time);
     CatchUp(merge.gone, time);
-    LinkRows(merge);
+    LinkRows<Linkage::kAverage, Linkage::kSingle, Linkage::kComplete, Linkage::kWard>(merge);
     T* row = forest_.row(merge.kept);
     row[merge.kept] = row[merge.gone] = Forest<T>::kFar;
     forest_.merges[time] = merge;
@@ -62,23 +62,11 @@ class Soloist {
     }
   }
 
-  void LinkRows(const Merge& merge) {
-    switch (forest_.linkage) {
-      case Linkage::kAverage:
-        return LinkRows<Linkage::kAverage>(merge);
-      case Linkage::kSingle:
-        return LinkRows<Linkage::kSingle>(merge);
-      case Linkage::kComplete:
-        return LinkRows<Linkage::kComplete>(merge);
-      case Linkage::kWard:
-        return LinkRows<Linkage::kWard>(merge);
-      case Linkage::kWardOfSquares:
-        return LinkRows<Linkage::kWardOfSquares>(merge);
-    }
-  }
-
-  template <Linkage kLinkage>
+  // A loop of its own for each linkage, so that the compiler vectorizes it.
+  template <Linkage kLinkage = Linkage::kWardOfSquares, Linkage... kOthers>
   void LinkRows(Merge merge) {
+    if (kLinkage != Linkage::kWardOfSquares && kLinkage != forest_.linkage)
+      return LinkRows<kOthers...>(merge);
     T* kept = forest_.row(merge.kept);
     const T* gone = forest_.row(merge.gone);
     const T* sizes = forest_.sizes;
@@ -100,39 +88,7 @@ class Soloist {
   const cpu::SegmentedLoops<T>& loops_ = cpu::ChooseSegmentedLoops<T>();
 };
 
-// Turns the scores of a square into distances, and copies them across the diagonal.
-template <typename T>
-void PlantSquare(const PlantRows<T>& args, int64_t first_row, int64_t first_column) {
-  constexpr int kSide = Forest<T>::kAlignment;
-  const Forest<T>& forest = args.forest;
-  const int64_t rows = std::min<int64_t>(kSide, forest.count - first_row);
-  const int64_t columns = std::min<int64_t>(kSide, forest.count - first_column);
-  T transposed[kSide][kSide];
-  for (int64_t i = 0; i < rows; ++i) {
-    T* row = forest.row(first_row + i) + first_column;
-    for (int64_t j = 0; j < columns; ++j) row[j] = args.DistanceOf(row[j]);
-    if (first_row == first_column) row[i] = Forest<T>::kFar;
-    for (int64_t j = 0; j < columns; ++j) transposed[j][i] = row[j];
-  }
-  for (int64_t j = 0; j < columns; ++j) {
-    std::copy_n(transposed[j], rows, forest.row(first_column + j) + first_row);
-  }
-}
-
 }  // namespace
-
-template <typename T>
-void Launch(const PlantRows<T>& args, cpu::Context& context) {
-  constexpr int kSide = Forest<T>::kAlignment;
-  context.Start(CeilDiv(args.forest.count - args.rows.begin, kSide), [&](int64_t tile, int) {
-    const int64_t column = args.rows.begin + tile * kSide;
-    for (int64_t row = args.rows.begin; row < args.rows.end && row <= column; row += kSide) {
-      PlantSquare(args, row, column);
-    }
-    if (column >= args.rows.end) return;
-    for (int i = 0; i < kSide; ++i) args.forest.Plant(static_cast<int32_t>(column + i));
-  });
-}
 
 template <typename T>
 void Launch(const MergeSome<T>& args, cpu::Context& context) {
@@ -144,8 +100,8 @@ void Launch(const MergeSome<T>& args, cpu::Context& context) {
 }
 
 template void Launch(const ForEach<MeasureElementsTask>&, cpu::Context&);
-template void Launch(const PlantRows<float>&, cpu::Context&);
-template void Launch(const PlantRows<double>&, cpu::Context&);
+template void Launch(const ForEach<PlantRowsTask<float>>&, cpu::Context&);
+template void Launch(const ForEach<PlantRowsTask<double>>&, cpu::Context&);
 template void Launch(const MergeSome<float>&, cpu::Context&);
 template void Launch(const MergeSome<double>&, cpu::Context&);
 

@@ -3,6 +3,8 @@
 // time. When few pairs are mutual, one block finishes with the nearest-neighbour chain.
 //
 // The kernels decide for themselves which of the two is at work, and the others return at once.
+#include <cub/block/block_scan.cuh>
+
 #include "kernels/cluster/cluster.h"
 #include "kernels/cluster/cluster_chain.h"
 #include "kernels/cluster/cuda/cluster_rows.cuh"
@@ -22,34 +24,6 @@ constexpr int kMaxClustersPerPair = 256;
 constexpr int kChainSteps = 2048;  // of one launch
 constexpr int kRowThreads = 256;
 constexpr int kLoneThreads = 1024;  // of the kernels that have one block
-constexpr int kPlantRows = 8;       // of threads
-
-template <typename T>
-__global__ void PlantKernel(const PlantRows<T> args) {
-  constexpr int kSide = Forest<T>::kAlignment;
-  __shared__ T square[kSide][kSide + 1];
-  if (blockIdx.x < blockIdx.y) return;
-  const Forest<T>& forest = args.forest;
-  const int first_row = static_cast<int>(args.rows.begin) + blockIdx.y * kSide;
-  const int first_column = static_cast<int>(args.rows.begin) + blockIdx.x * kSide;
-  const int column = first_column + threadIdx.x;
-  for (int i = threadIdx.y; i < kSide && first_row + i < forest.count; i += kPlantRows) {
-    T* element = forest.row(first_row + i) + column;
-    T distance = Forest<T>::kFar;
-    if (column < forest.count && column != first_row + i) {
-      distance = args.DistanceOf(*element);
-    }
-    *element = square[i][threadIdx.x] = distance;
-  }
-  if (first_row == first_column) {
-    if (threadIdx.y == 0) forest.Plant(column);
-    return;
-  }
-  __syncthreads();
-  for (int j = threadIdx.y; j < kSide && first_column + j < forest.count; j += kPlantRows) {
-    forest.row(first_column + j)[first_row + threadIdx.x] = square[threadIdx.x][j];
-  }
-}
 
 template <typename T>
 __device__ bool InRounds(const Forest<T>& forest) {
@@ -67,7 +41,6 @@ __global__ void __launch_bounds__(kRowThreads) ReadRowsKernel(const Forest<T> fo
 // Lists the round's merges after those already made, in the order of their slots.
 template <typename T>
 __global__ void __launch_bounds__(kLoneThreads) PairKernel(const Forest<T> forest) {
-  __shared__ int warp_pairs[kLoneThreads / 32];
   if (!InRounds(forest)) return;
   auto* merges = forest.merges + forest.progress->merges;
   int pairs = 0;
@@ -76,18 +49,15 @@ __global__ void __launch_bounds__(kLoneThreads) PairKernel(const Forest<T> fores
     const bool alive = slot < forest.count && forest.born[slot] != Forest<T>::kGone;
     const int nearest = alive ? forest.readings[slot].nearest : 0;
     const bool leads = slot < nearest && forest.readings[nearest].nearest == slot;
-    const unsigned leaders = __ballot_sync(~0U, leads);
-    if (threadIdx.x % 32 == 0) warp_pairs[threadIdx.x / 32] = __popc(leaders);
-    __syncthreads();
-    int place = pairs + __popc(leaders & ((1U << threadIdx.x % 32) - 1));
-    for (int warp = 0; warp < kLoneThreads / 32; ++warp) {
-      if (warp < threadIdx.x / 32) place += warp_pairs[warp];
-      pairs += warp_pairs[warp];
-    }
+    int place = 0;
+    int found = 0;
+    cub::BlockScan<int, kLoneThreads, cub::BLOCK_SCAN_WARP_SCANS>().ExclusiveSum(leads, place,
+                                                                                 found);
     if (leads) {
-      merges[place] = {slot, nearest, forest.readings[slot].distance, forest.sizes[slot],
-                       forest.sizes[nearest]};
+      merges[pairs + place] = {slot, nearest, forest.readings[slot].distance, forest.sizes[slot],
+                               forest.sizes[nearest]};
     }
+    pairs += found;
     __syncthreads();
   }
   if (threadIdx.x == 0) forest.progress->pairs = pairs;
@@ -143,14 +113,6 @@ __global__ void __launch_bounds__(kLoneThreads) ChainKernel(const Forest<T> fore
 }  // namespace cuda
 
 template <typename T>
-void Launch(const PlantRows<T>& args, cuda::Context& context) {
-  constexpr int kSide = Forest<T>::kAlignment;
-  const dim3 grid(CeilDiv(args.forest.count - args.rows.begin, kSide),
-                  CeilDiv(args.rows.size(), kSide));
-  context.Start(cuda::PlantKernel<T>, grid, dim3(kSide, cuda::kPlantRows), 0, args);
-}
-
-template <typename T>
 void Launch(const MergeSome<T>& args, cuda::Context& context) {
   const Forest<T>& forest = args.forest;
   if (forest.count >= cuda::kMinRoundClusters) {
@@ -163,8 +125,8 @@ void Launch(const MergeSome<T>& args, cuda::Context& context) {
 }
 
 template void Launch(const ForEach<MeasureElementsTask>&, cuda::Context&);
-template void Launch(const PlantRows<float>&, cuda::Context&);
-template void Launch(const PlantRows<double>&, cuda::Context&);
+template void Launch(const ForEach<PlantRowsTask<float>>&, cuda::Context&);
+template void Launch(const ForEach<PlantRowsTask<double>>&, cuda::Context&);
 template void Launch(const MergeSome<float>&, cuda::Context&);
 template void Launch(const MergeSome<double>&, cuda::Context&);
 

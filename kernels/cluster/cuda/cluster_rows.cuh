@@ -1,7 +1,9 @@
 // How one block reads and merges rows of a Forest.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <cub/block/block_reduce.cuh>
 #include <limits>
 
 #include "kernels/cluster/cluster.h"
@@ -28,7 +30,7 @@ class RowTeam {
   __device__ __forceinline__ void Read(int32_t slot, int32_t time) {
     const int32_t last_read = forest_.readings[slot].time;
     Prefetch(slot, last_read);
-    Candidate best;
+    Candidate best = {Forest<T>::kFar, std::numeric_limits<int32_t>::max()};
 #pragma unroll 2
     for (int first = threadIdx.x * kWide; first < forest_.stride; first += kThreads * kWide) {
       const auto born = *reinterpret_cast<const Packet<int32_t>*>(forest_.born + first);
@@ -36,7 +38,7 @@ class RowTeam {
 #pragma unroll
       for (int i = 0; i < kWide; ++i) {
         if (born[i] > last_read) forest_.row(slot)[first + i] = distances[i];
-        if (born[i] != Forest<T>::kGone) best.Consider({distances[i], slot ^ (first + i)});
+        if (born[i] != Forest<T>::kGone) best = best.Or({distances[i], slot ^ (first + i)});
       }
     }
     SetReading(slot, time, best, [] {});
@@ -47,7 +49,7 @@ class RowTeam {
     const int32_t gone_read = forest_.readings[merge.gone].time;
     // Neither is a neighbour of the merged cluster.
     Alone([&] { forest_.born[merge.kept] = forest_.born[merge.gone] = Forest<T>::kGone; });
-    Candidate best;
+    Candidate best = {Forest<T>::kFar, std::numeric_limits<int32_t>::max()};
     for (int first = threadIdx.x * kWide; first < forest_.stride; first += kThreads * kWide) {
       const auto born = *reinterpret_cast<const Packet<int32_t>*>(forest_.born + first);
       Packet<T> kept = Distances(merge.kept, kept_read, first, born);
@@ -60,7 +62,7 @@ class RowTeam {
       for (int i = 0; i < kWide; ++i) {
         if (born[i] == Forest<T>::kGone) continue;
         kept[i] = Linked(forest_.linkage, merge, kept[i], gone[i], sizes[i]);
-        best.Consider({kept[i], merge.kept ^ (first + i)});
+        best = best.Or({kept[i], merge.kept ^ (first + i)});
       }
       *reinterpret_cast<Packet<T>*>(forest_.row(merge.kept) + first) = kept;
     }
@@ -72,46 +74,28 @@ class RowTeam {
 
  private:
   static constexpr int kWide = 4;
-  static constexpr int kWarps = kThreads / 32;
 
   template <typename Element>
-  struct alignas(16) Packet {
-    Element elements[kWide];
-
-    __device__ Element& operator[](int i) { return elements[i]; }
-    __device__ Element operator[](int i) const { return elements[i]; }
-  };
+  struct alignas(16) Packet : std::array<Element, kWide> {};
 
   // Ties go to the least XOR of the two slots. Both clusters see the same order, and equal rows
   // pair off all at once instead of queueing for the first.
   struct Candidate {
-    T distance = Forest<T>::kFar;
-    int32_t key = std::numeric_limits<int32_t>::max();
+    T distance;
+    int32_t key;
 
-    __device__ __forceinline__ void Consider(Candidate other) {
-      if (other.distance < distance || (other.distance == distance && other.key < key)) {
-        *this = other;
-      }
-    }
-
-    __device__ __forceinline__ void ShareInWarp() {
-#pragma unroll
-      for (int lanes = 16; lanes > 0; lanes /= 2) {
-        Consider({__shfl_xor_sync(~0U, distance, lanes), __shfl_xor_sync(~0U, key, lanes)});
-      }
+    __device__ __forceinline__ Candidate Or(Candidate other) const {
+      return other.distance < distance || (other.distance == distance && other.key < key) ? other
+                                                                                          : *this;
     }
   };
 
   // Passes by the first cache, which is left to `born`.
   static __device__ __forceinline__ Packet<T> Stream(const T* from) {
-    if constexpr (sizeof(T) == sizeof(float)) {
-      const float4 all = __ldcg(reinterpret_cast<const float4*>(from));
-      return {all.x, all.y, all.z, all.w};
-    } else {
-      const double2 low = __ldcg(reinterpret_cast<const double2*>(from));
-      const double2 high = __ldcg(reinterpret_cast<const double2*>(from) + 1);
-      return {low.x, low.y, high.x, high.y};
-    }
+    std::array<uint4, sizeof(Packet<T>) / sizeof(uint4)> words;
+    for (int i = 0; i < words.size(); ++i)
+      words[i] = __ldcg(reinterpret_cast<const uint4*>(from) + i);
+    return {std::bit_cast<std::array<T, kWide>>(words)};
   }
 
   // From `slot` to the clusters from `first` on. Those to clusters that are gone mean nothing.
@@ -149,18 +133,8 @@ class RowTeam {
   template <typename Function>
   __device__ __forceinline__ void SetReading(int32_t slot, int32_t time, Candidate best,
                                              Function finish) {
-    __shared__ T distances[kWarps];
-    __shared__ int32_t keys[kWarps];
-    best.ShareInWarp();
-    if (threadIdx.x % 32 == 0) {
-      distances[threadIdx.x / 32] = best.distance;
-      keys[threadIdx.x / 32] = best.key;
-    }
-    __syncthreads();
-    if (threadIdx.x < 32) {
-      best = {distances[threadIdx.x % kWarps], keys[threadIdx.x % kWarps]};
-      best.ShareInWarp();
-    }
+    best = cub::BlockReduce<Candidate, kThreads>().Reduce(
+        best, [](Candidate a, Candidate b) { return a.Or(b); });
     if (threadIdx.x == 0) {
       forest_.readings[slot] = {time, slot ^ best.key, best.distance};
       finish();

@@ -9,15 +9,21 @@
 
 #include "kernels/core/cpu/context.h"
 #include "kernels/core/cpu/for_each.h"
-#include "kernels/features/cpu/feature_verdicts.h"
+#include "kernels/core/cpu/simd_targets.h"
 
-namespace vecreduce::kernels {
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/features/cpu/score_features.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
 namespace {
-
-using cpu::kStripSamples;
+namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr int64_t kBlockSamples = kSampleSliceMultiple;
-constexpr int kSide = 16;  // of the squares in which samples are transposed
+constexpr int kStripSamples = 64;  // as many as a word has bits
+constexpr int kSide = 16;          // of the squares in which samples are transposed
 
 // `flip` is applied to every byte.
 void TransposeBytes(const void* from, int64_t from_stride, uint8_t flip, uint8_t* to) {
@@ -52,7 +58,7 @@ void TransposeBytes(const void* from, int64_t from_stride, uint8_t flip, uint8_t
 
 // Writes the keys of the strip that begins at row `first`. Samples past the last repeat it.
 template <typename T>
-void LayOutStrip(const ScoreFeatures& args, int64_t first, void* strip) {
+HWY_NOINLINE void LayOutStrip(const ScoreFeatures& args, int64_t first, void* strip) {
   const int64_t columns = args.columns;
   const T* samples = static_cast<const T*>(args.samples) + first * columns;
   const int64_t rows = args.rows - first;
@@ -81,8 +87,8 @@ class StripWeights {
   StripWeights(const ScoreFeatures& args, int64_t first) {
     for (int sample = 0; sample < kStripSamples; ++sample) {
       const int64_t row = first + sample;
-      const Weight weight = row < args.rows ? args.WeightOf<Weight>(row) : 0;
-      if (row < args.rows && args.ShouldFire(row)) should_fire_ |= uint64_t{1} << sample;
+      const Weight weight = args.WeightOf<Weight>(row);
+      if (args.ShouldFire(row)) should_fire_ |= uint64_t{1} << sample;
       Weight* sums = sums_[sample / 8];
       const int bit = 1 << (sample % 8);
       sums[0] = 0;
@@ -101,47 +107,97 @@ class StripWeights {
   Weight sums_[kStripSamples / 8][256];
 };
 
-template <typename Weight>
-void ScoreBlock(const ScoreFeatures& args, int64_t block, void* strip, Weight* errors) {
-  constexpr int kFeaturesAtOnce = 128;
-  std::fill_n(errors, args.features, 0);
-  const int64_t end = std::min((block + 1) * kBlockSamples, args.rows);
-  for (int64_t row = block * kBlockSamples; row < end; row += kStripSamples) {
-    VisitDType(args.dtype, [&](auto sample) { LayOutStrip<decltype(sample)>(args, row, strip); });
-    const StripWeights<Weight> weights(args, row);
-    for (int64_t first = 0; first < args.features; first += kFeaturesAtOnce) {
-      const int count = static_cast<int>(std::min<int64_t>(kFeaturesAtOnce, args.features - first));
-      uint64_t fires[kFeaturesAtOnce];
-      cpu::FindVerdicts(args, strip, first, count, fires);
-      for (int i = 0; i < count; ++i) errors[first + i] += weights.ErrorOf(fires[i]);
+// `strip` is [columns, kStripSamples]. Bit i says whether the feature fires on sample i. It takes
+// two vectors at a time, to halve the reading of column numbers.
+template <typename Key>
+HWY_INLINE uint64_t Verdicts(FeatureSide high, FeatureSide low, int64_t feature, const Key* strip,
+                             Key float_bias) {
+  const hn::CappedTag<Key, kStripSamples / 2> d;
+  const size_t lanes = hn::Lanes(d);
+  const auto bias = hn::Set(d, float_bias);
+  uint64_t bits = 0;
+  for (size_t sample = 0; sample < kStripSamples; sample += 2 * lanes) {
+    hn::Vec<decltype(d)> least[] = {hn::Not(hn::Zero(d)), hn::Not(hn::Zero(d))};
+    hn::Vec<decltype(d)> greatest[] = {hn::Zero(d), hn::Zero(d)};
+    for (int64_t i = feature * high.width; i < (feature + 1) * high.width; ++i) {
+      const Key* keys = strip + high.columns[i] * kStripSamples + sample;
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; ++v) least[v] = hn::Min(least[v], hn::Load(d, keys + v * lanes));
     }
+    for (int64_t i = feature * low.width; i < (feature + 1) * low.width; ++i) {
+      const Key* keys = strip + low.columns[i] * kStripSamples + sample;
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; ++v)
+        greatest[v] = hn::Max(greatest[v], hn::Sub(hn::Load(d, keys + v * lanes), bias));
+    }
+#pragma GCC unroll 2
+    for (int v = 0; v < 2; ++v) {
+      const auto fires =
+          hn::And(hn::Gt(least[v], greatest[v]), hn::Gt(hn::Sub(least[v], greatest[v]), bias));
+      uint64_t own = 0;
+      hn::StoreMaskBits(d, fires, reinterpret_cast<uint8_t*>(&own));
+      bits |= own << (sample + v * lanes);
+    }
+  }
+  return bits;
+}
+
+template <typename Key, typename Weight>
+void AddStrip(const ScoreFeatures args, int64_t row, const void* strip, Weight* errors) {
+  const StripWeights<Weight> weights(args, row);
+  const Key bias = sizeof(Key) > 1 && IsFloat(args.dtype) ? 1 : 0;
+  for (int64_t f = 0; f < args.features; ++f) {
+    errors[f] +=
+        weights.ErrorOf(Verdicts(args.high, args.low, f, static_cast<const Key*>(strip), bias));
   }
 }
 
-template <typename Weight>
-void Run(const ScoreFeatures& args, cpu::Context& context) {
-  const int64_t blocks = CeilDiv(args.rows, kBlockSamples);
-  const int64_t strip_bytes = args.columns * kStripSamples * SampleKeyBytes(args.dtype);
-  const bool by_block = blocks <= context.pool.threads();
-  std::byte* strips =
-      context.runner.ScratchBytes(strip_bytes * (by_block ? blocks : context.pool.threads()));
-  auto* partials = context.runner.Scratch<Weight>(blocks * args.features);
-  context.Start(blocks, [&](int64_t block, int worker) {
-    ScoreBlock(args, block, strips + (by_block ? block : worker) * strip_bytes,
-               partials + block * args.features);
-  });
-  const AddBlockErrorsTask add = {args, partials, blocks};
-  Launch(ForEach<AddBlockErrorsTask>{{&add, 1}}, context);
+// `errors` is typed like the weights.
+void ScoreBlock(const ScoreFeatures& args, int64_t block, void* strip, void* errors) {
+  std::memset(errors, 0, args.features * sizeof(double));
+  const int64_t end = std::min((block + 1) * kBlockSamples, args.rows);
+  for (int64_t row = block * kBlockSamples; row < end; row += kStripSamples) {
+    VisitDType(args.dtype, [&]<typename T>(T) {
+      using Key = decltype(SampleKey(T{}));
+      LayOutStrip<T>(args, row, strip);
+      if (args.errors_dtype == DType::kInt64)
+        return AddStrip<Key>(args, row, strip, static_cast<uint64_t*>(errors));
+      AddStrip<Key>(args, row, strip, static_cast<double*>(errors));
+    });
+  }
 }
 
 }  // namespace
+}  // namespace vecreduce::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-template void Launch(const ForEach<FillUnusedColumnsTask>&, cpu::Context&);
-template void Launch(const ForEach<AddBlockErrorsTask>&, cpu::Context&);
+#if HWY_ONCE
+namespace vecreduce::kernels {
+namespace cpu {
 
-void Launch(const ScoreFeatures& args, cpu::Context& context) {
-  if (args.errors_dtype == DType::kInt64) return Run<uint64_t>(args, context);
-  Run<double>(args, context);
+HWY_EXPORT(ScoreBlock);
+
+void AddSlice(const ScoreFeatures& args, Context& context) {
+  const int64_t blocks = CeilDiv(args.rows, kSampleSliceMultiple);
+  const int64_t strip_bytes =
+      args.columns * HWY_STATIC_DISPATCH(kStripSamples) * SampleKeyBytes(args.dtype);
+  const bool by_block = blocks <= context.pool.threads();
+  std::byte* strips =
+      context.runner.ScratchBytes(strip_bytes * (by_block ? blocks : context.pool.threads()));
+  AddErrors(args, blocks, context, [&](auto* partials) {
+    context.Start(blocks, [&](int64_t block, int worker) {
+      HWY_DYNAMIC_DISPATCH(ScoreBlock)(args, block,
+                                       strips + (by_block ? block : worker) * strip_bytes,
+                                       partials + block * args.features);
+    });
+  });
 }
 
+}  // namespace cpu
+
+void Launch(const ScoreFeatures& args, cpu::Context& context) { cpu::AddSlice(args, context); }
+
+template void Launch(const ForEach<FillUnusedColumnsTask>&, cpu::Context&);
+
 }  // namespace vecreduce::kernels
+#endif

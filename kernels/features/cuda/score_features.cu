@@ -6,7 +6,6 @@
 
 #include "kernels/core/cuda/context.h"
 #include "kernels/core/cuda/for_each.cuh"
-#include "kernels/features/cuda/score_features_on_chip.h"
 #include "kernels/features/cuda/verdicts.cuh"
 #include "kernels/features/score_features.h"
 
@@ -78,11 +77,9 @@ __device__ unsigned ReadWeights(const ScoreFeatures& args, int64_t block, int la
   __shared__ Weight all_weights[kLanes][kSamples + 1];
   __shared__ unsigned should_fire[kSamples];
   for (int i = static_cast<int>(threadIdx.x); i < kLanes * kSamples; i += kScoreThreads) {
-    const int64_t wanted = block * kLanes * kSamples + i;
-    const int64_t row = min(wanted, args.rows - 1);
-    const auto weight = args.WeightOf<Weight>(row);
+    const int64_t row = block * kLanes * kSamples + i;
+    all_weights[i / kSamples][i % kSamples] = args.WeightOf<Weight>(row);
     const unsigned bits = __ballot_sync(kAllLanes, args.ShouldFire(row));
-    all_weights[i / kSamples][i % kSamples] = row == wanted ? weight : 0;
     if (lane == 0) should_fire[i / kLanes] = bits;
   }
   __syncthreads();
@@ -125,16 +122,6 @@ __global__ void __launch_bounds__(kScoreThreads)
   }
 }
 
-template <typename Key, typename Weight>
-void AddErrors(const ScoreFeatures& args, const Layout& layout, int64_t blocks,
-               cuda::Context& context) {
-  auto* partials = context.runner.Scratch<Weight>(blocks * args.features);
-  context.Start(Score<Key, Weight>, static_cast<unsigned>(blocks * TeamsPerBlock(args)),
-                kScoreThreads, 0, args, layout, partials);
-  const AddBlockErrorsTask add = {args, partials, blocks};
-  Launch(ForEach<AddBlockErrorsTask>{{&add, 1}}, context);
-}
-
 template <typename T>
 void Run(const ScoreFeatures& args, cuda::Context& context) {
   using Key = decltype(SampleKey(T{}));
@@ -145,20 +132,18 @@ void Run(const ScoreFeatures& args, cuda::Context& context) {
   const int64_t threads = blocks * args.columns * lanes / 2;
   context.Start(LayOut<T>, static_cast<unsigned>(CeilDiv(threads, kLayOutThreads)), kLayOutThreads,
                 0, args, layout, threads);
-  if (args.errors_dtype == DType::kInt64) {
-    AddErrors<Key, uint64_t>(args, layout, blocks, context);
-  } else {
-    AddErrors<Key, double>(args, layout, blocks, context);
-  }
+  AddErrors(args, blocks, context, [&]<typename Weight>(Weight* partials) {
+    context.Start(Score<Key, Weight>, blocks * TeamsPerBlock(args), kScoreThreads, 0, args, layout,
+                  partials);
+  });
 }
 
 }  // namespace
 
 template void Launch(const ForEach<FillUnusedColumnsTask>&, cuda::Context&);
-template void Launch(const ForEach<AddBlockErrorsTask>&, cuda::Context&);
 
 void Launch(const ScoreFeatures& args, cuda::Context& context) {
-  if (cuda::ScoresOnChip(args, context)) return cuda::ScoreOnChip(args, context);
+  if (cuda::ScoreOnChip(args, context)) return;
   VisitDType(args.dtype, [&](auto sample) { Run<decltype(sample)>(args, context); });
 }
 

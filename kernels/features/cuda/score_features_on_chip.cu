@@ -2,10 +2,8 @@
 // take the features in turn. The samples are read from device memory once, as they lie.
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
-#include "kernels/core/for_each.h"
-#include "kernels/features/cuda/score_features_on_chip.h"
+#include "kernels/core/cuda/for_each.cuh"
 #include "kernels/features/cuda/verdicts.cuh"
 
 namespace vecreduce::kernels::cuda {
@@ -35,14 +33,12 @@ using ErrorTable = Weight[kWords][16];
 
 __device__ void PackSide(const FeatureSide& side, int64_t features, int64_t feature, uint4* packs) {
   for (int64_t first = 0; first < side.width; first += kPackColumns, packs += features) {
-    uint16_t columns[kPackColumns];
+    std::array<uint16_t, kPackColumns> columns;
 #pragma unroll
     for (int i = 0; i < kPackColumns; ++i) {
       columns[i] = side.columns[feature * side.width + min(first + i, side.width - 1)];
     }
-    uint4 pack;
-    std::memcpy(&pack, columns, sizeof(pack));
-    packs[feature] = pack;
+    packs[feature] = std::bit_cast<uint4>(columns);
   }
 }
 
@@ -61,12 +57,11 @@ __device__ void LoadStrip(const ScoreFeatures& args, int64_t first_row, uint4* s
   const unsigned flip = args.dtype == DType::kInt8 ? 0x8080'8080U : 0;  // as SampleKey does
 #pragma unroll 2
   for (int column = static_cast<int>(threadIdx.x); column < columns; column += kThreads) {
-    uint8_t bytes[kStripSamples];
+    std::array<uint8_t, kStripSamples> bytes;
 #pragma unroll
     for (int i = 0; i < kStripSamples; ++i)
       bytes[i] = __ldg(samples + (min(i, last) * columns + column));
-    uint4 words;
-    std::memcpy(&words, bytes, sizeof(words));
+    const auto words = std::bit_cast<uint4>(bytes);
     strip[column] = {words.x ^ flip, words.y ^ flip, words.z ^ flip, words.w ^ flip};
   }
 }
@@ -79,11 +74,9 @@ __device__ void FillTable(const ScoreFeatures& args, int64_t first_row, ErrorTab
   Weight error = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int64_t wanted = first_row + 4 * word + i;
-    const int64_t row = min(wanted, args.rows - 1);
+    const int64_t row = first_row + 4 * word + i;
     const auto weight = args.WeightOf<Weight>(row);
-    const bool wrong = args.ShouldFire(row) != ((fires >> i & 1) != 0);
-    error += wrong && row == wanted ? weight : 0;
+    error += args.ShouldFire(row) != ((fires >> i & 1) != 0) ? weight : 0;
   }
   table[word][fires] = error;
 }
@@ -138,8 +131,14 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename Weight>
-void Run(const ScoreFeatures& args, Context& context) {
+}  // namespace
+
+bool ScoreOnChip(const ScoreFeatures& args, Context& context) {
+  const int64_t room = context.max_shared_bytes - int64_t{sizeof(ErrorTable<double>)};
+  const int64_t most_columns = std::min<int64_t>(room / int64_t{sizeof(uint4)}, 1 << 16);
+  if (SizeOf(args.dtype) > 1 || args.columns < kFewestColumns || args.columns > most_columns)
+    return false;
+
   constexpr int kPackThreads = 128;
   const auto packed = [&](const FeatureSide& side) {
     const int64_t packs = CeilDiv(side.width, kPackColumns) * args.features;
@@ -151,25 +150,12 @@ void Run(const ScoreFeatures& args, Context& context) {
                 args, high, low);
 
   const int64_t blocks = CeilDiv(args.rows, kBlockSamples);
-  auto* partials = context.runner.Scratch<Weight>(blocks * args.features);
   const dim3 grid(blocks, CeilDiv(args.features, kFeaturesPerBlock));
-  context.Start(Score<Weight>, grid, kThreads, static_cast<int>(args.columns * sizeof(uint4)), args,
-                high, low, partials);
-  const AddBlockErrorsTask add = {args, partials, blocks};
-  Launch(ForEach<AddBlockErrorsTask>{{&add, 1}}, context);
-}
-
-}  // namespace
-
-bool ScoresOnChip(const ScoreFeatures& args, const Context& context) {
-  const int64_t room = context.max_shared_bytes - int64_t{sizeof(ErrorTable<double>)};
-  const int64_t most_columns = std::min<int64_t>(room / int64_t{sizeof(uint4)}, 1 << 16);
-  return SizeOf(args.dtype) == 1 && args.columns >= kFewestColumns && args.columns <= most_columns;
-}
-
-void ScoreOnChip(const ScoreFeatures& args, Context& context) {
-  if (args.errors_dtype == DType::kInt64) return Run<uint64_t>(args, context);
-  Run<double>(args, context);
+  AddErrors(args, blocks, context, [&]<typename Weight>(Weight* partials) {
+    context.Start(Score<Weight>, grid, kThreads, args.columns * sizeof(uint4), args, high, low,
+                  partials);
+  });
+  return true;
 }
 
 }  // namespace vecreduce::kernels::cuda

@@ -1,9 +1,19 @@
+// What the two paths of the GPU share.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
-#include <cstring>
+
+#include "kernels/core/cuda/context.h"
+#include "kernels/features/score_features.h"
 
 namespace vecreduce::kernels::cuda {
+
+// The path for wide samples of bytes; false, with nothing done, for others. It sums in its own
+// order, so the choice depends on the samples' dtype and width and on the card, and on nothing
+// else.
+bool ScoreOnChip(const ScoreFeatures& args, Context& context);
 
 // Follows one feature over as many samples as have their keys in 16 bytes.
 template <typename Key>
@@ -16,14 +26,12 @@ class Verdicts {
   }
 
   __device__ void AddHigh(const uint4& words) {
-    Key keys[kSamples];
-    std::memcpy(keys, &words, sizeof(keys));
+    const auto keys = std::bit_cast<std::array<Key, kSamples>>(words);
     for (int i = 0; i < kSamples; ++i) least_[i] = min(least_[i], keys[i]);
   }
 
   __device__ void AddLow(const uint4& words) {
-    Key keys[kSamples];
-    std::memcpy(keys, &words, sizeof(keys));
+    const auto keys = std::bit_cast<std::array<Key, kSamples>>(words);
     for (int i = 0; i < kSamples; ++i) greatest_[i] = max(greatest_[i], keys[i] - bias_);
   }
 
@@ -56,11 +64,7 @@ class Verdicts<uint8_t> {
     for (int i = 0; i < kPairs; ++i) greatest_[i] = __vmaxu2(greatest_[i], Pair(words, i));
   }
 
-  __device__ bool Fires(int i) const {
-    const int pair = i / 4 * 2 + i % 2;
-    const int shift = i % 4 < 2 ? 16 : 0;
-    return least_[pair] << shift > (greatest_[pair] << shift | 0x00ff'ffffU);
-  }
+  __device__ bool Fires(int i) const { return (FiresInWord(i / 4) >> i % 4 & 1) != 0; }
 
   // A bit for each of the four samples in a word.
   __device__ unsigned FiresInWord(int word) const {

@@ -190,37 +190,23 @@ typename PairwiseLoops<T>::Sum TermsOf(Metric metric) {
   return sum;
 }
 
-template <typename T>
-constexpr int kLanesOf = hn::MaxLanes(hn::ScalableTag<T>());
-
-template <typename T>
+template <typename T, int kLanes = hn::MaxLanes(hn::ScalableTag<T>())>
 constexpr PairwiseLoops<T> kLoops = {
-    kLanesOf<T>, std::min<int>(kChains * kChainTerms * kLanesOf<T>, kMaxSliceBytes / sizeof(T)),
-    TermsOf<T>, Sum<Squares, T>};
+    kLanes, std::min<int>(kChains * kChainTerms * kLanes, kMaxSliceBytes / sizeof(T)), TermsOf<T>,
+    Sum<Squares, T>};
+
+constexpr AllPairwiseLoops kAllLoops = {kLoops<float>, kLoops<double>};
+const AllPairwiseLoops* LoopsOfTarget() { return &kAllLoops; }
 
 }  // namespace
-
-const PairwiseLoops<float>* FloatPairwiseLoops() { return &kLoops<float>; }
-const PairwiseLoops<double>* DoublePairwiseLoops() { return &kLoops<double>; }
-
 }  // namespace vecreduce::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace vecreduce::kernels::cpu {
 
-HWY_EXPORT(FloatPairwiseLoops);
-HWY_EXPORT(DoublePairwiseLoops);
-
-template <>
-const PairwiseLoops<float>& ChoosePairwiseLoops() {
-  return *HWY_DYNAMIC_DISPATCH(FloatPairwiseLoops)();
-}
-
-template <>
-const PairwiseLoops<double>& ChoosePairwiseLoops() {
-  return *HWY_DYNAMIC_DISPATCH(DoublePairwiseLoops)();
-}
+HWY_EXPORT(LoopsOfTarget);
+const AllPairwiseLoops& ChoosePairwiseLoops() { return *HWY_DYNAMIC_DISPATCH(LoopsOfTarget)(); }
 
 }  // namespace vecreduce::kernels::cpu
 #endif

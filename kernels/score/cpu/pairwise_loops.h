@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include "kernels/score/metric.h"
 
@@ -34,8 +35,7 @@ struct PairwiseLoops {
   Sum squares;  // of the rows alone, as if for one query
 };
 
-// The loops for this processor. T is float or double.
-template <typename T>
-const PairwiseLoops<T>& ChoosePairwiseLoops();
+using AllPairwiseLoops = std::tuple<PairwiseLoops<float>, PairwiseLoops<double>>;
+const AllPairwiseLoops& ChoosePairwiseLoops();  // for this processor
 
 }  // namespace vecreduce::kernels::cpu

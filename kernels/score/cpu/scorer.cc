@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "kernels/core/cpu/convert.h"
-#include "kernels/score/second_try.h"
 
 namespace vecreduce::kernels::cpu {
 namespace {
@@ -50,17 +49,6 @@ void SumVectors(int64_t width, int64_t slice, int count, T* sums, const SumSlice
 
 }  // namespace
 
-// The arrays are written before they are read, and clearing them would cost more than a small task.
-template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init)
-Panel<T>::Panel(int64_t width, bool reused)
-    : loops_(ChoosePairwiseLoops<T>()), width_(width), reused_(reused) {}
-
-template <typename T>
-void Panel<T>::Add(VectorRef vector, const RowStats* stats) {
-  sources_[count_++] = {vector, stats};
-  presented_ = -1;
-}
-
 template <typename T>
 Slices<T> Panel<T>::Slice(int64_t begin) {
   if (presented_ == begin) return {slices_, padded_count(), upcoming_};
@@ -101,28 +89,9 @@ void Panel<T>::Measure() {
 }
 
 template <typename T>
-bool Panel<T>::HasExtremes(int i) {
-  std::optional<bool>& extreme = sources_[i].extreme;
-  if (!extreme) extreme = kernels::HasExtremes<T>(vector(i), width_);
-  return *extreme;
-}
-
-template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in Panel
-Scorer<T>::Scorer(Metric metric, int64_t width)
-    : metric_(metric),
-      width_(width),
-      queries_(width, /*reused=*/true),
-      rows_(width, /*reused=*/false) {}
-
-template <typename T>
-void Scorer<T>::QueriesAdded() {
-  if (TraitsOf(metric_).needs_norms) queries_.Measure();
-}
-
-template <typename T>
 void Scorer<T>::Score() {
   if (TraitsOf(metric_).needs_norms) rows_.Measure();
-  const PairwiseLoops<T>& loops = ChoosePairwiseLoops<T>();
+  const PairwiseLoops<T>& loops = std::get<PairwiseLoops<T>>(ChoosePairwiseLoops());
   const auto sum = loops.terms_of(metric_);
   const int count = queries_.count() * rows_.padded_count();
   SumVectors<kPanelVectors * kPanelVectors>(
@@ -140,25 +109,22 @@ void Scorer<T>::Finish(int query) {
   VisitMetric(metric_, [&]<typename M>(M) {
     constexpr bool kNeedsNorms = M::Traits().needs_norms;
     const double of_query = kNeedsNorms ? queries_.inverse_norms()[query] : 1;
-    const auto inverse_norms = [&](int r) { return of_query * rows_.inverse_norms()[r]; };
-    const auto in_doubt = [&](int r) {
-      return kNeedsNorms ? !(inverse_norms(r) > 0) : SumInDoubt<T>(sums[r]);
-    };
-    const auto sum = [&](int r) {
-      return kNeedsNorms ? static_cast<T>(sums[r] * inverse_norms(r)) : sums[r];
+    const double* of_rows = rows_.inverse_norms();
+    const auto tried = [&](int r) {
+      return FirstTry<T>(M::Traits().metric, sums[r], kNeedsNorms ? of_query * of_rows[r] : 1);
     };
 
     // The usual way is two loops without branches.
     int doubts = 0;
-    for (int r = 0; r < count; ++r) doubts += in_doubt(r) ? 1 : 0;
+    for (int r = 0; r < count; ++r) doubts += tried(r).in_doubt ? 1 : 0;
     if (doubts == 0) {
-      for (int r = 0; r < count; ++r) sums[r] = M::Finish(sum(r)) + T{0};
+      for (int r = 0; r < count; ++r) sums[r] = tried(r).score;
       return;
     }
     for (int r = 0; r < count; ++r) {
-      const bool again = in_doubt(r) && (queries_.HasExtremes(query) || rows_.HasExtremes(r));
+      const bool again = tried(r).in_doubt && (queries_.HasExtremes(query) || rows_.HasExtremes(r));
       sums[r] = again ? ScoreWidely<T>(metric_, queries_.vector(query), rows_.vector(r), width_)
-                      : Finished<T>(M::Traits().metric, sum(r));
+                      : tried(r).score;
     }
   });
 }

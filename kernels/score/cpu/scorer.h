@@ -8,6 +8,7 @@
 
 #include "kernels/score/cpu/pairwise_loops.h"
 #include "kernels/score/pairwise.h"
+#include "kernels/score/second_try.h"
 
 namespace vecreduce::kernels::cpu {
 
@@ -20,17 +21,19 @@ template <typename T>
 class Panel {
  public:
   // Vectors that are read many times are worth copying to aligned memory even if they are T.
-  Panel(int64_t width, bool reused);
+  // The arrays are written before they are read: clearing them would cost more than a small task.
+  Panel(int64_t width, bool reused) : width_(width), reused_(reused) {}
 
   int count() const { return count_; }
   // Its last vector is repeated to fill a tile.
   int padded_count() const { return static_cast<int>(RoundUp(count_, kTileRows)); }
 
   void Clear() { count_ = 0; }
-  void Add(VectorRef vector, const RowStats* stats = nullptr);
-  void Add(const Rows& rows, int64_t row) {
-    Add(rows[row], rows.stats ? rows.stats + row : nullptr);
+  void Add(VectorRef vector, const RowStats* stats = nullptr) {
+    sources_[count_++] = {vector, stats};
+    presented_ = -1;
   }
+  void Add(const Rows& rows, int64_t row) { Add(rows[row], rows.StatsOf(row)); }
   VectorRef vector(int i) const { return sources_[i].vector; }
 
   // Finds the norms.
@@ -38,7 +41,10 @@ class Panel {
   double norm(int i) const { return norms_[i]; }
   // These two are as in second_try.h.
   const double* inverse_norms() const { return inverse_norms_; }
-  bool HasExtremes(int i);
+  bool HasExtremes(int i) {
+    if (!sources_[i].extreme) sources_[i].extreme = kernels::HasExtremes<T>(vector(i), width_);
+    return *sources_[i].extreme;
+  }
 
   // Elements from `begin` on, padded with zeros to whole registers.
   Slices<T> Slice(int64_t begin);
@@ -50,7 +56,7 @@ class Panel {
     std::optional<bool> extreme;
   };
 
-  const PairwiseLoops<T>& loops_;
+  const PairwiseLoops<T>& loops_ = std::get<PairwiseLoops<T>>(ChoosePairwiseLoops());
   const int64_t width_;
   const bool reused_;
   int count_ = 0;
@@ -68,12 +74,18 @@ class Panel {
 template <typename T>
 class Scorer {
  public:
-  Scorer(Metric metric, int64_t width);
+  Scorer(Metric metric, int64_t width)
+      : metric_(metric),
+        width_(width),
+        queries_(width, /*reused=*/true),
+        rows_(width, /*reused=*/false) {}
 
   Panel<T>& queries() { return queries_; }
   Panel<T>& rows() { return rows_; }
 
-  void QueriesAdded();
+  void QueriesAdded() {
+    if (TraitsOf(metric_).needs_norms) queries_.Measure();
+  }
   // Neither panel may be empty.
   void Score();
   // One for each row.

@@ -5,10 +5,9 @@
 // most 24 times, at any width. Padding with zeros changes nothing.
 #pragma once
 
-#include <cstddef>
+#include <algorithm>
+#include <array>
 #include <cstdint>
-#include <limits>
-#include <type_traits>
 
 #include "base/dtype.h"
 #include "kernels/score/second_try.h"
@@ -42,55 +41,27 @@ __device__ __forceinline__ T SumChunk(const T (&a)[kChunkTerms], const T (&b)[kC
   return sum;
 }
 
-template <typename Element, typename T>
-__device__ __forceinline__ void LoadChunkOf(const std::byte* data, int64_t begin, int64_t width,
-                                            T (&chunk)[kChunkTerms]) {
-  constexpr int kPerLoad = 16 / sizeof(Element);
-  struct alignas(16) Packet {
-    Element elements[kPerLoad];
-  };
-  const Element* from = reinterpret_cast<const Element*>(data) + begin;
-  const int count = width - begin < kChunkTerms ? static_cast<int>(width - begin) : kChunkTerms;
-  if (count == kChunkTerms && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
-#pragma unroll
-    for (int i = 0; i < kChunkTerms / kPerLoad; ++i) {
-      const auto packet = std::bit_cast<Packet>(__ldg(reinterpret_cast<const uint4*>(from) + i));
-#pragma unroll
-      for (int j = 0; j < kPerLoad; ++j)
-        chunk[i * kPerLoad + j] = ExactOrNan<T>(packet.elements[j]);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kChunkTerms; ++i) chunk[i] = i < count ? ExactOrNan<T>(from[i]) : T{0};
-  }
-}
-
 // The elements from `begin` on, and zeros past `width`. A vector without data reads as zeros.
 template <typename T>
 __device__ __forceinline__ void LoadChunk(VectorRef vector, int64_t begin, int64_t width,
                                           T (&chunk)[kChunkTerms]) {
-#pragma unroll
-  for (T& element : chunk) element = 0;
-  if (vector.data == nullptr || begin >= width) return;
+  const int count = vector.data ? std::clamp<int64_t>(width - begin, 0, int{kChunkTerms}) : 0;
   VisitDType(vector.dtype, [&]<typename Element>(Element) {
-    if constexpr (sizeof(T) == 8 || !std::is_same_v<Element, double>) {
-      LoadChunkOf<Element>(vector.data, begin, width, chunk);
+    const Element* from = reinterpret_cast<const Element*>(vector.data) + begin;
+    if (count == kChunkTerms && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
+      std::array<uint4, sizeof(Element)> words;
+#pragma unroll
+      for (int i = 0; i < words.size(); ++i)
+        words[i] = __ldg(reinterpret_cast<const uint4*>(from) + i);
+      const auto elements = std::bit_cast<std::array<Element, kChunkTerms>>(words);
+#pragma unroll
+      for (int i = 0; i < kChunkTerms; ++i) chunk[i] = ExactOrNan<T>(elements[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunkTerms; ++i) chunk[i] = i < count ? ExactOrNan<T>(from[i]) : T{0};
     }
   });
 }
-
-template <typename T>
-struct FirstTry {
-  T score;
-  bool in_doubt;
-
-  // `inverse_norms` is the product of the two, if the metric needs them.
-  __device__ FirstTry(Metric metric, double sum, double inverse_norms) {
-    const bool needs_norms = TraitsOf(metric).needs_norms;
-    score = Finished<T>(metric, needs_norms ? sum * inverse_norms : sum);
-    in_doubt = needs_norms ? !(inverse_norms > 0) : SumInDoubt<T>(sum);
-  }
-};
 
 template <typename T>
 __device__ __forceinline__ T SumRun(T chunk) {

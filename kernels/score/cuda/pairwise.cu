@@ -1,10 +1,9 @@
 // A block scores either a tile of 64 queries by 64 rows through shared memory, or 32 separate
 // pairs. Both follow pair_score.cuh, so the choice changes no bit.
-#include <vector>
-
+#include "kernels/core/cuda/context.h"
 #include "kernels/core/work_list.h"
 #include "kernels/score/cuda/pair_score.cuh"
-#include "kernels/score/cuda/pairwise.h"
+#include "kernels/score/pairwise.h"
 
 namespace vecreduce::kernels {
 namespace cuda {
@@ -20,58 +19,34 @@ constexpr int kStageTerms = kStageChunks * kChunkTerms;
 // With fewer queries or rows than this, most of a tile would be padding.
 constexpr int kMinTileSide = 6;
 
-VR_HOST_DEVICE bool IsTiled(const ScoreTask& task) {
+VR_HOST_DEVICE bool IsTiled(const PairwiseTask& task) {
   return (task.pairing == Pairing::kAll || task.pairing == Pairing::kCondensed) &&
          task.query_window.size() >= kMinTileSide && task.column_window.size() >= kMinTileSide;
 }
 
-int64_t BlocksOf(const ScoreTask& task) {
+int64_t BlocksOf(const PairwiseTask& task) {
   const int64_t queries = task.query_window.size();
   const int64_t columns = task.column_window.size();
   return IsTiled(task) ? CeilDiv(queries, kTile) * CeilDiv(columns, kTile)
                        : CeilDiv(queries * columns, kTeams);
 }
 
-__device__ VectorRef QueryOf(const ScoreTask& task, int64_t query) {
-  if (task.searches != nullptr) return {task.searches[query].vector, task.searches[query].dtype};
-  return task.queries[query];
-}
-
-// -1 if there is none.
-__device__ int64_t RowOf(const ScoreTask& task, int64_t query, int64_t column) {
-  if (task.pairing == Pairing::kRowByRow) return query;
-  if (task.pairing != Pairing::kListed) return column;
-  return task.searches != nullptr ? task.searches[query].candidates[column]
-                                  : task.listed[query * task.listed_stride + column];
+template <typename T>
+__device__ void Store(const PairwiseTask& task, int64_t query, int64_t column, T score) {
+  if (column < task.ColumnsOf(query).begin) return;
+  static_cast<T*>(task.scores)[task.PlaceOf(query) + column] = score;
 }
 
 template <typename T>
-__device__ void Store(const ScoreTask& task, int64_t query, int64_t column, T score) {
-  T* scores = static_cast<T*>(task.scores);
-  if (task.searches != nullptr) {
-    scores[query * task.column_window.size() + column - task.column_window.begin] = score;
-  } else if (task.pairing != Pairing::kCondensed) {
-    scores[query * task.columns + column] = score;
-  } else if (column > query) {
-    scores[CondensedIndex(query, column, task.columns)] = score;
-  }
-}
-
-template <typename T>
-__device__ void ScoreSeparatePairs(const ScoreTask& task, int64_t block) {
+__device__ void ScoreSeparatePairs(const PairwiseTask& task, int64_t block) {
   // Queries vary fastest, so that neighbouring teams read one row.
   const int64_t pair = block * kTeams + threadIdx.x / kTeamLanes;
   const int64_t query = task.query_window.begin + pair % task.query_window.size();
   const int64_t column = task.column_window.begin + pair / task.query_window.size();
   const bool inside = column < task.column_window.end;
-  const int64_t row = inside ? RowOf(task, query, column) : -1;
-  VectorRef a{};
-  VectorRef b{};
-  if (row >= 0) {
-    a = QueryOf(task, query);
-    b = task.corpus[row];
-  }
-  const T score = ScoreByTeam<T>(task.metric, a, b, task.corpus.width);
+  const int64_t row = inside ? task.RowOf(query, column) : -1;
+  const T score = ScoreByTeam<T>(task.metric, row >= 0 ? task.Query(query) : VectorRef{},
+                                 row >= 0 ? task.corpus[row] : VectorRef{}, task.corpus.width);
   if (inside && threadIdx.x % kTeamLanes == 0) {
     Store(task, query, column, row >= 0 ? score : std::numeric_limits<T>::quiet_NaN());
   }
@@ -165,7 +140,7 @@ __device__ __forceinline__ double SumTile(Metric metric, VectorRef own, int64_t 
 }
 
 template <typename T>
-__device__ void ScoreTile(const ScoreTask& task, int64_t block) {
+__device__ void ScoreTile(const PairwiseTask& task, int64_t block) {
   __shared__ TileMemory<T> memory;
   const int64_t query_tiles = CeilDiv(task.query_window.size(), kTile);
   const int64_t first_query = task.query_window.begin + block % query_tiles * kTile;
@@ -175,7 +150,7 @@ __device__ void ScoreTile(const ScoreTask& task, int64_t block) {
   const int vector = threadIdx.x / kStageChunks;
   VectorRef own{};
   if (vector < kTile) {
-    if (first_query + vector < task.query_window.end) own = QueryOf(task, first_query + vector);
+    if (first_query + vector < task.query_window.end) own = task.Query(first_query + vector);
   } else if (first_row + vector - kTile < task.column_window.end) {
     own = task.corpus[first_row + vector - kTile];
   }
@@ -215,14 +190,14 @@ __device__ void ScoreTile(const ScoreTask& task, int64_t block) {
     const int row = row_of(__ffs(doubts) - 1);
     if (!memory.extreme[query] && !memory.extreme[kTile + row]) continue;
     Store(task, first_query + query, first_row + row,
-          ScoreWidely<T>(metric, QueryOf(task, first_query + query), task.corpus[first_row + row],
+          ScoreWidely<T>(metric, task.Query(first_query + query), task.corpus[first_row + row],
                          width));
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
-    PairwiseKernel(const WorkList<ScoreTask> blocks) {
+    PairwiseKernel(const WorkList<PairwiseTask> blocks) {
   const auto [task, block] = blocks[blockIdx.x];
   if (IsTiled(task)) {
     ScoreTile<T>(task, block);
@@ -232,20 +207,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
 }
 
 }  // namespace
-
-void LaunchScores(DType score_dtype, std::span<const ScoreTask> tasks, Context& context) {
-  const WorkList<ScoreTask> blocks(context.runner, tasks, BlocksOf);
-  context.Start(score_dtype == DType::kFloat64 ? PairwiseKernel<double> : PairwiseKernel<float>,
-                blocks.items, kThreads, 0, blocks);
-}
-
 }  // namespace cuda
 
 void Launch(const Pairwise& args, cuda::Context& context) {
-  std::vector<cuda::ScoreTask> tasks;
-  tasks.reserve(args.tasks.size());
-  for (const PairwiseTask& task : args.tasks) tasks.push_back({task});
-  cuda::LaunchScores(args.score_dtype, tasks, context);
+  const WorkList<PairwiseTask> blocks(context.runner, args.tasks, cuda::BlocksOf);
+  context.Start(args.score_dtype == DType::kFloat64 ? cuda::PairwiseKernel<double>
+                                                    : cuda::PairwiseKernel<float>,
+                blocks.items, cuda::kThreads, 0, blocks);
 }
 
 }  // namespace vecreduce::kernels

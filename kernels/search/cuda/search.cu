@@ -4,8 +4,8 @@
 #include <limits>
 #include <vector>
 
+#include "kernels/core/cuda/context.h"
 #include "kernels/core/work_list.h"
-#include "kernels/score/cuda/pairwise.h"
 #include "kernels/search/search.h"
 #include "kernels/select/select.h"
 
@@ -117,17 +117,28 @@ class WindowPlan {
   void Add(const Scan& scan) {
     const auto count = static_cast<int64_t>(scan.queries.size());
     if (count == 0) return;
-    cuda::ScoreTask& task = score_tasks_.emplace_back();
-    task.metric = scan.metric;
-    task.pairing = scan.listed ? Pairing::kListed : Pairing::kAll;
-    task.corpus = scan.corpus;
-    task.query_window = {0, count};
-    task.column_window = scan.window;
-    task.searches = context_.runner.Upload(scan.queries);
-    task.scores = context_.runner.Scratch<T>(count * scan.window.size());
+    const SearchQuery* queries = context_.runner.Upload(scan.queries);
+    std::vector<const std::byte*> vectors;
+    for (const SearchQuery& query : scan.queries) vectors.push_back(query.vector);
+    PairwiseTask task{.metric = scan.metric,
+                      .pairing = scan.listed ? Pairing::kListed : Pairing::kAll,
+                      .corpus = scan.corpus,
+                      .query_vectors = context_.runner.Upload(vectors),
+                      .column_window = scan.window,
+                      .scores_hold_window = true};
+    T* scores = context_.runner.Scratch<T>(count * scan.window.size());
+    for (int64_t begin = 0, end = 1; begin < count; begin = end++) {
+      task.queries.dtype = scan.queries[begin].dtype;
+      while (end < count && !scan.listed && scan.queries[end].dtype == task.queries.dtype) ++end;
+      task.listed = scan.queries[begin].candidates;
+      task.query_window = {begin, end};
+      task.scores = scores + begin * scan.window.size();
+      score_tasks_.push_back(task);
+    }
+    task.scores = scores;
     for (int64_t begin = 0, end = 0; begin < count; begin = end) {
       while (end < count && scan.queries[end].k == scan.queries[begin].k) ++end;
-      AddAlike(task, {begin, end}, scan.queries[begin].k);
+      AddAlike(task, queries, {begin, end}, scan.queries[begin].k);
     }
   }
 
@@ -135,7 +146,7 @@ class WindowPlan {
     if (steps_.empty()) return;
     const Step<T>* steps = context_.runner.Upload(steps_);
     auto* matches = context_.runner.ZeroedScratch<unsigned long long>(steps_.size());
-    cuda::LaunchScores(dtype_, score_tasks_, context_);
+    kernels::Launch(Pairwise{dtype_, score_tasks_}, context_);
     context_.Start(SiftKernel<T>, Grid(longest_window_), kThreads, 0, steps, matches);
     if (!select_tasks_.empty()) kernels::Launch(Select{dtype_, select_tasks_}, context_);
     context_.Start(MergeKernel<T>, Grid(largest_k_), kThreads, 0, steps, matches);
@@ -143,15 +154,14 @@ class WindowPlan {
 
  private:
   // Adds queries of `task` that have one k.
-  void AddAlike(const cuda::ScoreTask& task, Interval queries, int64_t k) {
+  void AddAlike(const PairwiseTask& task, const SearchQuery* all, Interval queries, int64_t k) {
     const Interval window = task.column_window;
     const Ranking<T> earlier = NewRankings(queries.size(), window.begin > 0 ? k : 0);
     const Ranking<T> best = NewRankings(queries.size(), std::min(k, window.size()));
     T* scores = static_cast<T*>(task.scores) + queries.begin * window.size();
     for (int64_t i = 0; i < queries.size(); ++i) {
-      steps_.push_back({task.searches + queries.begin + i, task.metric,
-                        task.pairing == Pairing::kListed, window, scores + i * window.size(),
-                        Nth(earlier, i), Nth(best, i)});
+      steps_.push_back({all + queries.begin + i, task.metric, task.pairing == Pairing::kListed,
+                        window, scores + i * window.size(), Nth(earlier, i), Nth(best, i)});
     }
     longest_window_ = std::max(longest_window_, window.size());
     largest_k_ = std::max(largest_k_, k);
@@ -186,7 +196,7 @@ class WindowPlan {
 
   const DType dtype_;
   cuda::Context& context_;
-  std::vector<cuda::ScoreTask> score_tasks_;
+  std::vector<PairwiseTask> score_tasks_;
   std::vector<SelectTask> select_tasks_;
   std::vector<Step<T>> steps_;
   int64_t longest_window_ = 0;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,7 +13,6 @@
 #include "kernels/core/for_each.h"
 #include "kernels/score/second_try.h"
 #include "server/engine/batch.h"
-#include "server/ops/cluster/dendrogram.h"
 #include "server/plan/inputs.h"
 
 namespace vecreduce::ops {
@@ -133,7 +133,7 @@ Forest<T> NewForest(const ClusterJob& job, const Sizes& sizes, device::Workspace
           .progress = workspace.ZeroedScratch<typename Forest<T>::Progress>(1)};
 }
 
-// Scores each pair once. Like the other steps, it returns false if the job has ended meanwhile.
+// Scores each pair once. Returns false if the job has ended meanwhile.
 template <typename T>
 bool Plant(const ClusterJob& job, const Rows& rows, const Forest<T>& forest, Batch& batch) {
   device::Workspace& workspace = batch.workspace();
@@ -155,57 +155,77 @@ bool Plant(const ClusterJob& job, const Rows& rows, const Forest<T>& forest, Bat
           kernels::Pairwise{sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64, {&task, 1}});
       if (!batch.Continue()) return false;
     }
-    workspace.Launch(
-        kernels::PlantRows<T>{forest, task.query_window, TraitsOf(job.metric).as_distance});
+    const kernels::PlantRowsTask<T> plant{forest, task.query_window,
+                                          TraitsOf(job.metric).as_distance};
+    workspace.Launch(kernels::ForEach<kernels::PlantRowsTask<T>>{{&plant, 1}});
   }
   return true;
 }
 
-template <typename T>
-bool MergeAll(const Forest<T>& forest, Batch& batch) {
-  for (int32_t merges = 0; merges < forest.count - 1;) {
-    batch.workspace().Launch(kernels::MergeSome<T>{forest});
-    const auto progress = batch.workspace().Read(forest.progress, 1);
-    if (!batch.Continue()) return false;
-    merges = progress[0].merges;
+// By ascending distance.
+using Merges = std::vector<Forest<double>::Merge>;
+
+// SciPy's linkage matrix: for each merge, the two clusters' numbers, the height and the size.
+// Leaves are numbered from 0, and the cluster of row i is leaves + i.
+std::vector<double> LinkageMatrix(const Merges& merges) {
+  std::vector<double> numbers(merges.size() + 1);  // of the cluster in each slot
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::vector<double> matrix;
+  matrix.reserve(4 * merges.size());
+  auto next_number = static_cast<double>(numbers.size());
+  for (const auto& merge : merges) {
+    const auto [low, high] = std::minmax(numbers[merge.kept], numbers[merge.gone]);
+    matrix.insert(matrix.end(), {low, high, merge.distance, merge.kept_size + merge.gone_size});
+    numbers[merge.kept] = next_number++;
   }
-  return true;
+  return matrix;
 }
 
-template <typename T>
-Dendrogram ReadTree(const Forest<T>& forest, device::Workspace& workspace) {
-  const auto made = workspace.Read(forest.merges, forest.count - 1);
-  workspace.Wait();
-  std::vector<Dendrogram::Merge> merges;
-  merges.reserve(made.size());
-  for (const auto& merge : made) {
-    const double distance = merge.distance;
-    const bool squared = forest.linkage == Linkage::kWardOfSquares;
-    merges.push_back({merge.kept, merge.gone, squared ? std::sqrt(distance) : distance});
+// Each leaf's cluster after the job's cut, numbered in order of first appearance.
+std::vector<int64_t> Labels(const ClusterJob& job, const Merges& merges) {
+  // Each leaf first points to an earlier one of its cluster, or to itself.
+  std::vector<int64_t> labels(job.rows());
+  std::iota(labels.begin(), labels.end(), 0);
+  for (int64_t i = 0; i < job.rows() - job.num_clusters.value_or(1); ++i) {
+    if (job.max_distance && merges[i].distance > *job.max_distance) break;
+    labels[merges[i].gone] = merges[i].kept;
   }
-  return Dendrogram(std::move(merges));
-}
-
-void Reply(ClusterJob& job, const Dendrogram& tree, Batch& batch) {
-  const auto emit = [&](const char* field, DType dtype, Shape shape, const auto& elements) {
-    std::byte* result = batch.Emit(job, field, dtype, std::move(shape));
-    if (!job.ok() || elements.empty()) return;
-    batch.workspace().Copy(result, batch.workspace().Upload(elements),
-                           elements.size() * SizeOf(dtype));
-  };
-  emit("merges", DType::kFloat64, {job.rows() - 1, 4}, tree.LinkageMatrix());
-  if (!job.has_cut()) return;
-  const int64_t clusters =
-      job.max_distance ? tree.ClustersAt(*job.max_distance) : *job.num_clusters;
-  emit("labels", DType::kInt64, {job.rows()}, tree.Labels(clusters));
+  for (int64_t leaf = 0, next_label = 0; leaf < job.rows(); ++leaf) {
+    labels[leaf] = labels[leaf] == leaf ? next_label++ : labels[labels[leaf]];
+  }
+  return labels;
 }
 
 template <typename T>
 void Agglomerate(ClusterJob& job, const Rows& rows, const Sizes& sizes, Batch& batch) {
-  const Forest<T> forest = NewForest<T>(job, sizes, batch.workspace());
-  if (Plant(job, rows, forest, batch) && MergeAll(forest, batch)) {
-    Reply(job, ReadTree(forest, batch.workspace()), batch);
+  device::Workspace& workspace = batch.workspace();
+  const Forest<T> forest = NewForest<T>(job, sizes, workspace);
+  if (!Plant(job, rows, forest, batch)) return;
+  for (int32_t made = 0; made < forest.count - 1;) {
+    workspace.Launch(kernels::MergeSome<T>{forest});
+    const auto progress = workspace.Read(forest.progress, 1);
+    if (!batch.Continue()) return;
+    made = progress[0].merges;
   }
+
+  const auto made = workspace.Read(forest.merges, forest.count - 1);
+  workspace.Wait();
+  Merges merges;
+  for (const auto& [kept, gone, distance, kept_size, gone_size] : made) {
+    const double height =
+        forest.linkage == Linkage::kWardOfSquares ? std::sqrt(double{distance}) : distance;
+    merges.push_back({kept, gone, height, kept_size, gone_size});
+  }
+  // Stable, so that among equal heights a cluster is still made before it is merged.
+  std::ranges::stable_sort(merges, {}, &Forest<double>::Merge::distance);
+
+  const auto emit = [&](const char* field, DType dtype, Shape shape, const auto& elements) {
+    std::byte* result = batch.Emit(job, field, dtype, std::move(shape));
+    if (!job.ok() || elements.empty()) return;
+    workspace.Copy(result, workspace.Upload(elements), elements.size() * SizeOf(dtype));
+  };
+  emit("merges", DType::kFloat64, {job.rows() - 1, 4}, LinkageMatrix(merges));
+  if (job.has_cut()) emit("labels", DType::kInt64, {job.rows()}, Labels(job, merges));
 }
 
 }  // namespace

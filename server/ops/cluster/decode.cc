@@ -25,12 +25,6 @@ absl::Status CheckShape(const Shape& shape, const Limits& limits) {
       shape[0], most));
 }
 
-kernels::Linkage LinkageOf(v1::Linkage linkage) {
-  if (linkage == v1::LINKAGE_SINGLE) return kernels::Linkage::kSingle;
-  if (linkage == v1::LINKAGE_COMPLETE) return kernels::Linkage::kComplete;
-  return linkage == v1::LINKAGE_WARD ? kernels::Linkage::kWard : kernels::Linkage::kAverage;
-}
-
 absl::StatusOr<kernels::Metric> MetricOf(const v1::ClusterRequest& request) {
   const bool ward = request.linkage() == v1::LINKAGE_WARD;
   if (request.metric() == v1::METRIC_UNSPECIFIED) {
@@ -75,7 +69,9 @@ Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) 
   VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));
   VR_RETURN_IF_ERROR(CheckShape(job->input.shape, context.limits));
   VR_ASSIGN_OR_RETURN(job->metric, MetricOf(request));
-  job->linkage = LinkageOf(request.linkage());
+  if (request.linkage() != v1::LINKAGE_UNSPECIFIED) {
+    job->linkage = static_cast<kernels::Linkage>(request.linkage());
+  }
   VR_RETURN_IF_ERROR(ReadCut(request, *job));
   reader.Compares(job->rows(), job->rows(), job->width());
   return reader.Finish(std::move(job), request.output());

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <limits>
 #include <span>
 
 #include "absl/status/status.h"
@@ -57,22 +59,27 @@ DType WeightsDType(const ScoreFeaturesJob& job) {
 }
 
 // Replaces the sides with ones that have no unused places, and fails the job if one has no column.
-void FillUnusedColumns(ScoreFeaturesJob& job, kernels::ScoreFeatures& all,
-                       device::Workspace& workspace) {
+// Returns whether the weights are integers so large that a sum of them may not fit.
+bool Inspect(ScoreFeaturesJob& job, kernels::ScoreFeatures& all, device::Workspace& workspace) {
   const std::array sides = {&all.high, &all.low};
   std::array<kernels::FillUnusedColumnsTask, 2> fills;
-  std::array<kernels::IndexCheckTask, 2> checks;
-  auto* faults = workspace.Scratch<uint64_t>(2);
-  workspace.Fill(faults, 0xff, 2 * sizeof(uint64_t));
+  std::array<kernels::IndexCheckTask, 3> checks;
+  auto* faults = workspace.Scratch<uint64_t>(checks.size());
+  workspace.Fill(faults, 0xff, checks.size() * sizeof(uint64_t));
   for (size_t i = 0; i < sides.size(); ++i) {
     const int64_t count = all.features * sides[i]->width;
     fills[i] = {*sides[i], all.features, workspace.Scratch<int64_t>(count)};
     checks[i] = {fills[i].filled, count, 0, all.columns, false, faults + i};
     sides[i]->columns = fills[i].filled;
   }
+  if (all.weights != nullptr && all.errors_dtype == DType::kInt64) {
+    const int64_t safe = std::numeric_limits<int64_t>::max() / (all.rows + 1);
+    checks[2] = {
+        static_cast<const int64_t*>(all.weights), all.rows, -safe, safe, false, faults + 2};
+  }
   workspace.Launch(kernels::ForEach<kernels::FillUnusedColumnsTask>{fills});
   workspace.Launch(kernels::IndexCheck{checks});
-  const std::span<const uint64_t> found = workspace.Read(faults, 2);
+  const std::span<const uint64_t> found = workspace.Read(faults, checks.size());
   workspace.Wait();
   for (size_t i = 0; i < sides.size(); ++i) {
     if (found[i] == kernels::kNoFault) continue;
@@ -80,6 +87,7 @@ void FillUnusedColumns(ScoreFeaturesJob& job, kernels::ScoreFeatures& all,
         "row %d of %s holds only -1; each side of a feature needs a column of samples",
         found[i] / sides[i]->width, i == 0 ? "high" : "low")));
   }
+  return found[2] != kernels::kNoFault;
 }
 
 kernels::ScoreFeatures Read(ScoreFeaturesJob& job, device::Workspace& workspace) {
@@ -121,15 +129,10 @@ kernels::ScoreFeatures PartOf(kernels::ScoreFeatures all, int64_t row, int64_t f
   return all;
 }
 
-void Run(ScoreFeaturesJob& job, Batch& batch) {
+void Score(const ScoreFeaturesJob& job, kernels::ScoreFeatures all, Batch& batch) {
   device::Workspace& workspace = batch.workspace();
-  kernels::ScoreFeatures all = Read(job, workspace);
-  if (job.ok() && all.features > 0) FillUnusedColumns(job, all, workspace);
-  if (job.ok()) all.errors = batch.Emit(job, "errors", all.errors_dtype, {all.features});
-  if (!job.ok() || all.features == 0) return;
-  if (all.rows == 0) return workspace.Fill(all.errors, 0, all.features * SizeOf(all.errors_dtype));
-
-  all.running = workspace.ZeroedScratch<kernels::RunningError>(all.features);
+  workspace.Fill(all.errors, 0, all.features * SizeOf(all.errors_dtype));
+  all.running = workspace.ZeroedScratch<kernels::CompensatedSum<double>>(all.features);
   const Slice slice = SliceOf(job);
   for (int64_t row = 0; row < all.rows; row += slice.rows) {
     for (int64_t feature = 0; feature < all.features; feature += slice.features) {
@@ -138,6 +141,36 @@ void Run(ScoreFeaturesJob& job, Batch& batch) {
       workspace.Launch(PartOf(all, row, feature, slice));
     }
   }
+}
+
+// A sum that wrapped is off by a multiple of 2^64, which the same sum in FLOAT64 shows.
+void CheckErrorsFit(ScoreFeaturesJob& job, kernels::ScoreFeatures all, Batch& batch) {
+  device::Workspace& workspace = batch.workspace();
+  if (!batch.Charge(job, Inputs::ScratchBytes(*job.weights, DType::kFloat64) + 24 * all.features))
+    return;
+  const auto wrapped = workspace.Read(static_cast<const int64_t*>(all.errors), all.features);
+  Inputs inputs(workspace);
+  all.weights = inputs.RowMajor(job, *job.weights, DType::kFloat64);
+  inputs.Prepare();
+  all.errors = workspace.Scratch<double>(all.features);
+  all.errors_dtype = DType::kFloat64;
+  Score(job, all, batch);
+  const auto rounded = workspace.Read(static_cast<const double*>(all.errors), all.features);
+  workspace.Wait();
+  for (int64_t i = 0; i < all.features && job.ok(); ++i) {
+    if (std::abs(rounded[i] - static_cast<double>(wrapped[i])) < 0x1p63) continue;
+    job.Fail(absl::OutOfRangeError(absl::StrFormat(
+        "the error of feature %d is %g, which INT64 cannot hold; send weights as FLOAT64", i,
+        rounded[i])));
+  }
+}
+
+void Run(ScoreFeaturesJob& job, Batch& batch) {
+  kernels::ScoreFeatures all = Read(job, batch.workspace());
+  const bool may_wrap = job.ok() && all.features > 0 && Inspect(job, all, batch.workspace());
+  if (job.ok()) all.errors = batch.Emit(job, "errors", all.errors_dtype, {all.features});
+  if (job.ok() && all.features > 0) Score(job, all, batch);
+  if (job.ok() && may_wrap) CheckErrorsFit(job, all, batch);
 }
 
 }  // namespace
@@ -150,7 +183,7 @@ DType ScoreFeaturesJob::errors_dtype() const {
 batch::Demand ScoreFeaturesJob::Describe() const {
   int64_t scratch = Inputs::ScratchBytes(samples, samples.dtype) +
                     ScratchBytes(*this, SliceOf(*this)) +
-                    features() * int64_t{sizeof(kernels::RunningError)};
+                    features() * int64_t{sizeof(kernels::CompensatedSum<double>)};
   for (const Operand* side : {&high, &low}) {
     scratch +=
         Inputs::ScratchBytes(*side, DType::kInt64) + side->elements() * SizeOf(DType::kInt64);

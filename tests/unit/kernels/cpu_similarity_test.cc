@@ -77,13 +77,13 @@ class CpuSimilarity : public CpuKernelTest {
     const Rows rows = MakeRows(values, dtype, n);
     const Values all = Scores(metric, Pairing::kAll, rows, rows);
     const Values condensed = Scores(metric, Pairing::kCondensed, rows, WithStats(rows));
-    for (int64_t i = 0; i < n; ++i) {
+    for (int64_t i = 0, place = 0; i < n; ++i) {
       const Rows one{rows.row(i), dtype, 1, rows.width};
       const Values alone = Scores(metric, Pairing::kAll, one, rows);
       for (int64_t j = 0; j < n; ++j) {
         ASSERT_EQ(alone[j], all[j * n + i]) << i << ", " << j;
         if (j <= i) continue;
-        ASSERT_EQ(condensed[kernels::CondensedIndex(i, j, n)], all[i * n + j]) << i << ", " << j;
+        ASSERT_EQ(condensed[place++], all[i * n + j]) << i << ", " << j;
         ExpectScore(all[i * n + j], metric, values.data() + i * rows.width,
                     values.data() + j * rows.width, rows);
       }
