@@ -47,7 +47,7 @@ def _without_pandas_index(table: Any) -> Any:
 
 
 def to_numbers(column: Any, field: str) -> Array:
-    """Lists add an axis. Missing floats are NaN, and other missing numbers are masked."""
+    """Lists add an axis. Missing numbers are masked."""
     kind = column.type
     if pa.types.is_dictionary(kind):
         return to_numbers(column.cast(kind.value_type), field)
@@ -68,12 +68,12 @@ def to_numbers(column: Any, field: str) -> Array:
         except pa.ArrowInvalid:
             raise ValueError(f"{field} has an integer that int64 cannot hold") from None
     if pa.types.is_null(kind):
-        return np.full(len(column), np.nan)
+        return to_numbers(column.cast(pa.float64()), field)
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         raise TypeError(f"{field} must hold real numbers, but has type {kind}")
-    if pa.types.is_floating(kind) or not column.null_count:
+    if not column.null_count:
         return np.asarray(column)
-    filled = column.fill_null(pa.scalar(0).cast(kind))
+    filled = column if pa.types.is_floating(kind) else column.fill_null(pa.scalar(0).cast(kind))
     return np.ma.masked_array(np.asarray(filled), np.asarray(column.is_null()))
 
 

@@ -15,7 +15,7 @@ from vecreduce.cli import commands
 from vecreduce.cli.console import say
 from vecreduce.cli.write import FORMATS
 
-_INPUT = "a .npy, CSV, TSV or Parquet file, @NAME for a resident tensor, or - for standard input"
+_INPUT = "a file (CSV, Parquet, JSON, .npy and more), @NAME for a resident tensor, or - for a pipe"
 _OVERVIEW = """\
 examples:
   vecreduce normalize vectors.csv --server HOST:PORT
@@ -26,7 +26,27 @@ Results are printed as CSV, with a header if the input had one. Row and column i
 count from 0. `vecreduce COMMAND --help` has each command's options and more examples."""
 
 
+class _Once(argparse.Action):
+    """Stores an option's value, and refuses a second, which argparse would let replace it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        value = self.const if self.nargs == 0 else values
+        if option is not None:
+            first_option, first = parser.given.setdefault(self.dest, (option, value))
+            if first_option != option and self.nargs == 0:
+                parser.error(f"{first_option} and {option} contradict each other")
+            if first is not value and first != value:
+                parser.error(f"{option} is given twice, but takes one value")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, given: dict[str, tuple[str, Any]], **options: Any) -> None:
+        """`given` is shared by the outer parser and the commands', as some options are."""
+        super().__init__(**options)
+        self.given = given
+        self.register("action", None, _Once)
+
     def error(self, message: str) -> NoReturn:
         say(f"{message} (see {self.prog} --help)")
         self.exit(2)
@@ -48,7 +68,9 @@ class _CommandParser(_Parser):
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """A parser for one command line."""
     parser = _Parser(
+        given={},
         prog="vecreduce",
         description="Reduces, searches and clusters the vectors in a file, on a vecreduce server.",
         epilog=_OVERVIEW,
@@ -62,6 +84,7 @@ def make_parser() -> argparse.ArgumentParser:
     for name, (run, add_options, summary, examples) in _COMMANDS.items():
         command = subparsers.add_parser(
             name,
+            given=parser.given,
             help=summary,
             description=summary.capitalize() + ".",
             epilog="examples:\n" + textwrap.indent("\n".join(examples), f"  vecreduce {name} "),
@@ -78,7 +101,9 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _choice(parser: Any, flag: str, choices: Any, default: str | None, help: str) -> None:
+def _choice(
+    parser: Any, flag: str, choices: Any, default: str | None, help: str, **more: Any
+) -> None:
     aliases = {"var": "variance", "prod": "product", "avg": "mean", "0": "columns"}
     aliases |= {"1": "rows", "-1": "rows"}
 
@@ -87,7 +112,13 @@ def _choice(parser: Any, flag: str, choices: Any, default: str | None, help: str
 
     help += f" (default: {default})" if default else ""
     options = choices if isinstance(choices, tuple) else get_args(choices)
-    parser.add_argument(flag, type=spelled, choices=options, default=default, help=help)
+    parser.add_argument(flag, type=spelled, choices=options, default=default, help=help, **more)
+
+
+def _switch(parser: Any, name: str, help: str, opposite: str) -> None:
+    """--NAME and --no-NAME. With neither, the value is None."""
+    parser.add_argument(f"--{name}", nargs=0, const=True, help=help)
+    parser.add_argument(f"--no-{name}", nargs=0, const=False, dest=name, help=opposite)
 
 
 def _count(text: str) -> int:
@@ -108,8 +139,8 @@ def _seconds(text: str) -> float:
 
 def _delimiter(text: str) -> str:
     delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise argparse.ArgumentTypeError(f"{text!r} is not one character, tab or space")
+    if len(delimiter.encode()) != 1 or delimiter in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{text!r} is not one ASCII character, tab or space")
     return delimiter
 
 
@@ -159,9 +190,12 @@ def _add_input(parser: argparse.ArgumentParser, metavar: str = "INPUT") -> None:
     ).add_argument
     add("-c", "--columns", action="append", help="the values (default: all that hold numbers)")
     add("--labels", action="append", metavar="COLUMNS", help="row labels, besides any text and ids")
+    add("--array", metavar="NAME", help="the one to read, of several in a .npz or safetensors file")
+    add("--round", action="store_true", help="let integers past 2^53 be rounded to 64-bit floats")
     group = parser.add_argument_group("text files", "Needed only where the file is ambiguous.")
     add = group.add_argument
-    add("--header", action=argparse.BooleanOptionalAction, help="whether a line names the columns")
+    _switch(group, "header", "a line names the columns", "the first line is data")
+    _switch(group, "quotes", "a cell in quotes may span lines", "quote marks are plain text")
     add("--skip-rows", type=_count, metavar="N", help="lines above the header")
     add("--skip-footer", type=_count, metavar="N", help="rows at the end that are not data")
     add("--delimiter", type=_delimiter, help="a character, tab or space")
@@ -179,8 +213,15 @@ def _add_skip_nan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--skip-nan", action="store_true", help="leave out NaN and empty cells")
 
 
+def _add_by_position(parser: argparse.ArgumentParser) -> None:
+    help = "match columns in their order, whatever their names"
+    parser.add_argument("--by-position", action="store_true", help=help)
+
+
 def _add_operator(parser: argparse.ArgumentParser) -> None:
-    _choice(parser, "--op", _calls.Op, "sum", "the operator")
+    _choice(
+        parser, "--op", _calls.Op, None, "repeat it for several (default: sum)", action="append"
+    )
     help = "the variance divides by the count less this: 0 as in NumPy, 1 as in pandas"
     parser.add_argument("--ddof", type=int, default=0, metavar="N", help=help)
     _add_skip_nan(parser)
@@ -191,8 +232,9 @@ def _normalize(parser: argparse.ArgumentParser) -> None:
     _choice(parser, "--norm", _calls.Norm, "l2", "the norm")
     _add_axis(parser)
     parser.add_argument("--norms", action="store_true", help="give the norms instead")
-    help = "keep the result on the server, until ten minutes after its last use"
+    help = "keep the result on the server; a new name lasts until ten minutes after its last use"
     parser.add_argument("--store", type=_tensor_name, metavar="NAME", help=help)
+    parser.set_defaults(round=True)  # its results are rounded in any case
 
 
 def _reduce(parser: argparse.ArgumentParser) -> None:
@@ -204,9 +246,9 @@ def _reduce(parser: argparse.ArgumentParser) -> None:
 def _reduce_by_key(parser: argparse.ArgumentParser) -> None:
     _add_input(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    help = "group by these (default: the only text column)"
+    help = "group by these; it may be repeated (default: the only text column)"
     add("-k", "--key", "--keys", action="append", metavar="COLUMNS", help=help)
-    add("--keys-from", metavar="FILE", help="group by the numbers in another file")
+    add("--keys-from", action="append", metavar="FILE", help="group by another file's one column")
     add("--group-size", type=_count, metavar="N", help="group every N consecutive rows")
     _add_operator(parser)
     add = parser.add_argument
@@ -227,11 +269,12 @@ def _similarity(parser: argparse.ArgumentParser) -> None:
     _add_input(parser, "QUERIES")
     add = parser.add_argument
     add("corpus", nargs="?", metavar="CORPUS", help="likewise (default: the queries themselves)")
-    _choice(parser, "--metric", _calls.Metric, "cosine", "the score")
+    _choice(parser, "--metric", _calls.Metric, None, "the score (default: cosine)")
+    _add_by_position(parser)
     add("-k", "--top-k", type=_count, metavar="K", help="the K closest rows for each query")
     add("--threshold", type=float, metavar="SCORE", help="the rows at least this close")
     _choice(parser, "--pairs", _calls.Pairs, "all", "row i with row i alone, or each pair once")
-    add("--corpus-labels", metavar="FILE", help="the file that a resident corpus came from")
+    add("--corpus-labels", metavar="FILE", help="a label for each row, or the corpus's own file")
     add("--plot", metavar="FILE", help="draw a heat map in a .png, .svg or .pdf file")
 
 
@@ -239,7 +282,7 @@ def _cluster(parser: argparse.ArgumentParser) -> None:
     _add_input(parser)
     _choice(parser, "--linkage", _calls.Linkage, "average", "the distance between clusters")
     metrics = tuple(metric for metric in get_args(_calls.Metric) if metric != "dot")
-    _choice(parser, "--metric", metrics, None, "default: cosine, and for ward euclidean")
+    _choice(parser, "--metric", metrics, None, "default: cosine; for ward or one column, euclidean")
     add = parser.add_mutually_exclusive_group().add_argument
     help = "give each row's cluster, of N (default: give SciPy's linkage matrix)"
     add("-n", "--clusters", "--num-clusters", type=_count, metavar="N", help=help)
@@ -254,15 +297,20 @@ def _put(parser: argparse.ArgumentParser) -> None:
     dtypes = tuple(map(dtype_name, DTYPE_NUMBERS))
     _choice(parser, "--dtype", dtypes, None, "default: the file's own, and float64 for text")
     add("--append", action="store_true", help="add to its end instead")
-    add("--at-rows", type=_row_numbers, metavar="0,5,9", help="overwrite these rows instead")
+    help = "overwrite these rows instead"
+    add("--at-rows", type=_row_numbers, action="extend", metavar="0,5,9", help=help)
+    _add_by_position(parser)
     add("--if-rows", type=_count, metavar="N", help="fail unless it has N rows now")
-    add("--persist", action="store_true", help="keep it on the server's disk too")
+    help = "fail unless it is on the server's disk, as it is by default without --ttl"
+    _switch(parser, "persist", help, "keep it in memory only")
     add("--ttl", type=_seconds, metavar="TIME", help="drop it this long after its last use")
 
 
 def _get(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", type=_tensor_name, metavar="NAME")
-    parser.add_argument("--take", type=_row_numbers, metavar="0,5,9", help="these rows alone")
+    add = parser.add_argument
+    add("--take", type=_row_numbers, action="extend", metavar="0,5,9", help="these rows alone")
+    add("--header", action="store_true", help="start with the names of the columns")
 
 
 def _delete(parser: argparse.ArgumentParser) -> None:
@@ -292,7 +340,7 @@ _COMMANDS: dict[str, tuple[Any, Callable[[argparse.ArgumentParser], None], str, 
         _reduce_by_key,
         "reduce groups of rows",
         [
-            "sales.csv --key region --counts",
+            "sales.csv --key region --op sum --op max --counts",
             "sales.csv -k region -c price --op mean --weights units",
         ],
     ),

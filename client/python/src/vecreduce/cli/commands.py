@@ -1,31 +1,36 @@
 """Each command: loads its input, calls the server, and lays the result out as a sheet."""
 
+import contextlib
 import math
 from argparse import Namespace
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
-from vecreduce import Client, Resident, SimilarityResult
+from vecreduce import Client, NotFoundError, Resident, SimilarityResult
 from vecreduce._arrays import Array
+from vecreduce._calls import Metric, Op
 from vecreduce.cli import plot
+from vecreduce.cli.cells import CellError
 from vecreduce.cli.console import UsageError, listed, note
+from vecreduce.cli.frame import ReadOptions
 from vecreduce.cli.inputs import (
     Input,
-    align_columns,
     load,
-    load_input,
-    number_keys,
+    load_keys,
+    load_labels,
+    match_columns,
     pick,
     read_options,
 )
-from vecreduce.cli.read import read_table
-from vecreduce.cli.table import ReadOptions, Text
-from vecreduce.cli.write import Column, Sheet
+from vecreduce.cli.keys import number_keys
+from vecreduce.cli.table import Table, Text, check_exact
+from vecreduce.cli.write import Column, Sheet, stack
 
 
 def normalize(client: Client, args: Namespace) -> Sheet:
-    source = load_input(client, args)
+    source = _load(client, args)
     axis = _axis(args, source)
     store = {"norms" if args.norms else "normalized": args.store} if args.store else None
     result = client.normalize(
@@ -34,47 +39,53 @@ def normalize(client: Client, args: Namespace) -> Sheet:
     if args.store:
         return _describe([cast(Resident, result.norms if args.norms else result.normalized)])
     if args.norms:
-        return _one_for_each_vector(source, axis, "norm", result.norms)
+        return _one_for_each_vector(source, axis, {"norm": result.norms})
     return _matrix(source.table.labels, source.names, result.normalized, source.has_header)
 
 
 def reduce(client: Client, args: Namespace) -> Sheet:
-    source = load_input(client, args)
+    source = _load(client, args)
     axis = _axis(args, source)
-    result = client.reduce(
-        source.tensor, args.op, axis=axis, skip_nan=args.skip_nan, ddof=args.ddof
-    )
-    return _one_for_each_vector(source, axis, args.op, result.values)
+    results: dict[str, Array] = {
+        op: client.reduce(source.tensor, op, axis=axis, skip_nan=args.skip_nan, ddof=ddof).values
+        for op, ddof in _operators(args)
+    }
+    return _one_for_each_vector(source, axis, results)
 
 
 def reduce_by_key(client: Client, args: Namespace) -> Sheet:
-    source = load_input(client, args)
+    source = _load(client, args)
     if args.group_size is not None and args.runs:
         raise UsageError("--runs needs keys, not --group-size")
     codes, keys = None, list[Text]()
     if args.group_size is None:
         codes, keys = number_keys(_keys(source, args))
-    result = client.reduce_by_key(
-        source.tensor,
-        None if args.runs else codes,
-        args.op,
-        run_keys=codes if args.runs else None,
-        group_size=args.group_size,
-        weights=source.table.weights,
-        skip_nan=args.skip_nan,
-        ddof=args.ddof,
-    )
-    labels = [Text(name, pick(cells, result.keys)) for name, cells in keys]
-    sheet = _matrix(labels, source.names, result.values, source.has_header)
+    results = {}
+    for op, ddof in _operators(args):
+        result = client.reduce_by_key(
+            source.tensor,
+            None if args.runs else codes,
+            op,
+            run_keys=codes if args.runs else None,
+            group_size=args.group_size,
+            weights=source.table.weights,
+            skip_nan=args.skip_nan,
+            ddof=ddof,
+        )
+        results[op] = result.values
+    columns: list[Column] = [(name, pick(cells, result.keys)) for name, cells in keys]
+    for op, values in results.items():
+        names = source.names if len(results) == 1 else [f"{name}_{op}" for name in source.names]
+        columns += _columns(names, values)
     if args.counts:
         per_column = result.counts.ndim == 2
         names = [f"count_{name}" for name in source.names] if per_column else ["count"]
-        sheet = Sheet(sheet.columns + _columns(names, result.counts), sheet.header)
-    return sheet
+        return Sheet(columns + _columns(names, result.counts), source.has_header)
+    return Sheet(columns, source.has_header, result.values if len(results) == 1 else None)
 
 
 def argmax(client: Client, args: Namespace) -> Sheet:
-    source = load_input(client, args)
+    source = _load(client, args)
     axis = _axis(args, source)
     k = 1 if args.k is None else args.k
     result = client.argmax(
@@ -103,10 +114,13 @@ def similarity(client: Client, args: Namespace) -> Sheet:
     if args.plot and (selects or args.pairs != "all"):
         raise UsageError("--plot draws all scores, so it takes no --top-k, --threshold or --pairs")
     queries, corpus = _queries_and_corpus(client, args)
+    if args.metric is None and corpus.shape[1] == 1:
+        raise UsageError("the cosine of single numbers is only their sign; pass --metric euclidean")
+    metric: Metric = args.metric or "cosine"
     result = client.similarity(
         queries.tensor,
         None if args.corpus is None else corpus.tensor,
-        args.metric,
+        metric,
         top_k=args.top_k,
         threshold=args.threshold,
         pairs=args.pairs,
@@ -115,25 +129,24 @@ def similarity(client: Client, args: Namespace) -> Sheet:
     if selects or args.pairs != "all":
         return Sheet(_matches(result, queries, corpus, args.pairs), header)
     if args.plot:
-        plot.heat_map(
-            args.plot, result.scores, queries.row_names(), corpus.row_names(), args.metric
-        )
+        plot.heat_map(args.plot, result.scores, queries.row_names(), corpus.row_names(), metric)
     header = header or bool(corpus.table.labels)
     return _matrix(queries.table.labels, corpus.row_names(), result.scores, header)
 
 
 def cluster(client: Client, args: Namespace) -> Sheet:
-    source = load_input(client, args)
+    source = _load(client, args)
+    lone = len(source.names) == 1  # the cosine of single numbers is only their sign
+    metric: Metric = args.metric or ("euclidean" if lone or args.linkage == "ward" else "cosine")
     result = client.cluster(
         source.tensor.reshape(-1, 1) if len(source.shape) == 1 else source.tensor,
         args.linkage,
-        args.metric,
+        metric,
         num_clusters=args.clusters,
         max_distance=args.max_distance,
     )
     if args.plot:
         count = 1 if result.labels is None else int(result.labels.max()) + 1
-        metric = args.metric or ("euclidean" if args.linkage == "ward" else "cosine")
         title = f"{args.linkage.capitalize()} linkage, {metric.replace('_', ' ')} distance"
         plot.dendrogram(args.plot, result.merges, source.row_names(), count, title)
     if result.labels is not None:
@@ -145,15 +158,23 @@ def cluster(client: Client, args: Namespace) -> Sheet:
 
 
 def put(client: Client, args: Namespace) -> Sheet:
-    rows: Array | Resident = Resident(args.input[1:])
-    if not args.input.startswith("@"):
-        table = read_table(args.input, read_options(args))
-        rows = table.values
-        if table.labels:
-            note("the server keeps no labels; similarity --corpus-labels FILE brings them back")
+    options = read_options(args)
+    [source] = load(client, [args.input], options)
+    if source.table.labels:
+        note("the server keeps no labels; similarity --corpus-labels FILE brings them back")
+    names = None if source.table.positional else source.columns
+    if names and (not all(names) or len(set(names)) < len(names)):  # they tell nothing apart
+        names = None
+    if args.append or args.at_rows is not None:
+        with contextlib.suppress(NotFoundError):
+            target = client.tensor(args.name)
+            _fit_to(client, source, target, options)
+            # The server checks these, in case the tensor has been replaced since.
+            names = target.columns if source.columns else None
     stored = client.put(
         args.name,
-        rows,
+        source.tensor,
+        columns=None if isinstance(source.tensor, Resident) else names,
         dtype=args.dtype,
         append=args.append,
         at_rows=args.at_rows,
@@ -165,12 +186,14 @@ def put(client: Client, args: Namespace) -> Sheet:
 
 
 def get(client: Client, args: Namespace) -> Sheet:
-    array = client.get(client.tensor(args.name), take=args.take)
+    tensor = client.tensor(args.name)
+    array = client.get(tensor, take=args.take)
     if args.format == "npy":
         return Sheet([], False, array)
     if array.ndim > 2:
         note(f"{args.name} has shape {array.shape}: each row is flattened, which .npy would avoid")
-    return _matrix([], [""] * math.prod(array.shape[1:]), array, False)
+    names = tensor.columns or [f"column_{i + 1}" for i in range(math.prod(array.shape[1:]))]
+    return _matrix([], names, array, args.header)
 
 
 def list_tensors(client: Client, args: Namespace) -> Sheet:
@@ -192,6 +215,37 @@ def info(client: Client, args: Namespace) -> Sheet:
     return Sheet([("name", list(facts)), ("value", list(facts.values()))], True)
 
 
+def _load(client: Client, args: Namespace) -> Input:
+    by_column = args.command == "reduce-by-key" or getattr(args, "axis", None) == "columns"
+    [source] = load(client, [args.input], read_options(args), rows_are_vectors=not by_column)
+    _check_dimensions(args.input, source)
+    return source
+
+
+def _check_dimensions(path: str, source: Input) -> None:
+    if len(source.shape) > 2:
+        raise UsageError(f"{path} has shape {source.shape}; this command takes 1 or 2 dimensions")
+
+
+def _fit_to(client: Client, source: Input, target: Resident, options: ReadOptions) -> None:
+    """Makes rows ready to join those of `target`."""
+    if not options.by_position:
+        match_columns(client, source, target.columns, f"the input and {target.name}")
+        if source.columns and not target.columns:
+            note(f"{target.name} has no column names, so the input's columns are taken in order")
+    if target.dtype == "float64" and not isinstance(source.tensor, Resident):
+        try:
+            check_exact(source.tensor, options)
+        except CellError as error:
+            raise UsageError(f"{target.name} is float64, so {error}") from None
+
+
+def _operators(args: Namespace) -> list[tuple[Op, int]]:
+    """Each with its ddof, which is for the variance where there is one."""
+    ops = dict.fromkeys(args.op or ["sum"])
+    return [(op, args.ddof if op == "variance" or "variance" not in ops else 0) for op in ops]
+
+
 def _axis(args: Namespace, source: Input) -> int | None:
     """1 where each row is a vector, 0 where each column is, and None for the whole."""
     if args.axis is None:  # a lone column is a list of numbers, not many vectors of one
@@ -200,19 +254,23 @@ def _axis(args: Namespace, source: Input) -> int | None:
     return 0 if axis == 1 and len(source.shape) == 1 else axis
 
 
-def _columns(names: list[str], array: Array) -> list[Column]:
+def _columns(names: Sequence[str], array: Array) -> list[Column]:
     return list(zip(names, array.reshape(len(array), len(names)).T, strict=True))
 
 
-def _matrix(labels: list[Text], names: list[str], array: Array, header: bool) -> Sheet:
+def _matrix(labels: list[Text], names: Sequence[str], array: Array, header: bool) -> Sheet:
     return Sheet([*labels, *_columns(names, array)], header, array)
 
 
-def _one_for_each_vector(source: Input, axis: int | None, name: str, values: Array) -> Sheet:
-    if axis == 0:
-        return Sheet(_columns(source.names, values[None]), source.has_header, values)
-    labels = source.table.labels if axis == 1 else []
-    return Sheet([*labels, (name, values)], source.has_header)
+def _one_for_each_vector(source: Input, axis: int | None, results: Mapping[str, Array]) -> Sheet:
+    """A column for each of the named results, or a row where the vectors are columns."""
+    if axis != 0:
+        labels = source.table.labels if axis == 1 else []
+        return Sheet([*labels, *results.items()], source.has_header)
+    rows = stack([values.reshape(-1) for values in results.values()])
+    if len(rows) == 1:
+        return Sheet(_columns(source.names, rows), source.has_header, rows[0])
+    return _matrix([Text("op", list(results))], source.names, rows, source.has_header)
 
 
 def _describe(tensors: list[Resident]) -> Sheet:
@@ -222,17 +280,15 @@ def _describe(tensors: list[Resident]) -> Sheet:
         ("shape", ["x".join(map(str, tensor.shape or ())) for tensor in tensors]),
         ("size_bytes", np.array([tensor.size_bytes for tensor in tensors], np.int64)),
         ("persistent", [str(tensor.persistent).lower() for tensor in tensors]),
+        ("version", np.array([tensor.version or 0 for tensor in tensors], np.int64)),
+        ("ttl_seconds", ["" if t.ttl is None else f"{t.ttl:.15g}" for t in tensors]),
     ]
     return Sheet(columns, True)
 
 
 def _keys(source: Input, args: Namespace) -> list[Text]:
     if args.keys_from:
-        column = read_table(args.keys_from, ReadOptions()).values
-        if column.size != len(column) or len(column) != source.shape[0]:
-            needed = f"one key for each of {source.shape[0]} rows"
-            raise UsageError(f"{args.keys_from} has shape {column.shape}, but must have {needed}")
-        return [Text("key", [str(key).removesuffix(".0") for key in column.reshape(-1)])]
+        return [load_keys(path, source.shape[0], read_options(args)) for path in args.keys_from]
     if not source.table.keys and len(source.table.labels) != 1:
         raise UsageError("say how to group the rows: --key COLUMN, --keys-from or --group-size")
     return source.table.keys or source.table.labels
@@ -241,16 +297,17 @@ def _keys(source: Input, args: Namespace) -> list[Text]:
 def _queries_and_corpus(client: Client, args: Namespace) -> tuple[Input, Input]:
     if args.input == args.corpus == "-":
         raise UsageError("standard input can be the queries or the corpus, but not both")
-    queries = corpus = load_input(client, args)
-    if args.corpus is not None:
-        corpus = load(client, args.corpus, read_options(args))
-    if args.corpus_labels:
-        table = read_table(args.corpus_labels, read_options(args))
-        if len(table.values) != corpus.shape[0]:
-            sizes = f"{len(table.values)} rows, but the corpus has {corpus.shape[0]}"
-            raise UsageError(f"{args.corpus_labels} has {sizes}")
-        corpus.table.labels, corpus.table.names = table.labels, table.names
-    align_columns(queries, corpus)
+    paths = [args.input] if args.corpus is None else [args.input, args.corpus]
+    sides = load(client, paths, read_options(args))
+    for path, side in zip(paths, sides, strict=True):
+        _check_dimensions(path, side)
+    queries, corpus = sides[0], sides[-1]
+    if args.corpus_labels is not None:
+        load_labels(args.corpus_labels, corpus, read_options(args))
+    if queries.shape[1:] == (1,) and corpus.shape[1:] == queries.shape[:1] != (1,):
+        queries = Input(queries.tensor.reshape(-1), Table(np.empty(0)))  # a lone column
+    if not args.by_position:
+        match_columns(client, queries, corpus.columns, "the queries and the corpus")
     for side in (queries, corpus):
         if len(side.shape) == 1:
             side.tensor = side.tensor.reshape(1, -1)

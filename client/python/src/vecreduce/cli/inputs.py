@@ -1,9 +1,8 @@
 """A command's input, from a file or on the server, with the names of its rows and columns."""
 
 import dataclasses
-import itertools
 import math
-import unicodedata
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 
@@ -12,8 +11,11 @@ import numpy as np
 from vecreduce import Client, Resident
 from vecreduce._arrays import Array
 from vecreduce.cli.console import UsageError, listed, note, quoted
-from vecreduce.cli.read import read_table
-from vecreduce.cli.table import ReadOptions, Table, Text, fold
+from vecreduce.cli.frame import Frame, ReadOptions, from_array
+from vecreduce.cli.layout import find_list_layout
+from vecreduce.cli.read import read_file, reading, source_name
+from vecreduce.cli.roles import Kind, find_columns, fold, kind_of, names_rows, split_items
+from vecreduce.cli.table import Table, Text, to_table, to_text
 from vecreduce.cli.write import Column
 
 
@@ -33,6 +35,12 @@ class Input:
     @property
     def names(self) -> list[str]:
         return self.table.names or [str(i) for i in range(math.prod(self.shape[1:]))]
+
+    @property
+    def columns(self) -> Sequence[str] | None:
+        """The names to match columns by, which a resident tensor has without a header."""
+        stored = self.tensor.columns if isinstance(self.tensor, Resident) else None
+        return stored or self.table.names
 
     def row_names(self) -> list[str]:
         if not self.table.labels:
@@ -55,71 +63,149 @@ def read_options(args: Namespace) -> ReadOptions:
     given = {f.name: getattr(args, f.name, None) for f in dataclasses.fields(ReadOptions)}
     if getattr(args, "skip_nan", False):
         given["missing"] = given["missing"] or "nan"
+    if "float" in (getattr(args, "dtype", None) or ""):
+        given["round"] = True
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
 
 
-def load(client: Client, path: str, options: ReadOptions) -> Input:
-    """`path` is a file, "-" or @NAME, with one or two dimensions."""
+def load(
+    client: Client, paths: Sequence[str], options: ReadOptions, *, rows_are_vectors: bool = True
+) -> list[Input]:
+    """Each path is a file, "-" or @NAME. An option may name columns that only one of them has."""
+    contents = [_content(client, path, options) for path in paths]
+    frames = [content for content in contents if isinstance(content, Frame)]
+    if _chooses_columns(options) and all(isinstance(content, Resident) for content in contents):
+        raise UsageError(f"{paths[0]} is on the server, where columns cannot be chosen")
+    inputs = []
+    for path, content in zip(paths, contents, strict=True):
+        if isinstance(content, Resident):
+            if options.by_position:  # a view has no names for its columns
+                content = content.reshape(content.shape or ())
+            inputs.append(Input(content, Table(np.empty(0))))
+            continue
+        own = _without_others_columns(options, content, frames)
+        with reading(path):
+            if isinstance(content, Frame):
+                table = to_table(content, own, rows_are_vectors=rows_are_vectors)
+            elif content.dtype.names or _chooses_columns(own):
+                frame = from_array(source_name(path), content)
+                table = to_table(frame, own, rows_are_vectors=bool(content.dtype.names))
+            elif content.dtype.kind in "biuf":
+                table = Table(content)
+            else:
+                raise UsageError(
+                    f"the array has dtype {content.dtype}, but real numbers are needed"
+                )
+        inputs.append(Input(table.values, table))
+    return inputs
+
+
+def _content(client: Client, path: str, options: ReadOptions) -> Frame | Array | Resident:
     if path.startswith("@"):
-        loaded = Input(client.tensor(path[1:]), Table(np.empty(0)))
-    else:
-        table = read_table(path, options)
-        loaded = Input(table.values, table)
-    if len(loaded.shape) > 2:
-        raise UsageError(f"{path} has shape {loaded.shape}; this command takes 1 or 2 dimensions")
-    return loaded
+        return client.tensor(path[1:])
+    with reading(path):
+        return read_file(path, options)
 
 
-def load_input(client: Client, args: Namespace) -> Input:
-    options = read_options(args)
-    if args.input.startswith("@") and (
-        options.columns or options.labels or options.key or options.weights
-    ):
-        raise UsageError(f"{args.input} is on the server, where columns cannot be chosen")
-    return load(client, args.input, options)
+def _chooses_columns(options: ReadOptions) -> bool:
+    return bool(options.columns or options.labels or options.key or options.weights)
 
 
-def align_columns(queries: Input, corpus: Input) -> None:
-    """Where both have names, columns are matched by them and not by position."""
-    if not (queries.has_header and corpus.has_header):
+def _without_others_columns(
+    options: ReadOptions, content: Frame | Array, frames: list[Frame]
+) -> ReadOptions:
+    names = content.names if isinstance(content, Frame) else [""] * math.prod(content.shape[1:])
+
+    def own(wanted: Sequence[str]) -> list[str]:
+        return [
+            item
+            for item in split_items(wanted, names)
+            if _found(item, names) or not any(_found(item, frame.names) for frame in frames)
+        ]
+
+    columns = options.columns if any(names) else own(options.columns)
+    return dataclasses.replace(options, columns=columns, labels=own(options.labels))
+
+
+def _found(item: str, names: Sequence[str]) -> list[int]:
+    try:
+        return find_columns([item], names)
+    except UsageError:
+        return []
+
+
+def load_keys(path: str, rows: int, options: ReadOptions) -> Text:
+    """One key for each of `rows` rows, as the file spells it."""
+    with reading(path):
+        frame = _read_list(path, rows, ReadOptions(encoding=options.encoding), "the input")
+        fields = [field for field in frame.fields if not field.is_index] or frame.fields
+        if len(fields) != 1:
+            raise UsageError(f"there are {len(fields)} columns, but a file of keys must have one")
+        return Text("key", to_text(fields[0]).cells)
+
+
+def load_labels(path: str, corpus: Input, options: ReadOptions) -> None:
+    """Names the rows of `corpus`, from a list of labels or from the file that it was made of."""
+    with reading(path):
+        frame = _read_list(path, corpus.shape[0], options, "the corpus")
+        kinds = [kind_of(field) for field in frame.fields]
+        named = {
+            i
+            for item in split_items(options.labels, frame.names)
+            for i in _found(item, frame.names)
+        }
+        named |= {i for i, field in enumerate(frame.fields) if names_rows(field, kinds[i])}
+        if len(kinds) == 1 and kinds[0] is not Kind.VECTORS:
+            named = {0}
+    corpus.table.labels = [to_text(frame.fields[i]) for i in sorted(named)]
+    values = [name for i, name in enumerate(frame.names) if i not in named]
+    if frame.has_header and not corpus.has_header:
+        width = math.prod(corpus.shape[1:])
+        corpus.table.names = values if len(values) == width else [str(i) for i in range(width)]
+
+
+def _read_list(path: str, rows: int, options: ReadOptions, owner: str) -> Frame:
+    """Where nothing else tells a header from the rows below it, their number does."""
+    frame = read_file(path, options, find_list_layout)
+    if not isinstance(frame, Frame):
+        frame = from_array(source_name(path), frame)
+    if frame.lines is not None and not frame.has_header and options.header is not False:
+        if len(frame) == rows + 1:
+            for field in frame.fields:
+                field.name, field.cells = field.cells[0].as_py(), field.cells[1:]
+            frame.has_header = True
+            note(f"{frame.source}: took {frame.place(0)} ({quoted(frame.names[0])}) for a header")
+        elif len(frame) == rows and frame.empty_lines:
+            raise UsageError(
+                f"line {frame.empty_lines[0]} is empty, so the first may be a header or a row;"
+                " fill the line in, or remove it"
+            )
+    if len(frame) != rows:
+        raise UsageError(f"the file has {len(frame)} rows, but {owner} has {rows}")
+    return frame
+
+
+def match_columns(client: Client, source: Input, names: Sequence[str] | None, both: str) -> None:
+    """Puts the columns of `source` in the order of `names`, if it has names too."""
+    if not (source.columns and names):
         return
-    ours, theirs = [*map(fold, queries.names)], [*map(fold, corpus.names)]
+    ours, theirs = list(source.columns), list(names)
+    if sorted(ours) != sorted(theirs):
+        ours, theirs = [*map(fold, ours)], [*map(fold, theirs)]
     if ours == theirs:
         return
     if sorted(ours) == sorted(set(theirs)):
         position = {name: i for i, name in enumerate(ours)}
-        queries.tensor = queries.table.values[:, [position[name] for name in theirs]]
-    elif set(ours) & set(theirs):
+        rows = client.get(source.tensor) if isinstance(source.tensor, Resident) else source.tensor
+        source.tensor = rows[:, [position[name] for name in theirs]]
+    elif set(ours) & set(theirs) or not (_merely_count(ours) or _merely_count(theirs)):
         odd = listed(sorted(set(ours) ^ set(theirs)) or ours)
-        raise UsageError(f"the queries and the corpus differ in the columns {odd}; pass --columns")
-    else:
-        note("the queries and the corpus name their columns differently; matched them in order")
+        raise UsageError(
+            f"{both} differ in the columns {odd}; choose with --columns, or pass --by-position"
+        )
 
 
-def number_keys(keys: list[Text]) -> tuple[Array, list[Text]]:
-    """Each row's group, with groups in ascending order of key, and the keys of each group."""
-    columns = [[unicodedata.normalize("NFC", cell) for cell in key.cells] for key in keys]
-    ranks = [{cell: rank for rank, cell in enumerate(_in_order(column))} for column in columns]
-    rows = list(zip(*columns, strict=True))
-    groups = sorted(set(rows), key=lambda row: [*map(dict.__getitem__, ranks, row)])
-    numbers = {group: number for number, group in enumerate(groups)}
-    named = [Text(key.name, [group[i] for group in groups]) for i, key in enumerate(keys)]
-    return np.array([numbers[row] for row in rows], np.int64), named
-
-
-def _in_order(cells: Sequence[str]) -> list[str]:
-    """The distinct keys: numbers by value, then text. Notes two that may be meant as one."""
-
-    def meaning(cell: str) -> tuple[float, str]:
-        try:
-            value = int(cell) if cell.isdecimal() else float(cell)
-        except ValueError:
-            value = math.nan
-        return (value, "") if value < math.inf else (math.inf, fold(cell).rstrip("."))
-
-    ordered = sorted((meaning(cell), cell) for cell in set(cells))
-    for (meant, one), (also_meant, other) in itertools.pairwise(ordered):
-        if meant == also_meant:
-            note(f"the keys {quoted(one)} and {quoted(other)} differ, so they are two groups")
-            break
-    return [cell for _, cell in ordered]
+def _merely_count(names: list[str]) -> bool:
+    """As 0, 1, 2 and v1, v2, v3 do."""
+    first = re.fullmatch(r"(.*?)([01])", names[0])
+    return bool(first and names == [f"{first[1]}{int(first[2]) + i}" for i in range(len(names))])

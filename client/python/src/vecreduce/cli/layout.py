@@ -9,13 +9,13 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vecreduce.cli.cells import is_missing, looks_numeric
+from vecreduce.cli.cells import is_missing, looks_like_vector, looks_numeric, mostly_numeric
 from vecreduce.cli.console import UsageError, note, quoted
-from vecreduce.cli.table import ReadOptions
+from vecreduce.cli.frame import ReadOptions
 
 _SAMPLE_ROWS = 200
 # In order of preference: a file with semicolons may well have commas in its numbers.
@@ -38,34 +38,41 @@ class Row(NamedTuple):
         return max((i + 1 for i, cell in enumerate(self.cells) if cell.strip()), default=0)
 
 
+def _rows(
+    lines: Iterable[str], first_line: int, delimiter: str, *, quotes: bool, strict: bool
+) -> Iterator[Row]:
+    if delimiter == " ":
+        lines = (line.strip(" \n") + "\n" for line in lines)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    csv.field_size_limit(2**31 - 1)  # a cell may hold a long vector
+    reader = csv.reader(
+        lines, delimiter=delimiter, skipinitialspace=True, quoting=quoting, strict=strict
+    )
+    line = first_line
+    try:
+        for cells in reader:
+            yield Row(line, cells)
+            line = first_line + reader.line_num
+    except csv.Error:
+        raise UsageError(
+            f"line {line}: a quote is unclosed or misplaced; if it is text, pass --no-quotes"
+        ) from None
+
+
 @dataclass
 class TextFile:
     source: str
     data: bytes
+    """UTF-8, with a line feed at each line's end."""
     options: ReadOptions
 
-    def lines(self) -> Iterator[str]:
-        return io.TextIOWrapper(io.BytesIO(self.data), self.options.encoding, newline="")
+    def lines(self, skip: int = 0) -> Iterator[str]:
+        return map(bytes.decode, itertools.islice(io.BytesIO(self.data), skip, None))
 
-    def rows(self, delimiter: str, after_line: int, *, strict: bool = True) -> Iterator[Row]:
-        lines: Iterator[str] = itertools.islice(self.lines(), after_line, None)
-        if delimiter == " ":
-            lines = map(str.strip, lines)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        line = after_line + 1
-        try:
-            for cells in reader:
-                yield Row(line, cells)
-                line = after_line + reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                raise UsageError(
-                    f"line {line}: a quote is unclosed or misplaced ({error})"
-                ) from None
-
-    def sample(self, delimiter: str, after_line: int) -> list[Row]:
-        rows = (row for row in self.rows(delimiter, after_line, strict=False) if not row.blank)
-        return list(itertools.islice(rows, _SAMPLE_ROWS))
+    def sample(self, delimiter: str, skip: int) -> list[Row]:
+        quotes = self.options.quotes is not False
+        rows = _rows(self.lines(skip), skip + 1, delimiter, quotes=quotes, strict=False)
+        return list(itertools.islice((row for row in rows if not row.blank), _SAMPLE_ROWS))
 
 
 @dataclass
@@ -74,11 +81,17 @@ class Layout:
     first_line: int  # of the data
     names: list[str]  # one for each column; empty text where it has none
     has_header: bool
-    numeric: list[bool]
+    has_index: bool  # whether the first column names the rows, whatever it holds
+    quotes: bool
+
+    def rows(self, lines: Iterable[str], first_line: int) -> Iterator[Row]:
+        return _rows(lines, first_line, self.delimiter, quotes=self.quotes, strict=True)
 
 
 def find_layout(file: TextFile) -> Layout:
     options = file.options
+    if layout := _word_vectors_layout(file):
+        return layout
     skip = options.skip_rows or 0
     delimiter = options.delimiter
     if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', next(file.lines(), "")):  # as Excel reads
@@ -89,8 +102,12 @@ def find_layout(file: TextFile) -> Layout:
         raise UsageError("there are no rows")
     if options.skip_rows is None and options.header is not False:
         rows = _without_title(file.source, rows, delimiter, options)
-    width = _usual_length(rows)
     first, *rest = rows
+    if rest and first.cells[0] == "#" and len(first.cells) == _usual_length(rest) + 1:
+        del first.cells[0]  # as numpy.savetxt starts a header
+    if options.header is not False and _lacks_row_name(file, first, rest, delimiter):
+        first.cells.insert(0, "")
+    width = _usual_length(rows)
     has_header = options.header
     if has_header is None:
         has_header = _is_header(file.source, first, rest, width)
@@ -100,16 +117,77 @@ def find_layout(file: TextFile) -> Layout:
 
     # A separator at the end of each line makes no column.
     width = max(row.extent for row in rows if row is first or len(row.cells) == width)
-    numeric = _numeric_columns(body, width)
     names = [""] * width
     if has_header:
         _check_header_covers(first, body)
-        _check_single_header(first, body[0], numeric)
+        _check_single_header(first, body[0], _numeric_columns(body, width))
         names = [cell.strip() for cell in first.cells[:width]]
         names += [""] * (width - len(names))
-        names[0] = names[0].removeprefix("# ")  # as numpy.savetxt writes
-        numeric[0] = numeric[0] and bool(names[0])  # pandas gives its index no name
-    return Layout(delimiter, body[0].line, names, has_header, numeric)
+        names[0] = names[0].removeprefix("# ")
+    has_index = has_header and not names[0]  # pandas and R give it no name
+    return Layout(
+        delimiter, body[0].line, names, has_header, has_index, options.quotes is not False
+    )
+
+
+def find_list_layout(file: TextFile) -> Layout:
+    """Of a file of labels or keys, which need have no numbers to tell its header by.
+
+    It is a table if all its rows have the same few cells, or numbers enough to be vectors.
+    Otherwise each line is one cell. A header that cannot be told is left among the rows.
+    """
+    options, skip = file.options, file.options.skip_rows or 0
+    delimiter = options.delimiter or _find_delimiter(file, skip)
+    rows = file.sample(delimiter, skip)
+    if not rows:
+        raise UsageError("there are no rows")
+    width = _usual_length(rows)
+    numeric = sum(_numeric_columns(rows, width))
+    regular = delimiter != " " and all(len(row.cells) == width for row in rows)
+    if numeric > 1 or (numeric and regular) or _word_vectors_layout(file):
+        return find_layout(file)
+    if not regular:
+        delimiter, width = "\t", 1
+    names = [""] * width
+    return Layout(delimiter, rows[0].line, names, False, False, options.quotes is not False)
+
+
+def _word_vectors_layout(file: TextFile) -> Layout | None:
+    """A word before each vector, where a quote mark is a word like any other.
+
+    word2vec and fastText start with the count and width of the vectors. GloVe does not, and reads
+    as any table does unless it has that word.
+    """
+    options = file.options
+    if options.skip_rows is not None or options.header or options.delimiter not in (None, " "):
+        return None
+    rows = [line.strip(" \n").split(" ") for line in itertools.islice(file.lines(), _SAMPLE_ROWS)]
+    sizes = re.fullmatch(r"(\d{1,18}) (\d{1,9})", " ".join(rows[0]))
+    rows = [row for row in rows[bool(sizes) :] if any(row)]
+    width = int(sizes[2]) + 1 if sizes else max(map(len, rows), default=0)
+    if width < 3 or {len(row) for row in rows} != {width}:
+        return None
+    if sizes is None:
+        found = all(map(looks_numeric, rows[0][1:])) and any(row[0] == '"' for row in rows)
+    else:
+        has_words = not all(looks_numeric(row[0]) for row in rows)
+        found = has_words or int(sizes[1]) == file.data.count(b"\n") - 1
+    first_line = 2 if sizes else 1
+    layout = Layout(" ", first_line, [""] * width, has_header=False, has_index=True, quotes=False)
+    return layout if found else None
+
+
+def _lacks_row_name(file: TextFile, first: Row, rest: list[Row], delimiter: str) -> bool:
+    """R writes a name before each row, and nothing above those names."""
+    if not rest or any(map(looks_numeric, first.cells)):
+        return False
+    if any(row.extent != len(first.cells) + 1 for row in rest):
+        return False
+    names = [row.cells[0] for row in rest]
+    # With commas, the cell too many could come of a decimal comma.
+    counting = delimiter != "," and names == [str(i + 1) for i in range(len(names))]
+    is_quoted = next(file.lines(rest[0].line - 1)).startswith('"')
+    return counting or is_quoted or not any(map(looks_numeric, names))
 
 
 def _usual_length(rows: list[Row]) -> int:
@@ -134,6 +212,9 @@ def _find_delimiter(file: TextFile, skip: int) -> str:
             )
         return sum(len(row.cells) == usual for row in rows)
 
+    lines = [line for line in itertools.islice(file.lines(skip), _SAMPLE_ROWS) if line.strip()]
+    if lines and re.fullmatch(r"\[[^\t]*\]\s*", lines[-1]) and looks_like_vector(lines[-1]):
+        return "\t"
     scores = {delimiter: regularity(delimiter) for delimiter in _DELIMITERS}
     best = max(scores, key=scores.__getitem__)
     # With one column, any delimiter that the file lacks will do.
@@ -175,15 +256,11 @@ def _is_title(row: Row, below: Row, width: int, delimiter: str) -> bool:
 
 
 def _numeric_columns(rows: list[Row], width: int) -> list[bool]:
-    """Text needs a large majority, so that a few bad cells are reported and not taken for it."""
     numeric = []
     for column in range(width):
         cells = [row.cells[column] for row in rows if column < len(row.cells)]
         present = [cell for cell in cells if not is_missing(cell)]
-        if present:
-            numeric.append(sum(map(looks_numeric, present)) * 5 >= len(present))
-        else:
-            numeric.append(column > 0 or width == 1)
+        numeric.append(mostly_numeric(present) if present else column > 0 or width == 1)
     return numeric
 
 

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from vecreduce import Client, Error, Retry, Tls, UnauthenticatedError
+from vecreduce import Client, Error, OutOfRangeError, Retry, Tls, UnauthenticatedError
 from vecreduce.cli.arguments import make_parser
 from vecreduce.cli.console import UsageError, progress_bar, say
 from vecreduce.cli.plot import check_plot
@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except UnauthenticatedError:
         say("the server needs a valid token; set VECREDUCE_TOKEN, or pass --token-file")
+    except OutOfRangeError as error:
+        say(
+            f"{error}; for a text file, --round gives a rounded result"
+            if "op" in args
+            else str(error)
+        )
     except (Error, UsageError, ValueError) as error:
         say(str(error))
     except OSError as error:
@@ -42,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> None:
     if "format" in args:
         args.format = choose_format(args.output, args.format)
-    if getattr(args, "plot", None):
+    if getattr(args, "plot", None) is not None:
         check_plot(args.plot)
     with _connect(args) as client:
         client.get_info()  # before a large file is read in vain
@@ -55,7 +61,7 @@ def _run(args: Namespace) -> None:
 def _connect(args: Namespace) -> Client:
     tls = Tls(args.tls_ca, args.tls_cert, args.tls_key, args.tls_server_name)
     token = os.environ.get("VECREDUCE_TOKEN")
-    if args.token_file:
+    if args.token_file is not None:
         token = Path(args.token_file).read_text("utf-8-sig")
     return Client(
         args.server,

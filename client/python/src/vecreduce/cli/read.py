@@ -1,150 +1,134 @@
-"""Reads a file or standard input, in the format that its first bytes show."""
+"""Opens a file or standard input, and hands it to the reader of its format."""
 
+import contextlib
 import io
+import re
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from vecreduce._arrays import Array
-from vecreduce.cli.console import UsageError, quoted, require
-from vecreduce.cli.layout import TextFile
+from vecreduce.cli import read_arrays
+from vecreduce.cli.console import UsageError
+from vecreduce.cli.frame import Frame, ReadOptions, from_arrow
+from vecreduce.cli.layout import Layout, TextFile, find_layout
+from vecreduce.cli.read_json import read_json
 from vecreduce.cli.read_text import read_text
-from vecreduce.cli.table import ReadOptions, Table, Text, assign_roles
 
-_UNREADABLE = {
-    b"PK\x03\x04": "this is a workbook, .npz or zip file; save the table as CSV or .npy",
-    b"\xd0\xcf\x11\xe0": "this is an Excel workbook; save the table as CSV",
-    b"\x1f\x8b": "this is compressed; pipe it through zcat",
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")  # those that Arrow knows
+
+# Formats are known by a pattern of their first bytes, and by suffix only if they have none.
+_ARROW_FORMATS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
+    "Parquet": (rb"PAR1\x15", lambda file: pq.ParquetFile(file).read()),
+    "Arrow": (rb"ARROW1\0", lambda file: pa.ipc.open_file(file).read_all()),
+    "Arrow stream": (rb"\xff{4}", lambda file: pa.ipc.open_stream(file).read_all()),
 }
+_SAVE = "save the table as CSV, Parquet or .npy"
+_REFUSED = {
+    rb"\x1f\x8b": "compressed with gzip; end its name in .gz, or pipe it through zcat",
+    rb"BZh\d1AY&SY": "compressed with bzip2; end its name in .bz2, or pipe it through bzcat",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd; end its name in .zst, or pipe it through zstdcat",
+    rb"\xfd7zXZ": "compressed with xz; pipe it through xzcat",
+    rb"PK\x03\x04.*data\.pkl": f"a PyTorch file, whose pickle could run code; {_SAVE}",
+    rb"PK\x03\x04.*(Types\]\.xml|xl/|docProps/)|\xd0\xcf\x11\xe0": f"an Excel workbook; {_SAVE}",
+    rb"PK\x03\x04.*opendocument": f"an OpenDocument workbook; {_SAVE}",
+    rb"PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]": "a compressed zip, 7z or tar archive; unpack it",
+    rb"\x80[\x02-\x05]": f"a Python pickle, which could run code; {_SAVE}",
+    rb"\x89HDF": f"an HDF5 file; {_SAVE}",
+    rb"SQLite format 3": f"an SQLite database; {_SAVE}",
+    rb"MATLAB \d": f"a MATLAB file; {_SAVE}",
+    rb"%%MatrixMarket": f"a Matrix Market file; {_SAVE}",
+    rb"(%[^\n]*\n|\s)*(?i:@relation)\s": f"an ARFF file; {_SAVE}",
+    rb"[-+.\d]+( qid:\d+)?( \d+:[-+.\de]+){2}": f"a LIBSVM file; {_SAVE}",
+    rb"\s*<(?i:\?xml|!doctype|html|table)": f"XML or HTML; {_SAVE}",
+}
+_REFUSED_SUFFIXES = ("avro", "faiss", "fbin", "gguf", "i8bin", "ibin", "nc", "orc", "rds", "u8bin")
 
 
-def read_table(path: str, options: ReadOptions) -> Table:
-    source = "standard input" if path == "-" else path
+def source_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Names the file in any complaint about it."""
     try:
-        return _read(source, _open(path), options)
+        yield
     except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
+        raise UsageError(f"{source_name(path)}: {error}") from None
 
 
-def _open(path: str) -> Path | bytes:
-    """A regular file stays on disk. A pipe can be read only once."""
-    if path != "-":
-        return Path(path) if Path(path).is_file() else Path(path).read_bytes()
-    if sys.stdin.isatty():
-        raise UsageError("nothing is piped in; name a file")
-    return sys.stdin.buffer.read()
+def read_file(
+    path: str, options: ReadOptions, layout: Callable[[TextFile], Layout] = find_layout
+) -> Frame | Array:
+    source, name = source_name(path), Path(path)
+    data = _contents(path)
+    suffix = Path(name.stem if name.suffix in _COMPRESSED else name).suffix.lower()[1:]
+    if not (start := data[:4096].to_pybytes()):
+        raise UsageError("there are no rows")
+    if suffix in read_arrays.VECS_DTYPES:
+        with _damaged(f".{suffix}"):
+            return read_arrays.read_vecs(data, suffix)
+    if re.match(rb'.{4}\0{4}\{\s*"', start, re.DOTALL):
+        with _damaged("safetensors"):
+            return read_arrays.read_safetensors(data, options.array)
+    if start.startswith(b"\x93NUMPY"):
+        with _damaged(".npy"):
+            return read_arrays.read_npy(data)
+    if re.match(rb"PK\x03\x04.{26}[^\0]*?\.npy", start, re.DOTALL):
+        with _damaged(".npz"):
+            return read_arrays.read_npz(data, options.array)
+    for format, (pattern, read) in _ARROW_FORMATS.items():
+        if re.match(pattern, start):
+            with _damaged(format):
+                return from_arrow(source, read(pa.BufferReader(data)))
+    for pattern, description in _REFUSED.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise UsageError(f"this is {description}")
+    if suffix in _REFUSED_SUFFIXES:
+        raise UsageError(f".{suffix} files cannot be read; {_SAVE}")
+    text = _decode(data, options.encoding)
+    is_lines = suffix in ("jsonl", "ndjson")
+    if is_lines or suffix == "json" or re.match(r'\s*(\{\s*"|\[\s*[\[{"\n])', text):
+        return read_json(source, text, is_lines=is_lines)
+    file = TextFile(source, (text if text.endswith("\n") else text + "\n").encode(), options)
+    del text
+    return read_text(file, layout(file))
 
 
-def _read(source: str, content: Path | bytes, options: ReadOptions) -> Table:
-    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
-        start = file.read(6)
-    if start == b"\x93NUMPY":
-        return _read_npy(source, content, options)
-    if start.startswith(b"PAR1\x15"):
-        return _read_parquet(source, content, options)
-    for magic, advice in _UNREADABLE.items():
-        if start.startswith(magic):
-            raise UsageError(advice)
-    data = content if isinstance(content, bytes) else content.read_bytes()
-    return read_text(TextFile(source, data, options))
+def _contents(path: str) -> Any:
+    """An Arrow buffer. A plain file is mapped, so that a large array stays on disk."""
+    if path == "-":
+        if sys.stdin.isatty():
+            raise UsageError("nothing is piped in; name a file")
+        return pa.py_buffer(sys.stdin.buffer.read())
+    if not Path(path).is_file():
+        return pa.py_buffer(Path(path).read_bytes())
+    if not path.endswith(_COMPRESSED):
+        return pa.memory_map(path).read_buffer()
+    with _damaged(Path(path).suffix):
+        return pa.py_buffer(pa.input_stream(path, compression="detect").read())
 
 
-def _read_npy(source: str, content: Path | bytes, options: ReadOptions) -> Table:
+def _decode(data: Any, encoding: str) -> str:
     try:
-        array = (
-            np.load(io.BytesIO(content)) if isinstance(content, bytes) else np.load(content, "r")
-        )
-    except (ValueError, EOFError) as error:
-        raise UsageError(f"this .npy file is damaged, or holds Python objects: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise UsageError(f"the array has dtype {array.dtype}, but real numbers are needed")
-    array = np.atleast_1d(array)
-    if not (options.columns or options.labels or options.key or options.weights):
-        return Table(array)
-    if array.ndim != 2:
-        raise UsageError(f"the array has shape {array.shape}, so it has no columns to choose")
-    width = array.shape[1]
-    roles = assign_roles(source, [""] * width, [True] * width, options)
-
-    def text(column: int) -> Text:
-        return Text("", [str(cell).removesuffix(".0") for cell in array[:, column]])
-
-    weights = array[:, roles.weights[0]] if roles.weights else None
-    labels, keys = [*map(text, roles.labels)], [*map(text, roles.keys)]
-    return Table(array[:, roles.values], None, labels, keys, weights)
+        return io.TextIOWrapper(pa.BufferReader(data), encoding).read()
+    except UnicodeError:
+        raise UsageError(
+            f"this is not {encoding.removesuffix('-sig')} text; save it as CSV UTF-8,"
+            " or pass its --encoding, such as cp1252 or utf-16"
+        ) from None
 
 
-def _read_parquet(source: str, content: Path | bytes, options: ReadOptions) -> Table:
-    require("Parquet", "pyarrow")
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+@contextlib.contextmanager
+def _damaged(format: str) -> Iterator[None]:
     try:
-        table = pq.ParquetFile(
-            pa.BufferReader(content) if isinstance(content, bytes) else content
-        ).read()
-    except (pa.ArrowException, OSError) as error:
-        raise UsageError(f"this Parquet file is damaged: {error}") from None
-    names = table.column_names
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    numeric = [_holds_numbers(field.type) and field.name not in index for field in table.schema]
-    roles = assign_roles(source, names, numeric, options)
-
-    def numbers(column: int) -> Array:
-        return _parquet_numbers(names[column], table.column(column), options.missing)
-
-    def text(column: int) -> Text:
-        cells = ["" if cell is None else str(cell) for cell in table.column(column).to_pylist()]
-        return Text("" if names[column].startswith("__index_level_") else names[column], cells)
-
-    blocks = [numbers(column) for column in roles.values]
-    expanded = []
-    for column, block in zip(roles.values, blocks, strict=True):
-        name = names[column]
-        expanded += [name] if block.ndim == 1 else [f"{name}_{i}" for i in range(block.shape[1])]
-    weights = numbers(roles.weights[0]) if roles.weights else None
-    labels, keys = [*map(text, roles.labels)], [*map(text, roles.keys)]
-    return Table(np.column_stack(blocks), expanded, labels, keys, weights)
-
-
-def _is_list(kind: Any) -> bool:
-    from pyarrow import types
-
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def _holds_numbers(kind: Any) -> bool:
-    from pyarrow import types
-
-    kind = kind.value_type if _is_list(kind) else kind
-    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))
-
-
-def _parquet_numbers(name: str, column: Any, missing: str | None) -> Array:
-    """[rows], or [rows, length] for a column of lists, as embeddings are usually kept."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    if not (_holds_numbers(column.type) or pa.types.is_boolean(column.type)):
-        raise UsageError(f"column {quoted(name)} holds {column.type}, not numbers")
-    shape = [len(column)]
-    if _is_list(column.type):
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        shape.append(int(lengths.max(initial=0)))
-        if short := np.flatnonzero(lengths != shape[1])[:1].tolist():
-            where = f"row {short[0] + 1}, column {quoted(name)}"
-            raise UsageError(f"{where} has {lengths[short[0]]} numbers, but others have {shape[1]}")
-        column = pc.list_flatten(column)
-    if pa.types.is_decimal(column.type):
-        column = column.cast(pa.float64())
-    array: Array = column.to_numpy().reshape(shape)
-    if column.null_count == 0:
-        return array
-    absent = column.is_null().to_numpy().reshape(shape)
-    if missing is None:
-        where = f"row {np.argwhere(absent)[0, 0] + 1}, column {quoted(name)}"
-        raise UsageError(f"{where}: the value is missing; pass --missing nan or zero")
-    filled = np.where(absent, np.nan if missing == "nan" else 0.0, array)
-    return filled if filled.dtype.kind == "f" else filled.astype(np.float64)
+        yield
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # each library has its own
+        raise UsageError(f"this {format} file is damaged or cannot be read: {error}") from None

@@ -1,13 +1,40 @@
-"""A file's contents, and which of its columns are numbers, labels and keys."""
+"""Makes a matrix with its labels of a file's columns, whatever the format."""
 
+import contextlib
+import math
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from vecreduce import _arrow
 from vecreduce._arrays import Array
-from vecreduce.cli.console import UsageError, listed, note, quoted
+from vecreduce.cli.cells import (
+    EXACT_LIMIT,
+    CellError,
+    find_decimal_mark,
+    read_numbers,
+    split_vectors,
+    would_round,
+)
+from vecreduce.cli.console import UsageError, note, quoted
+from vecreduce.cli.frame import (
+    Cells,
+    Field,
+    Frame,
+    ReadOptions,
+    first_true,
+    is_list,
+    is_string,
+    whole,
+)
+from vecreduce.cli.roles import Kind, assign_roles, check_dimensions, kind_of
+
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 
 class Text(NamedTuple):
@@ -18,98 +45,173 @@ class Text(NamedTuple):
 @dataclass
 class Table:
     values: Array
-    """[rows, columns], except that a .npy file keeps its own shape."""
+    """[rows, columns], except that an array's file keeps its own shape."""
     names: list[str] | None = None
     """Of the columns of `values`, if the file has a header."""
     labels: list[Text] = field(default_factory=list)
     keys: list[Text] = field(default_factory=list)
     weights: Array | None = None
+    positional: bool = False
+    """Whether `names` were made up, for the elements of one column of vectors."""
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """Each is the command's option of the same name."""
+def to_table(frame: Frame, options: ReadOptions, *, rows_are_vectors: bool) -> Table:
+    """Without `rows_are_vectors` each column gets its own result, so an extra one does no harm."""
+    kinds = [kind_of(field) for field in frame.fields]
+    roles = assign_roles(frame, kinds, options, rows_are_vectors=rows_are_vectors)
+    spelled = [
+        i
+        for i in roles.values + roles.weights
+        if kinds[i] is not Kind.VECTORS and is_string(frame.fields[i].cells.type)
+    ]
+    parsed = _parse(frame, spelled, options) if spelled else {}
 
-    columns: Sequence[str] = ()
-    labels: Sequence[str] = ()
-    key: Sequence[str] = ()
-    weights: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    skip_footer: int | None = None
-    delimiter: str | None = None
-    decimal: str | None = None
-    encoding: str = "utf-8-sig"
-    missing: str | None = None
+    def numbers(column: int) -> Array:
+        cells = frame.fields[column].cells
+        with _locating(frame, [column]):
+            if kinds[column] is Kind.VECTORS:
+                return _to_array(_as_lists(cells, options), cells, options)
+            return _to_array(parsed.get(column, cells), cells, options)
 
-
-class Roles(NamedTuple):
-    """Positions of columns."""
-
-    values: list[int]
-    labels: list[int]
-    keys: list[int]
-    weights: list[int]
-
-
-# Numbers that name a row: an id, or the index that pandas writes.
-_IDENTIFIER = re.compile(r"id|.*[ _]id|index|unnamed: 0|__index_level_\d+__", re.IGNORECASE)
-
-
-def find_columns(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    """Positions for the likes of "x,y", "2" or "first:last". Numbers count from 1."""
-    found: list[int] = []
-    for given in wanted:
-        for item in [given] if given in names else given.split(","):
-            if ":" in item and item not in names:
-                first, last = item.split(":", 1)
-                begin = _find_column(first, names) if first else 0
-                end = _find_column(last, names) if last else len(names) - 1
-                if begin > end:
-                    raise UsageError(f"the columns {quoted(item)} run backwards")
-                found += range(begin, end + 1)
-            else:
-                found.append(_find_column(item, names))
-    return found
+    blocks = [numbers(column) for column in roles.values]
+    names = []
+    for column, block in zip(roles.values, blocks, strict=True):
+        name = frame.fields[column].name
+        names += [name] if block.ndim == 1 else [f"{name}_{i}" for i in range(block.shape[1])]
+    table = Table(
+        values=_side_by_side(frame, roles.values, blocks, options),
+        names=names if frame.has_header else None,
+        labels=[to_text(frame.fields[i]) for i in roles.labels],
+        keys=[to_text(frame.fields[i]) for i in roles.keys],
+        positional=len(blocks) == 1 and blocks[0].ndim == 2,
+    )
+    for column in roles.weights:
+        weights = numbers(column)
+        table.weights = weights.astype(np.float64) if frame.is_text else weights
+    if frame.delimiter and options.skip_footer is None:
+        _check_for_total(frame, table)
+    if rows_are_vectors and not options.columns:
+        check_dimensions(frame, roles.values, blocks)
+    return table
 
 
-def fold(text: str) -> str:
-    """The same for spellings that a reader would take for one."""
-    return unicodedata.normalize("NFKC", text).strip().casefold()
+def to_text(field: Field) -> Text:
+    """Different values of any type give different text, and a missing one gives none."""
+    cells = field.cells
+    if pa.types.is_floating(cells.type):
+        numbers = cells.to_numpy(zero_copy_only=False) + 0  # -0 becomes 0
+        return Text(field.name, ["" if x != x else str(x).removesuffix(".0") for x in numbers])
+    if pa.types.is_timestamp(cells.type):  # Python's own type has no nanoseconds
+        cells = pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+(Z|[-+]|$)", r"\1")
+    return Text(field.name, ["" if cell is None else str(cell) for cell in cells.to_pylist()])
 
 
-def _find_column(item: str, names: Sequence[str]) -> int:
-    matches = [i for i, name in enumerate(names) if name == item]
-    matches = matches or [i for i, name in enumerate(names) if name and fold(name) == fold(item)]
-    if len(matches) > 1:
-        raise UsageError(f"{len(matches)} columns are named {quoted(item)}; give a number instead")
-    if matches:
-        return matches[0]
-    if item.strip().isdecimal() and 1 <= int(item) <= len(names):
-        return int(item) - 1
-    known = f"there are {listed(list(names))}" if any(names) else f"use 1 to {len(names)}"
-    raise UsageError(f"no column is named {quoted(item)}; {known}")
+@contextlib.contextmanager
+def _locating(frame: Frame, columns: list[int]) -> Iterator[Callable[[int], str]]:
+    """Turns an index into these columns, laid end to end, into its place in the file."""
+
+    def place(index: int) -> str:
+        column, row = divmod(index, max(len(frame), 1))
+        return f"{frame.place(row)}, {frame.title(columns[column])}"
+
+    try:
+        yield place
+    except CellError as error:
+        raise UsageError(f"{place(error.index)}: {error}") from None
 
 
-def assign_roles(
-    source: str, names: Sequence[str], numeric: Sequence[bool], options: ReadOptions
-) -> Roles:
-    """Follows the options. Of the other columns, numbers are values and text is labels."""
-    keys = find_columns(options.key, names)
-    labels = find_columns(options.labels, names)
-    weights = [_find_column(options.weights, names)] if options.weights else []
-    values = find_columns(options.columns, names)
-    taken = {*keys, *labels, *weights, *values}
-    free = [i for i in range(len(names)) if i not in taken]
-    guessed = {i for i in free if not numeric[i] or _IDENTIFIER.fullmatch(names[i])}
-    if not options.columns:
-        values = [i for i in free if i not in guessed]
-        # Text in the first column is plainly a label. Anywhere else it might be damaged numbers.
-        if values and (
-            doubtful := sorted(i for i in guessed if i > 0 or (numeric[i] and names[i]))
-        ):
-            shown = listed([names[i] or f"column {i + 1}" for i in doubtful])
-            note(f"{source}: took {shown} for labels, not values; --columns chooses the values")
-    if not values:
-        raise UsageError("no column holds numbers; check --delimiter, or name them in --columns")
-    return Roles(values, sorted({*labels, *guessed}), keys, weights)
+def _parse(frame: Frame, columns: list[int], options: ReadOptions) -> dict[int, Cells]:
+    """Reads columns of text together, as they share a decimal mark and may be very many."""
+    cells, rows = pa.chunked_array([frame.fields[i].cells for i in columns]), len(frame)
+    with _locating(frame, columns) as place:
+        mark = options.decimal or find_decimal_mark(
+            cells, frame.delimiter, lambda index: f"{frame.source}: {place(index)}"
+        )
+        numbers = read_numbers(cells, mark, round=options.round)
+    numbers = whole(numbers)
+    return {column: numbers.slice(i * rows, rows) for i, column in enumerate(columns)}
+
+
+def _as_lists(vectors: Cells, options: ReadOptions) -> Cells:
+    """Lists of numbers, all of one length, for a column of lists or of their spellings."""
+    lists = split_vectors(vectors) if is_string(vectors.type) else vectors
+    if not is_list(lists.type):
+        return lists
+    lengths = pc.list_value_length(lists)
+    usual = pc.mode(lengths)[0]["mode"] if len(lists) else 0
+    if (row := first_true(pc.not_equal(lengths, usual))) is not None:
+        raise CellError(row, f"the vector has {lengths[row]} numbers, but others have {usual}")
+    if not is_string(lists.type.value_type):
+        return lists
+    try:
+        numbers = read_numbers(lists.flatten(), ".", round=options.round)
+    except CellError as error:
+        raise CellError(pc.list_parent_indices(lists)[error.index].as_py(), str(error)) from None
+    offsets = np.append(0, lengths.fill_null(0).to_numpy().cumsum())
+    return pa.LargeListArray.from_arrays(offsets, numbers, mask=lists.is_null())
+
+
+def _to_array(numbers: Cells, cells: Cells, options: ReadOptions) -> Array:
+    """[rows], or [rows, width] for vectors. `cells` are the numbers as the file has them."""
+    try:
+        array = _arrow.to_numbers(pa.chunked_array([numbers]), "it")
+    except (TypeError, ValueError) as error:
+        raise CellError(0, str(error)) from None
+    if array.ndim > 2:
+        array = array.reshape(len(array), math.prod(array.shape[1:]))
+    if not np.ma.is_masked(array):
+        return np.asarray(array, np.uint8 if array.dtype == bool else None)
+    absent, zeroed = np.ma.getmaskarray(array), np.ma.filled(array, 0)
+    if options.missing is None:
+        row = np.argwhere(absent)[0, 0]
+        seen = "a value is missing"
+        if array.ndim == 1 and isinstance(cell := cells[row].as_py(), str):
+            seen = f"{quoted(cell)} marks a missing value" if cell else "the cell is empty"
+        raise CellError(row, f"{seen}; fill it in, or pass --missing nan or zero")
+    if options.missing == "zero":
+        return zeroed
+    check_exact(zeroed, options)
+    return np.where(absent, np.nan, zeroed)
+
+
+def check_exact(block: Array, options: ReadOptions) -> None:
+    """That FLOAT64 holds these numbers, unless they may be rounded."""
+    if block.dtype.kind in "iu" and not options.round:
+        for index in np.argwhere(abs(block.astype(np.float64)) >= EXACT_LIMIT):
+            if float(number := int(block[tuple(index)])) != number:
+                raise CellError(index[0], would_round(number))
+
+
+def _side_by_side(
+    frame: Frame, columns: list[int], blocks: list[Array], options: ReadOptions
+) -> Array:
+    dtype = np.result_type(*{block.dtype for block in blocks})
+    if frame.is_text and dtype.kind != "f":
+        # Text is FLOAT64, but for whole numbers so large that it might round them or their sum.
+        total = sum(abs(block.astype(np.float64)).sum() for block in blocks)
+        dtype = dtype if total >= EXACT_LIMIT and not options.round else np.dtype(np.float64)
+    if dtype.kind == "f":
+        for column, block in zip(columns, blocks, strict=True):
+            with _locating(frame, [column]):
+                check_exact(block, options)
+    matrices = [block if block.ndim == 2 else block[:, None] for block in blocks]
+    if len(matrices) == 1:
+        return matrices[0].astype(dtype, copy=False)
+    return np.concatenate(matrices, axis=1, dtype=dtype)
+
+
+def _check_for_total(frame: Frame, table: Table) -> None:
+    values, last, place = table.values, table.values[-1], frame.place(len(frame) - 1)
+    if len(values) < 2:
+        return
+    for text in table.labels + table.keys:
+        if _TOTAL.fullmatch(text.cells[-1]) and text.cells[-1] not in text.cells[:-1]:
+            raise UsageError(
+                f"{place} ({quoted(text.cells[-1])}) looks like a row of totals;"
+                " pass --skip-footer 1 to leave it out, or --skip-footer 0 to keep it"
+            )
+    with np.errstate(all="ignore"):
+        if len(values) > 3 and last.any() and np.allclose(values[:-1].sum(0), last, atol=0):
+            note(
+                f"{frame.source}: {place} is the sum of those above; --skip-footer 1 leaves it out"
+            )

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from vecreduce._arrays import Array
-from vecreduce.cli.console import UsageError, note, progress_bar, require
+from vecreduce.cli.console import UsageError, note, progress_bar
 
 FORMATS = ("csv", "tsv", "npy", "parquet")
 
@@ -27,6 +29,15 @@ class Sheet:
     header: bool
     array: Array | None = None
     """What a .npy file gets, where that is not the numeric columns side by side."""
+
+
+def stack(results: Sequence[Array]) -> Array:
+    """A row for each result, all of one type, which must not round an integer."""
+    rows = np.stack(results)
+    for row, result in zip(rows, results, strict=True):
+        if result.dtype.kind != rows.dtype.kind == "f" and row.tolist() != result.tolist():
+            raise UsageError("beside fractions these integers would be rounded; ask for each alone")
+    return rows
 
 
 def choose_format(path: str | None, chosen: str | None) -> str:
@@ -43,8 +54,6 @@ def choose_format(path: str | None, chosen: str | None) -> str:
             raise UsageError(
                 f"{path}: end the name in .csv, .tsv, .npy or .parquet, or set --format"
             )
-    if chosen == "parquet":
-        require("Parquet", "pyarrow")
     return chosen
 
 
@@ -89,7 +98,7 @@ def _destination(path: str | None) -> Iterator[BinaryIO]:
 
 def _as_text(text: str) -> str:
     """Keeps a spreadsheet from running the text as a formula."""
-    risky = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+    risky = text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{text}" if risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", text) else text
 
 
@@ -129,16 +138,13 @@ def _write_npy(sheet: Sheet, file: BinaryIO) -> None:
         note(".npy holds no labels or keys; CSV and Parquet do")
     array = sheet.array
     if array is None:
-        array = numeric[0] if len(numeric) == 1 else np.column_stack(numeric)
+        array = numeric[0] if len(numeric) == 1 else stack(numeric).T
     header = np.lib.format.header_data_from_array_1_0(array := np.ascontiguousarray(array))
     np.lib.format.write_array_header_1_0(file, header)  # numpy.save cannot write to a pipe
     file.write(array.reshape(-1).view(np.uint8).data)
 
 
 def _write_parquet(sheet: Sheet, file: BinaryIO) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     columns = {}
     for number, (name, cells) in enumerate(sheet.columns, 1):
         name = name or f"column_{number}"

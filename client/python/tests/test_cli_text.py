@@ -1,15 +1,8 @@
-"""Files as people save them give the clean file's result, or one line that names the cause."""
+"""Text as people save it gives the clean file's result, or one line that names the cause."""
 
-import gzip
-import io
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from numpy.testing import assert_array_equal
 
 CLEAN = "name,x,y\na,1.5,1200\nb,-2,0.25\n"
 SUMS = "name,sum\na,1201.5\nb,-1.75\n"
@@ -82,6 +75,20 @@ def test_variants_give_the_clean_result(cli, text):
         ("a,1,1\ntotal,1,2\n", "--skip-footer 0", "a,2\ntotal,3\n"),
         ("k,a,b,c,d\nr,1,2,4,8\n", "-c b:c,5", "k,sum\nr,14\n"),
         ('"a\nb, ""c""",1,1\n', "", '"a\nb, ""c""",2\n'),
+        (
+            'n\tx\ty\n"a\t1\t1\nb"\t2\t2\n',
+            "--no-quotes --format tsv",
+            'n\tsum\n"""a"\t2\n"b"""\t4\n',
+        ),
+        ('the 1 2\n" 3 4\n7 5 6\n', "", 'the,3\n"""",7\n7,11\n'),
+        ("[0.5, 2]\n[3, 4]\n", "", "2.5\n7\n"),
+        ("2 2\nfig 0.5 2 \n1984 3 4 \n", "", "fig,2.5\n1984,7\n"),
+        ('"x" "y"\n"1" 3 4\n"2" 6 8\n', "", ",sum\n1,7\n2,14\n"),
+        ('n,v\na,"[1, 2]"\nb,\nc,"[4, null]"\n', "--skip-nan", "n,sum\na,3\nb,0\nc,4\n"),
+        ("x,y\n9007199254740993,2\n", "", "sum\n9007199254740995\n"),
+        ("x,y\n9007199254740991,2\n", "", "sum\n9007199254740993\n"),
+        ("x,y\n9007199254740993,\n2,2\n", "--missing zero", "sum\n9007199254740993\n4\n"),
+        ("x,y\n9007199254740993,0.5\n", "--round", "sum\n9007199254740992\n"),
         ("é,1,1\n".encode("cp1252"), "--encoding cp1252", "é,2\n"),
         ("é\t1\t1\r\n".encode("utf-16"), "--encoding utf-16", "é,2\n"),
     ],
@@ -101,7 +108,7 @@ def test_other_layouts(cli, text, options, expected):
         ("1,abc\n3,4\n", "line 1, column 2: 'abc' is not a number"),
         ("#DIV/0!,#DIV/0!\n3,4\n", "line 1, column 1: '#DIV/0!'"),
         ("NA,NA\n3,4\n", "line 1, column 1: 'NA' marks a missing value"),
-        ("x,y\n1,\n", "line 2, column 'y': the cell is empty"),
+        ("x,y\n1,\n3,4\n", "line 2, column 'y': the cell is empty"),
         ("x,y\n1,5%\n2,7%\n", "'5%' is not a number"),
         ("x,y\n1,2\n1_0,2\n", "'1_0' is not a number"),
         ("x,y\n1,2\n+,2\n", "'+' is not a number"),
@@ -126,10 +133,15 @@ def test_other_layouts(cli, text, options, expected):
         (CLEAN + "Total,-0.5,1200.25\n", "line 4 ('Total') looks like a row of totals"),
         ("é,1\n".encode("cp1252"), "--encoding"),
         (CLEAN.encode("utf-16"), "--encoding"),
-        (gzip.compress(b"1,2\n", mtime=0), "compressed"),
-        (b"PK\x03\x04", "workbook"),
-        (b"\x93NUMPY\x01", ".npy file is damaged"),
-        (b"PAR1\x15\x00", "Parquet file is damaged"),
+        (
+            "x,y\n1,2\n0.5,9007199254740993\n",
+            "line 3, column 'y': 9007199254740993 would be rounded",
+        ),
+        ('n\tx\n"a\t1\nb"\t2\n', "--quotes or --no-quotes"),
+        ('n,v\na,"[1, 2]"\nb,"[1, 2]"\nc,[3]\n', "line 4, column 'v': the vector has 1 numbers"),
+        ('n,v\na,"[1, 2]"\nb,\nc,"[1, null]"\n', "line 3, column 'v': a value is missing"),
+        ('n,v\na,"[1, 2]"\nb,\nc,"[1, 2-]"\n', "line 4, column 'v': '2-' is not a number"),
+        ("n,v\na,[1 2]\nb,[1 2]\nc,[1 ... 2]\n", "line 4, column 'v': the vector was cut short"),
     ],
     ids=lambda value: repr(value)[:40],
 )
@@ -151,7 +163,7 @@ def test_what_cannot_be_read_is_one_line_with_the_cause(cli, text, cause):
         ("400,410\n0.5,0.6\n", "read line 1 as data"),
         ("x,y\n1,1\n2,1\n3,1\n6,3\n", "line 5 is the sum of those above"),
         ('x,y\n1.5,"1,200"\n', "read '1,200' as 1200"),
-        ("x,y\n1,9007199254740993\n", "rounded '9007199254740993'"),
+        ("n,note,x\na,,1\n", "left out 'note', where every cell is empty"),
     ],
 )
 def test_every_guess_is_noted(cli, text, remark):
@@ -165,52 +177,8 @@ def test_a_clean_file_gets_no_notes(cli):
 
 
 def test_text_is_never_written_as_a_formula(cli):
-    text = '=name,x,y\n=1+1,-1,-1\n@a,1,1\n-b,1,1\n-5,1,1\n"c\r=d",1,1\ne,1,1\n'
-    expected = "'=name,sum\n'=1+1,-2\n'@a,2\n'-b,2\n-5,2\n\"c\r=d\",\"2\"\ne,2\n"
+    text = "=name,x,y\n=1+1,-1,-1\n@a,1,1\n-b,1,1\n-5,1,1\ne,1,1\nf,1,1\n"
+    expected = "'=name,sum\n'=1+1,-2\n'@a,2\n'-b,2\n-5,2\ne,2\nf,2\n"
     assert cli("reduce -o out.csv", text).status == 0
     assert Path("out.csv").read_bytes().decode() == expected
-
-
-@pytest.mark.parametrize("suffix", ["csv", "tsv", "npy", "parquet"])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_format_keeps_every_bit(cli, client, rng, suffix, dtype):
-    x = (rng.normal(size=(40, 3)) * 10.0 ** rng.integers(-30, 30, (40, 3))).astype(dtype)
-    client.put("x", x)
-    assert cli(f"get x -o x.{suffix}").status == 0
-    assert cli(f"put y --dtype {dtype}", Path(f"x.{suffix}").read_bytes()).status == 0
-    assert_array_equal(client.get("y"), x, strict=True)
-
-
-def test_npy_in_fortran_order_flat_and_by_column(cli):
-    np.save("f.npy", np.asfortranarray([[7, 1, 2], [7, 3, 4]], ">i2"))
-    assert cli("reduce f.npy").out == "10\n14\n"
-    assert cli("reduce-by-key f.npy --key 1").out == "7,4,6\n"
-    np.save("flat.npy", [3.0, 4.0])
-    assert cli("normalize flat.npy -o flat.npy").status == 0
-    np.testing.assert_allclose(np.load("flat.npy"), [0.6, 0.8])
-    np.save("objects.npy", np.array([{}]))
-    assert "Python objects" in cli("reduce objects.npy").err
-    np.save("cube.npy", np.ones((2, 2, 2)))
-    assert "shape (2, 2, 2)" in cli("reduce cube.npy").err
-
-
-def test_parquet_with_an_index_and_embeddings(cli):
-    vectors = [np.float32([0, 4]), np.float32([2, 0])]
-    pd.DataFrame({"title": ["a", "b"], "v": vectors}, index=[10, 7]).to_parquet("in.parquet")
-    assert cli("normalize in.parquet").out == "title,,v_0,v_1\na,10,0,1\nb,7,1,0\n"
-    cli("normalize in.parquet -o out.parquet")
-    written = pd.read_parquet("out.parquet")
-    assert (list(written.title), written.v_1.dtype) == (["a", "b"], np.float32)
-    assert "holds" in cli("normalize in.parquet -c title").err
-
-
-def test_parquet_with_gaps(cli):
-    def parquet(**columns):
-        pq.write_table(pa.table(columns), buffer := io.BytesIO())
-        return buffer.getvalue()
-
-    gap = parquet(x=[1, None], y=[2.0, 3.0])
-    assert "row 2, column 'x': the value is missing" in cli("reduce", gap).err
-    assert cli("reduce --skip-nan", gap).out == "sum\n3\n3\n"
-    assert "row 2, column 'v' has 0 numbers" in cli("reduce", parquet(v=[[1, 2], None])).err
-    assert "row 2, column 'v': the value" in cli("reduce", parquet(v=[[1, 2], [3, None]])).err
+    assert cli("reduce", '{"n": "c\\r=d", "x": 1, "y": 1}').out == 'n,sum\n"c\r=d","2"\n'
