@@ -172,6 +172,8 @@ def test_torch_tensors(client):
         ([BIG, 0.5], f"{BIG}, which would be rounded"),
         ([[1, -1], [2**63 + 1, 1]], "would be rounded"),
         ([BIG, None], "would be rounded"),
+        ([pl.Series([BIG, None])], "would be rounded"),
+        ({1, 2}, "is a set"),
         (pd.Series([BIG, None], dtype="Int64"), "would be rounded"),
         (pa.array([2**63 - 1, None]), "would be rounded"),
         (pd.DataFrame({"n": [BIG], "x": [0.5]}), "column 'n' .* would be rounded"),

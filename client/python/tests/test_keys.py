@@ -87,6 +87,13 @@ def test_keys_that_cannot_be_compared_still_group(client):
     assert pairs(groups.keys, groups.values) == [(3, 100), (day, 10010), ("a", 1), (None, 1000)]
 
 
+def test_missing_parts_of_tuples_are_equal(client):
+    keys = [("a", float("nan")), ("b", 1), ("a", float("nan")), ("a", None), ("a", 2)]
+    groups = client.reduce_by_key(VALUES, keys)
+    assert groups.keys.tolist() == [("a", 2), ("a", None), ("b", 1)]
+    assert groups.values.tolist() == [10000, 1101, 10]
+
+
 def test_runs_and_masked_keys(client):
     runs = client.reduce_by_key(VALUES, run_keys=np.ma.masked_equal([5, 5, 0, 0, 5], 0))
     assert pairs(runs.keys, runs.values) == [(5, 11), (None, 1100), (5, 10000)]

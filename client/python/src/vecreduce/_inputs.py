@@ -79,7 +79,7 @@ def index_of(value: Any) -> Labels | None:
 
 
 def is_arrow(value: Any) -> bool:
-    protocols = ("__arrow_c_stream__", "__arrow_c_array__")
+    protocols = ("__arrow_c_stream__", "__arrow_c_array__", "to_arrow")
     return any(hasattr(type(value), name) for name in protocols) and index_of(value) is None
 
 
@@ -126,13 +126,18 @@ def _numbers(value: Any, field: str) -> Array:
         return _from_objects(value, field)
     array = value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
     if array.dtype == object:
+        if not array.ndim and not isinstance(value, numbers.Number):
+            raise TypeError(
+                f"{field} is a {type(value).__name__}; pass an array, a list or a frame"
+            )
         return _from_objects(np.atleast_1d(array).tolist(), field)
     return array
 
 
 def _from_objects(items: Sequence[Any], field: str) -> Array:
-    if items and isinstance(items[0], np.ma.MaskedArray):
-        return np.ma.masked_array(items)
+    if items and (isinstance(items[0], np.ma.MaskedArray) or is_arrow(items[0])):
+        rows = [_filled(_numbers(item, field), field) for item in items]
+        return _from_objects(rows, field)
     try:
         array = np.asarray(items)
     except ValueError:  # a row is missing, or of another length

@@ -105,14 +105,22 @@ def _factorize_array(keys: Array, field: str) -> tuple[Array, Array]:
 
 def _factorize_objects(keys: list[Any], field: str) -> tuple[list[int], Array]:
     try:
-        distinct = [key for key in dict.fromkeys(keys) if not _is_missing(key)]
+        spellings = {key: _canonical(key) for key in dict.fromkeys(keys)}
     except TypeError as error:
         raise TypeError(f"{field} has an element that cannot be a key: {error}") from None
-    distinct = _sorted(distinct)
-    places = {key: place for place, key in enumerate(distinct)}
+    distinct = _sorted([key for key in dict.fromkeys(spellings.values()) if key is not None])
+    ranks = {key: rank for rank, key in enumerate(distinct)}
+    places = {key: ranks.get(canonical, -1) for key, canonical in spellings.items()}
     plain = set(map(type, distinct)) in ({float}, {bool})
     values = np.array(distinct) if plain else np.fromiter(distinct, object)
-    return [places.get(key, -1) for key in keys], values
+    return [places[key] for key in keys], values
+
+
+def _canonical(key: Any) -> Any:
+    """None for all that is missing, within tuples too, where two NaNs would differ."""
+    if type(key) is tuple:
+        return tuple(map(_canonical, key))
+    return None if _is_missing(key) else key
 
 
 def _is_missing(key: Any) -> bool:
@@ -121,12 +129,19 @@ def _is_missing(key: Any) -> bool:
 
 
 def _sorted(keys: list[Any]) -> list[Any]:
-    def kind(key: Any) -> tuple[bool, str]:  # numbers first and text last, as in pandas
-        return isinstance(key, str), "" if isinstance(key, numbers.Number) else type(key).__name__
-
-    for order in (None, lambda key: (kind(key), key)):
+    for order in (None, _by_kind_and_value):
         try:
             return sorted(keys, key=order)
         except TypeError:
             continue
-    return sorted(keys, key=kind)
+    return sorted(keys, key=_by_kind)
+
+
+def _by_kind(key: Any) -> tuple[bool, bool, str]:
+    """Numbers first, and text and then what is missing last, as in pandas."""
+    name = "" if isinstance(key, numbers.Number) else type(key).__name__
+    return key is None, isinstance(key, str), name
+
+
+def _by_kind_and_value(key: Any) -> tuple[Any, ...]:
+    return _by_kind(key), tuple(map(_by_kind_and_value, key)) if type(key) is tuple else key
