@@ -77,7 +77,10 @@ Json FillAndSearch(const Setup& setup, int64_t bytes) {
     const std::vector<Float16> own = RandomRows(1, width, random);
     own_rows.insert(own_rows.end(), own.begin(), own.end());
     seconds.push_back(Seconds([&] {
-      const auto writer = store::Writer::Open(setup.store, {.name = kName, .append = true}).value();
+      const auto writer =
+          store::Writer::Open(setup.store,
+                              {.name = kName, .verb = store::Verb::kAppend, .persist = false})
+              .value();
       AddRepeated(*writer, block, repeated_rows, width);
       AddRepeated(*writer, own, 1, width);
       Check(writer->Commit(false).status());

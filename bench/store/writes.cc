@@ -58,15 +58,15 @@ std::vector<int64_t> ScatteredRows(int64_t rows, std::mt19937_64& random) {
 double WriteOnce(const Setup& setup, bool append, std::mt19937_64& random) {
   const int64_t rows = setup.store.Find(kName)->shape[0];
   std::vector<int64_t> at = ScatteredRows(rows, random);
-  store::WriteOptions options{.name = kName, .append = append};
+  store::Change change{kName, append ? store::Verb::kAppend : store::Verb::kOverwrite};
   if (append) {
     std::iota(at.begin(), at.end(), rows);
   } else {
-    options.at_rows = at;
+    change.at_rows = at;
   }
   const std::vector<Float16> block = RandomRows(std::ssize(at), setup.width, random);
   const double seconds = Seconds([&] {
-    const auto writer = store::Writer::Open(setup.store, std::move(options)).value();
+    const auto writer = store::Writer::Open(setup.store, std::move(change)).value();
     AddRepeated(*writer, block, std::ssize(at), setup.width);
     Check(writer->Commit(false).status());
   });

@@ -48,9 +48,10 @@ absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
 absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
                        const DecodeContext& context, ops::OutputOptions& options) {
   if (output.store().empty()) {
-    if (!output.has_ttl()) return absl::OkStatus();
+    if (!output.has_ttl() && output.write_id().empty()) return absl::OkStatus();
     return absl::InvalidArgumentError(
-        "output.ttl is set without output.store; it applies only to stored results");
+        absl::StrCat(output.has_ttl() ? "output.ttl" : "output.write_id",
+                     " is set without output.store; it applies only to stored results"));
   }
   if (!context.may_write) {
     return absl::PermissionDeniedError("output.store needs a write token, and this one only reads");
@@ -58,6 +59,8 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
   if (output.has_ttl()) {
     VR_ASSIGN_OR_RETURN(options.ttl, DecodeTtl(output.ttl(), "output.ttl"));
   }
+  VR_RETURN_IF_ERROR(store::CheckWriteId("output.write_id", output.write_id()));
+  options.write_id = output.write_id();
   for (const auto& entry : output.store()) {
     const std::string& field = entry.first;
     const std::string& name = entry.second;
@@ -69,7 +72,7 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
       return absl::InvalidArgumentError(
           absl::StrCat("output.store uses the name \"", name, "\" twice; give each field its own"));
     }
-    VR_RETURN_IF_ERROR(context.store.CheckStorable(name));
+    VR_RETURN_IF_ERROR(context.store.Check({.name = name, .verb = store::Verb::kStore}).status());
     options.store.emplace_back(field, name);
   }
   return absl::OkStatus();
@@ -89,7 +92,8 @@ int64_t RoomForElements(const ops::Fields& fields, const ops::OutputOptions& opt
   constexpr int64_t kEnvelopeBytes = 20;  // a stream's id, tag and length
   constexpr int64_t kFieldBytes = 40;     // tags, lengths, the dtype, and a shape within 2^48
   int64_t room = limit - kEnvelopeBytes - (std::ssize(fields) * kFieldBytes);
-  for (const auto& [field, name] : options.store) room -= std::ssize(name);
+  constexpr int64_t kVersionBytes = 11;
+  for (const auto& [field, name] : options.store) room -= std::ssize(name) + kVersionBytes;
   const bool lists_integers = !options.raw && std::ranges::any_of(fields, [&](const auto& field) {
     return !IsFloat(field.dtype) && !IsStored(field, options);
   });
@@ -206,6 +210,11 @@ absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
     return sent;
   }
   VR_ASSIGN_OR_RETURN(store::Pin stored, Pin(tensor.name(), field));
+  if (tensor.version() != 0) {  // and again once rows cannot be overwritten
+    VR_RETURN_IF_ERROR(
+        store::CheckVersion(absl::StrCat(field, ".version"), tensor.version(), stored->number));
+    versions_.emplace_back(stored, tensor.version());
+  }
   std::shared_ptr<const ops::Operand> take;
   if (tensor.has_take()) {
     VR_ASSIGN_OR_RETURN(ops::Operand rows,
@@ -273,6 +282,7 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   job->pins.reserve(pins_.size());
   for (auto& [name, pin] : pins_) job->pins.push_back(std::move(pin));
   pins_.clear();
+  job->versions = std::move(versions_);
   job->demand = job->Describe();
   job->bytes += sent_bytes_ + job->demand.scratch_bytes;
   return job;

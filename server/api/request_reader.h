@@ -59,6 +59,7 @@ class RequestReader {
 
   const DecodeContext& context_;
   absl::InlinedVector<std::pair<absl::string_view, store::Pin>, 2> pins_;
+  std::vector<std::pair<store::Pin, uint64_t>> versions_;
   int64_t sent_bytes_ = 0;
   int64_t data_ = 0;  // the elements read, without those that `take` repeats
   double steps_ = 0;  // the job's work, at least

@@ -119,16 +119,6 @@ absl::Status PointAtData(const v1::Tensor& tensor, ops::Operand& operand) {
   return absl::OkStatus();
 }
 
-absl::Status ConvertList(DType dtype, ops::Operand& operand) {
-  const size_t bytes = operand.elements() * SizeOf(dtype);
-  auto converted = std::make_unique_for_overwrite<std::byte[]>(bytes);
-  VR_RETURN_IF_ERROR(ops::CopyRowMajor(operand, dtype, converted.get()));
-  operand.dtype = dtype;
-  operand.sent = {converted.get(), bytes};
-  operand.converted = std::move(converted);
-  return absl::OkStatus();
-}
-
 template <typename T>
 void FillList(DType dtype, const std::byte* elements, int64_t count, DType list_dtype,
               google::protobuf::RepeatedField<T>& list) {
@@ -165,9 +155,7 @@ absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_v
 
   // While the operand is still flat, so that the elements keep their order.
   const auto dtype = static_cast<DType>(tensor.dtype());
-  if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED && dtype != operand.dtype) {
-    VR_RETURN_IF_ERROR(ConvertList(dtype, operand));
-  }
+  if (tensor.dtype() != v1::DATA_TYPE_UNSPECIFIED) VR_RETURN_IF_ERROR(ConvertSent(dtype, operand));
   VR_RETURN_IF_ERROR(Reshape(tensor, operand));
   return operand;
 }
@@ -189,9 +177,22 @@ absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_v
     VR_RETURN_IF_ERROR(CheckSize(operand.shape, field));
   }
   operand.resident = std::move(stored);
+  operand.version = tensor.version();
   operand.take = std::move(take);
   VR_RETURN_IF_ERROR(Reshape(tensor, operand));
   return operand;
+}
+
+absl::Status ConvertSent(DType dtype, ops::Operand& operand) {
+  if (dtype == operand.dtype && !operand.column_major) return absl::OkStatus();
+  const size_t bytes = operand.elements() * SizeOf(dtype);
+  auto converted = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  VR_RETURN_IF_ERROR(ops::CopyRowMajor(operand, dtype, converted.get()));
+  operand.dtype = dtype;
+  operand.column_major = false;
+  operand.sent = {converted.get(), bytes};
+  operand.converted = std::move(converted);
+  return absl::OkStatus();
 }
 
 absl::Status RequireVector(ops::Operand& operand) {

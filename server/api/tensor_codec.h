@@ -36,6 +36,9 @@ absl::StatusOr<ops::Operand> DecodeView(const v1::Tensor& tensor, absl::string_v
                                         store::Pin stored,
                                         std::shared_ptr<const ops::Operand> take);
 
+// Makes a sent operand row-major, in `dtype`.
+absl::Status ConvertSent(DType dtype, ops::Operand& operand);
+
 // Requires the shape [n], and turns [n, 1] into it.
 absl::Status RequireVector(ops::Operand& operand);
 

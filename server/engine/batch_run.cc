@@ -37,7 +37,14 @@ BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace
                    store::Store& store)
     : workspace_(workspace), store_(store), jobs_(jobs), lease_(PinsOf(jobs)) {
   members_.reserve(jobs.size());
-  for (const ops::Job* job : jobs) members_.push_back({job->submission.ticket->bytes()});
+  for (ops::Job* job : jobs) {
+    store::Write write{.id = job->output.write_id};
+    for (const store::Pin& pin : job->pins) write.basis = (write.basis * 1'000'003) + pin->number;
+    members_.push_back({job->submission.ticket->bytes(), std::move(write)});
+    for (const auto& [pin, version] : job->versions) {
+      job->Fail(store::CheckVersion("an input's version", version, pin->number));
+    }
+  }
 }
 
 BatchRun::~BatchRun() {
@@ -50,25 +57,20 @@ BatchRun::~BatchRun() {
 }
 
 void BatchRun::Execute() {
-  jobs_.front()->RunBatch(*this);
+  if (std::ranges::any_of(jobs_, &ops::Job::ok)) jobs_.front()->RunBatch(*this);
   for (size_t i = 0; i < jobs_.size(); ++i) {
     if (!jobs_[i]->ok()) {
       jobs_[i]->results.clear();  // so that they are not downloaded
       continue;
     }
-    for (store::PendingTensor& tensor : members_[i].stored) tensor.Seal(workspace_);
+    for (const store::Change& change : members_[i].write.changes) {
+      change.draft->rows.Measure(workspace_, 0);
+    }
   }
   workspace_.Finish();
   lease_.Release();
-  for (size_t i = 0; i < jobs_.size(); ++i) Commit(*jobs_[i], members_[i]);
+  for (size_t i = 0; i < jobs_.size(); ++i) jobs_[i]->write = std::move(members_[i].write);
   executed_ = true;
-}
-
-void BatchRun::Commit(ops::Job& job, Member& member) {
-  if (member.stored.empty()) return;
-  // A caller who has given up may have gone on to write the same names.
-  job.FailIfDead(batch::Clock::now());
-  if (job.ok()) job.Fail(store_.Commit(member.stored, job.output.ttl));
 }
 
 BatchRun::Member& BatchRun::MemberOf(const ops::Job& job) {
@@ -87,14 +89,15 @@ std::byte* BatchRun::Emit(ops::Job& job, absl::string_view field, DType dtype, S
 }
 
 std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
-  absl::StatusOr<store::PendingTensor> tensor =
-      store_.Reserve(result.stored_as, result.dtype, result.shape);
-  if (!tensor.ok()) {
-    job.Fail(tensor.status());
-    return nullptr;
-  }
+  const auto draft = store_.Reserve(result.stored_as, result.dtype, result.shape);
+  job.Fail(draft.status());
+  if (!job.ok()) return nullptr;
+  MemberOf(job).write.changes.push_back({.name = result.stored_as,
+                                         .verb = store::Verb::kStore,
+                                         .ttl = job.output.ttl,
+                                         .draft = *draft});
   job.results.push_back(std::move(result));
-  return MemberOf(job).stored.emplace_back(*std::move(tensor)).data();
+  return (*draft)->rows.data();
 }
 
 std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {

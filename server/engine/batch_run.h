@@ -18,7 +18,7 @@ class BatchRun final : public ops::Batch {
   // Unless Execute returned, puts the jobs' results and tickets back as they were.
   ~BatchRun();
 
-  // Runs the plan, and downloads or stores what it emitted. May throw.
+  // Runs the plan, and downloads what it emitted or makes it the jobs' writes. May throw.
   void Execute();
 
   device::Workspace& workspace() override { return workspace_; }
@@ -30,14 +30,13 @@ class BatchRun final : public ops::Batch {
  private:
   struct Member {
     int64_t admitted_bytes;
-    std::vector<store::PendingTensor> stored;
+    store::Write write;
   };
 
   std::span<ops::Job* const> jobs() const override { return jobs_; }
   Member& MemberOf(const ops::Job& job);
   std::byte* EmitStored(ops::Job& job, ops::Result result);
   std::byte* EmitReplied(ops::Job& job, ops::Result result);
-  void Commit(ops::Job& job, Member& member);
 
   device::Workspace& workspace_;
   store::Store& store_;

@@ -8,6 +8,7 @@
 #include "kernels/search/search_filter.h"
 #include "server/device/arena.h"
 #include "server/device/error.h"
+#include "server/store/store.h"
 
 namespace vecreduce::engine {
 namespace {
@@ -60,15 +61,27 @@ std::vector<ops::Job*> Dequeued(Tasks& tasks) {
   return jobs;
 }
 
+void NoteCommit(ops::Job& job, const absl::StatusOr<store::TensorInfo>& tensor) {
+  if (!tensor.ok()) return job.Fail(tensor.status());
+  for (ops::Result& result : job.results) {
+    if (!result.stored_as.empty()) result.version = tensor->version;
+  }
+}
+
 }  // namespace
 
 Engine::Engine(device::Device& device, store::Store& store, metrics::Metrics& metrics,
                EngineOptions options)
     : device_(device),
+      store_(store),
       metrics_(metrics),
       options_(std::move(options)),
       probe_(device),
-      queues_(PolicyFor(device, options_)) {
+      queues_(PolicyFor(device, options_)),
+      committer_([this] {
+        CommitDeferred();
+        return store::Chore::kWhenWoken;
+      }) {
   for (int i = 0; i <= options_.slots; ++i) {
     slots_.emplace_back(device, store, metrics, /*tiny=*/i == options_.slots);
   }
@@ -139,7 +152,40 @@ void Engine::Work(Slot& slot) {
     lock.lock();
     queues_.Release(*queue, jobs.front()->kernel_time);
     UnlockAndWake(lock);
+    std::erase_if(jobs, [this](ops::Job* job) { return !CommitOrDefer(*job); });
     Answer(jobs);
+  }
+}
+
+// Returns whether the job can be answered now.
+bool Engine::CommitOrDefer(ops::Job& job) {
+  if (job.output.store.empty()) return true;
+  // A caller who has given up may have gone on to write the same names.
+  job.FailIfDead(Clock::now());
+  if (!job.ok()) {
+    job.write = {};
+    const absl::Status applied = store_.CheckNotApplied(job.output.write_id);
+    if (!applied.ok()) job.status = applied;
+    return true;
+  }
+  if (const auto tensor = store_.TryCommit(job.write)) {
+    NoteCommit(job, *tensor);
+    return true;
+  }
+  const Lock lock(mutex_);
+  deferred_.push_back(&job);
+  committer_.Wake();
+  return false;
+}
+
+void Engine::CommitDeferred() {
+  Lock lock(mutex_);
+  const std::vector<ops::Job*> jobs = std::exchange(deferred_, {});
+  lock.unlock();
+  for (ops::Job* job : jobs) {
+    job->FailIfDead(Clock::now());
+    if (job->ok()) NoteCommit(*job, store_.Commit(std::move(job->write), job->cancelled));
+    Answer({&job, 1});
   }
 }
 
@@ -221,7 +267,8 @@ void Engine::Answer(std::span<ops::Job*> jobs) {
   std::ranges::sort(jobs, {}, [](const ops::Job* job) {
     return std::pair(reinterpret_cast<uintptr_t>(job->submission.receiver), job->arrival);
   });
-  absl::InlinedVector<void*, 32> tags;
+  std::vector<void*> tags;
+  tags.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
     ops::Receiver* const receiver = jobs[i]->submission.receiver;
     tags.push_back(jobs[i]->submission.tag);

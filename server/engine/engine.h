@@ -14,6 +14,7 @@
 #include "server/batch/queues.h"
 #include "server/engine/job.h"
 #include "server/engine/slot.h"
+#include "server/store/chore.h"
 
 namespace vecreduce::engine {
 
@@ -73,8 +74,11 @@ class Engine {
   void FailWaiting(const absl::Status& why);
   void AnswerDead(std::vector<batch::Task*>& dead);
   void Answer(std::span<ops::Job*> jobs);
+  bool CommitOrDefer(ops::Job& job);
+  void CommitDeferred();
 
   device::Device& device_;
+  store::Store& store_;
   metrics::Metrics& metrics_;
   const EngineOptions options_;
   std::deque<Slot> slots_;  // the last is for jobs that run inline
@@ -82,6 +86,7 @@ class Engine {
 
   mutable std::mutex mutex_;  // guards the next group
   batch::Queues queues_;
+  std::vector<ops::Job*> deferred_;  // their writes must wait, which no slot does
   int64_t unanswered_ = 0;
   batch::Clock::time_point idle_since_;
   int sleepers_ = 0;
@@ -94,6 +99,7 @@ class Engine {
   std::condition_variable all_answered_;
   std::condition_variable supervisor_needed_;
   std::vector<std::thread> threads_;
+  store::Chore committer_;
 };
 
 }  // namespace vecreduce::engine

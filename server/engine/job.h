@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -18,6 +19,7 @@
 #include "server/batch/admission.h"
 #include "server/batch/task.h"
 #include "server/store/pin.h"
+#include "server/store/write.h"
 
 namespace vecreduce::metrics {
 struct Operation;
@@ -62,7 +64,8 @@ struct OutputOptions {
   bool raw = false;
   // Reply fields to keep on the server, each with its tensor's name.
   std::vector<std::pair<std::string, std::string>> store;
-  std::chrono::nanoseconds ttl = std::chrono::minutes(10);
+  std::optional<std::chrono::nanoseconds> ttl;
+  std::string write_id;
   int64_t max_reply_bytes = 0;
 
   // What elements count against that limit. Lists hold floats in at least 4 bytes, integers in 8.
@@ -83,6 +86,7 @@ struct Result {
   Shape shape;
   std::shared_ptr<const std::byte> host;  // row-major elements, unless stored
   std::string stored_as;
+  uint64_t version = 0;  // of that tensor
 };
 
 // A checked request. Each operation derives from this, adding its inputs and options.
@@ -111,10 +115,12 @@ class Job : public batch::Task {
   OutputOptions output;
   int64_t encoding_bytes = 0;    // of its reply, but for fields whose size the data decide
   std::vector<store::Pin> pins;  // every resident tensor that the job reads
+  std::vector<std::pair<store::Pin, uint64_t>> versions;  // those that it must find at a version
   Submission submission{};
 
   absl::Status status;
   absl::InlinedVector<Result, 3> results;
+  store::Write write;  // its stored results, from the end of its batch until they are committed
   std::chrono::nanoseconds kernel_time{0};  // of its batch, from the first launch to the last's end
 };
 

@@ -8,7 +8,10 @@
 #include "server/device/workspace.h"
 #include "server/engine/job.h"
 #include "server/metrics/metrics.h"
-#include "server/store/store.h"
+
+namespace vecreduce::store {
+class Store;
+}
 
 namespace vecreduce::engine {
 
@@ -22,8 +25,8 @@ class Slot {
   // A `tiny` slot is for batches so small that a copy would take longer than they do.
   Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics, bool tiny);
 
-  // Gives each job its results or the reason why it has none. It does not throw. If the batch
-  // fails and the device is still good, each job gets another try on its own.
+  // Gives each job its results and its write, or the reason why it has none. It does not throw. If
+  // the batch fails and the device is still good, each job gets another try on its own.
   void Run(std::span<ops::Job* const> jobs, bool heavy);
 
   // Whether a batch is caught inside the driver, where its own timeout cannot fire. One other

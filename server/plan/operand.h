@@ -32,6 +32,7 @@ struct Operand {
 
   // Or a resident tensor, and which of its rows.
   store::Pin resident;
+  uint64_t version = 0;  // that it must be at, unless 0
   std::shared_ptr<const Operand> take;
 
   int rank() const { return static_cast<int>(shape.size()); }

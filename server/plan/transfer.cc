@@ -3,23 +3,29 @@
 #include "base/status_macros.h"
 #include "server/engine/job.h"
 #include "server/plan/host_elements.h"
-#include "server/store/store.h"
 
 namespace vecreduce::ops {
 namespace {
 
-// Inputs reports bad values to a job.
+// Inputs reports bad values to a job. This one also holds the lease that a batch would.
 class Errand final : public Job {
  public:
   explicit Errand(const Operand& operand) {
-    for (const Operand* part = &operand; part != nullptr; part = part->take.get()) {
-      if (part->resident) pins.push_back(part->resident);
+    for (const Operand* part = &operand; part && part->resident; part = part->take.get()) {
+      pins.push_back(part->resident);
+    }
+    lease_.emplace(pins);
+    for (const Operand* part = &operand; part && part->resident; part = part->take.get()) {
+      Fail(store::CheckVersion(part->field + ".version", part->version, part->resident->number));
     }
   }
 
   batch::Demand Describe() const override { return {}; }
   Fields ReplyFields() const override { return {}; }
   void RunBatch(Batch& /*batch*/) const override {}
+
+ private:
+  std::optional<store::ReadLease> lease_;
 };
 
 }  // namespace
@@ -27,7 +33,6 @@ class Errand final : public Job {
 absl::Status Transfer(device::Workspace& workspace, const Operand& operand, DType dtype,
                       std::byte* to) {
   Errand errand(operand);
-  const store::ReadLease lease(errand.pins);
   Inputs inputs(workspace);
   const std::byte* from = inputs.RowMajor(errand, operand, dtype);
   inputs.Prepare();
@@ -42,7 +47,6 @@ absl::StatusOr<std::vector<int64_t>> FetchIndices(device::Workspace& workspace,
                                                   const Operand& operand, IndexRule rule) {
   if (!operand.resident) return ReadIndices(operand, rule);
   Errand errand(operand);
-  const store::ReadLease lease(errand.pins);
   Inputs inputs(workspace);
   const int64_t* on_device = inputs.Indices(errand, operand, rule);
   inputs.Prepare();

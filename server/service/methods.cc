@@ -7,6 +7,7 @@
 #include "server/api/tensor_calls.h"
 #include "server/api/tensor_codec.h"
 #include "server/service/service.h"
+#include "server/store/store.h"
 
 namespace vecreduce::api {
 
@@ -14,7 +15,13 @@ namespace vecreduce::api {
 template <typename Request>
 Decoded DecodeAs(const google::protobuf::Message& request, const DecodeContext& context) {
   Decoded Decode(const Request&, const DecodeContext&);
-  return Decode(static_cast<const Request&>(request), context);
+  const auto& typed = static_cast<const Request&>(request);
+  Decoded job = Decode(typed, context);
+  // A repeat may be refused only because of what its first attempt did.
+  if (!job.ok() && context.may_write) {
+    VR_RETURN_IF_ERROR(context.store.CheckNotApplied(typed.output().write_id()));
+  }
+  return job;
 }
 
 }  // namespace vecreduce::api

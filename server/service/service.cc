@@ -95,6 +95,7 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
   info_.set_version(Version());
   info_.set_backend(AbslUnparseFlag(device_->backend()));
   info_.set_device(device_->name());
+  info_.set_store_id(store_->id());
   auto& limits = *info_.mutable_limits();
   limits["max_message_bytes"] = limits_.max_message_bytes;
   limits["max_queue_bytes"] = limits_.max_queue_bytes;
@@ -224,6 +225,7 @@ absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message&
         &response, response.GetDescriptor()->FindFieldByName(std::string(result.field))));
     api::EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
     if (!result.stored_as.empty()) tensor.set_name(result.stored_as);
+    tensor.set_version(result.version);
   }
   return absl::OkStatus();
 }

@@ -4,22 +4,19 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
-#include <span>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
-#include "absl/strings/string_view.h"
-#include "server/store/storage.h"
-#include "server/store/store.h"
+#include "server/store/chore.h"
+#include "server/store/memory/storage.h"
+#include "server/store/write.h"
 
 namespace vecreduce::store {
 
@@ -29,80 +26,62 @@ struct Entry {
   std::shared_ptr<const Snapshot> version;  // null: there is no such tensor
   Origin origin = Origin::kMemory;
   std::optional<std::chrono::nanoseconds> ttl;
+  Columns columns;
+
+  bool persistent() const { return origin == Origin::kPersistent; }
+  TensorInfo Info(const std::string& name) const {
+    return {name, version->dtype, version->shape, persistent(), version->number, ttl, columns};
+  }
 };
-
-TensorInfo InfoOf(const std::string& name, const Entry& entry);
-
-// FAILED_PRECONDITION for a preloaded tensor.
-absl::Status CheckWritable(absl::string_view name, Origin origin);
 
 // Thread-safe. Its lock is never held across a wait, or while memory is freed.
 class Catalog {
  public:
-  // The sole right among Put and Delete to change a name, which does not expire meanwhile.
-  //
-  // Stored results do not wait for it: their batch may hold what the claimant is waiting for. If
-  // one lands meanwhile, the claimant's change counts as having come just before, and is dropped.
-  class Claim {
-   public:
-    Claim(Catalog& catalog, std::string name, Entry entry);
-    ~Claim();
-    Claim(const Claim&) = delete;
-    Claim& operator=(const Claim&) = delete;
-
-    // As it was when claimed.
-    const Entry& entry() const { return entry_; }
-    // At most once. An entry without a version removes the name.
-    void Publish(Entry entry);
-
-   private:
-    Catalog& catalog_;
-    std::string name_;
-    Entry entry_;
+  // The sole hold on some keys. A tensor whose name is among them does not expire meanwhile.
+  struct Release {
+    std::vector<std::string> keys;
+    void operator()(Catalog* catalog) const;
   };
+  using Claim = std::unique_ptr<Catalog, Release>;
 
-  Catalog();
-  ~Catalog();
+  explicit Catalog(const Clock& clock);
 
   // Restarts the tensor's ttl.
   Entry Use(absl::string_view name);
 
-  // Waits for the claim before it, and returns null if cancelled first. A claim that will `persist`
-  // keeps results out, since a change on disk cannot be dropped.
-  std::unique_ptr<Claim> Acquire(const std::string& name, bool persist,
-                                 const std::atomic<bool>& cancelled);
+  // Null unless all of `keys` are free: now, or with `cancelled`, before that is set.
+  Claim Acquire(std::vector<std::string> keys, const std::atomic<bool>* cancelled);
 
-  absl::Status CheckStorable(absl::string_view name) const;
-  // All or none. `results` is left holding what they replaced.
-  absl::Status StoreResults(std::span<std::pair<std::string, Entry>> results);
+  // All at once. An entry without a version removes its name.
+  void Publish(const std::map<std::string, Entry>& entries);
 
-  std::vector<TensorInfo> List() const;
+  // Those of `names` that exist, or all if it is empty. Sorted by name.
+  std::vector<TensorInfo> List(const std::set<std::string>& names);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct Slot {
     Entry entry;
-    Clock::time_point last_use;
+    Clock::Time last_use;
     // Its place in `due_`. Uses do not move it; it is put back later when it comes up too soon.
-    Clock::time_point due;
+    Clock::Time due;
   };
 
-  absl::Status CheckStorableLocked(absl::string_view name) const;
-  Entry UseLocked(absl::string_view name);
-  // Returns the old entry, to be dropped outside the lock.
-  Entry ExchangeLocked(const std::string& name, Entry entry);
-  std::vector<Entry> TakeExpiredLocked(Clock::time_point now);
-  void ExpireUntilStopped();
+  struct Guard {
+    std::vector<Entry> dropped;  // outlives the lock
+    std::unique_lock<std::mutex> lock;
+  };
 
-  mutable std::mutex mutex_;  // guards the next four
+  // Also removes what has expired, so that no caller sees it.
+  Guard Lock();
+  void Replace(Guard& guard, const std::string& name, Entry entry);
+
+  const Clock& clock_;
+  std::mutex mutex_;  // guards the next three
   absl::flat_hash_map<std::string, Slot> slots_;
-  absl::flat_hash_map<std::string, bool> claims_;  // whether each will persist
-  std::set<std::pair<Clock::time_point, std::string>> due_;
-  bool stopping_ = false;
+  std::set<std::string> claimed_;
+  std::set<std::pair<Clock::Time, std::string>> due_;
   std::condition_variable claim_released_;
-  std::condition_variable due_sooner_;
-  std::thread expirer_;
+  Chore expiry_;  // frees memory when nobody calls
 };
 
 }  // namespace vecreduce::store

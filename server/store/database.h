@@ -1,68 +1,65 @@
-// The disk copy of persistent tensors. docs/resident-tensors.md describes the format.
+// Where durable tensors are kept. sqlite/ implements it for a data folder.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <functional>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "server/store/chunks.h"
-#include "server/store/file.h"
-#include "server/store/sqlite.h"
-#include "server/store/store.h"
+#include "base/clock.h"
+#include "server/store/write.h"
 
 namespace vecreduce::store {
 
-inline constexpr int kFormatVersion = 1;
-inline constexpr const char* kDatabaseFile = "tensors.db";
+// Takes the next bytes of some rows, row-major and little-endian. They last until it returns.
+using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
+// Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
+using ByteSource = std::function<absl::Status(ByteSink)>;
 
-// Thread-safe; writes take turns. Each is one transaction: on disk when it returns OK, and without
-// effect when it fails, when its source throws, or when the process dies first.
+// Thread-safe. The store calls List, Read for each tensor and BeginWriting, and then Commit.
 class Database {
  public:
-  // Gives `bytes` of what is being written, from `offset`. They last until the next call.
-  using Source = absl::FunctionRef<const std::byte*(int64_t offset, int64_t bytes)>;
-
-  // Creates the folder and the file if need be, and keeps other servers out of them.
-  static absl::StatusOr<std::unique_ptr<Database>> Open(const std::string& folder);
-
-  std::vector<TensorInfo> List();
-  absl::Status Read(const std::string& name, ByteSink sink);
-
-  // Creates or replaces.
-  absl::Status Replace(const TensorInfo& tensor, Source source);
-  // Lengthens a tensor to `rows`. The source's offsets count from its first new row.
-  absl::Status Append(const std::string& name, int64_t rows, Source source);
-  // The source has one row for each of `rows`, which are in range.
-  absl::Status Overwrite(const std::string& name, std::span<const int64_t> rows, Source source);
-  absl::Status Delete(const std::string& name);
-
- private:
-  struct Record {
-    int64_t id;
-    TensorInfo tensor;
+  struct Contents {
+    std::vector<TensorInfo> tensors;
+    std::vector<Receipt> receipts;  // oldest first
   };
 
-  Database(File lock, std::unique_ptr<Sqlite> sqlite);
+  // A Change that has been checked.
+  struct Edit {
+    Verb verb;          // kReplace for any that creates a tensor, and never kStore
+    TensorInfo tensor;  // as it will be, but for its version
+    std::span<const int64_t> at_rows;
+    ByteSource new_rows;
+  };
 
-  absl::Status ReadRecords();
-  absl::Status Transact(absl::FunctionRef<absl::Status()> body);
-  absl::Status Extend(const Record& record, int64_t old_bytes, Source source);
-  absl::Status Drop(int64_t id);
-  void ShrinkFile();
+  virtual ~Database() = default;
 
-  File lock_;
-  std::mutex mutex_;  // guards the rest
-  std::unique_ptr<Sqlite> sqlite_;
-  std::map<std::string, Record> records_;
-  int64_t last_id_ = 0;
+  // A tensor has changed between two lists exactly if its version has.
+  virtual absl::StatusOr<Contents> List() = 0;
+  virtual absl::Status Read(const std::string& name, ByteSink sink) = 0;
+
+  // Makes sure that writing is safe, and upgrades an older format. Until then nothing is changed.
+  // Returns an id that no other database has.
+  virtual absl::StatusOr<std::string> BeginWriting() = 0;
+
+  // Durable when it returns OK, and without effect when it fails or the process dies first. Returns
+  // the write's version, which is at least `least_version` and greater than all before it. The
+  // edited tensors get that version, and so does a receipt that has none.
+  virtual absl::StatusOr<uint64_t> Commit(std::span<const Edit> edits,
+                                          std::span<const Receipt> receipts,
+                                          uint64_t least_version) = 0;
 };
+
+// How often what is left of deleted and overwritten rows is erased from a data folder.
+inline constexpr std::chrono::seconds kScrubPeriod{10};
+
+// Creates the folder and its file if need be, and keeps other servers out of them.
+absl::StatusOr<std::unique_ptr<Database>> OpenDataFolder(const std::string& folder,
+                                                         const Clock& clock);
 
 }  // namespace vecreduce::store

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <cerrno>
+#include <cstdio>
+#include <memory>
 #include <string>
 #include <system_error>
-#include <utility>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 namespace vecreduce::store {
@@ -19,26 +16,13 @@ inline absl::Status FileError(const std::string& what,
   return absl::FailedPreconditionError(what + ": " + error.message());
 }
 
-// A file or a folder, open for reading.
-class File {
- public:
-  static absl::StatusOr<File> Open(const std::string& path) {
-    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return FileError("cannot open " + path);
-    return File(descriptor);
-  }
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
 
-  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  ~File() {
-    if (descriptor_ >= 0) close(descriptor_);
-  }
-
-  int descriptor() const { return descriptor_; }
-
- private:
-  explicit File(int descriptor) : descriptor_(descriptor) {}
-
-  int descriptor_;
-};
+// A file or a folder, for reading.
+inline absl::StatusOr<File> OpenFile(const std::string& path) {
+  File file(fopen(path.c_str(), "re"), fclose);
+  if (!file) return FileError("cannot open " + path);
+  return file;
+}
 
 }  // namespace vecreduce::store

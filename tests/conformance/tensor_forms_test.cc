@@ -335,8 +335,10 @@ TEST(OutputTest, AStoredFieldStaysOnTheServer) {
   v1::NormalizeRequest request = NormalizeOf(Floats({3, 4, 0, 2}, {2, 2}));
   (*request.mutable_output()->mutable_store())["normalized"] = "unit-rows";
   const v1::NormalizeResponse reply = Normalized(request);
-  EXPECT_EQ(reply.normalized().DebugString(),
-            Viewed(Typed(Named("unit-rows"), DType::kFloat32), {2, 2}).DebugString());
+  v1::Tensor expected = Viewed(Typed(Named("unit-rows"), DType::kFloat32), {2, 2});
+  expected.set_version(reply.normalized().version());
+  EXPECT_GT(expected.version(), 0U);
+  EXPECT_EQ(reply.normalized().DebugString(), expected.DebugString());
   EXPECT_TRUE(Near(reply.norms(), {5, 2}));
   EXPECT_TRUE(Near(Reduced(ReduceOf(reply.normalized())), {1.4, 1}, 1e-6));
 }

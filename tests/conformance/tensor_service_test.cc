@@ -2,9 +2,6 @@
 #include <google/protobuf/unknown_field_set.h>
 #include <gtest/gtest.h>
 
-#include <chrono>
-#include <thread>
-
 #include "tests/support/temp_folder.h"
 #include "tests/support/tensor_service.h"
 #include "tests/support/tensors.h"
@@ -89,7 +86,7 @@ TEST_F(TensorServiceTest, AppendAndAtRowsConvertToTheStoredDType) {
   EXPECT_TRUE(SameBits(Stored(), Raw(DType::kInt8, {4}, {-1, 2, 3, -4})));
 }
 
-TEST_F(TensorServiceTest, IfRowsMakesAnAppendSafeToRetry) {
+TEST_F(TensorServiceTest, IfRowsGuardsAnAppendAndAReplacement) {
   v1::PutRequest append = AppendOf(name_, Floats({1, 2}));
   append.set_if_rows(2);
   EXPECT_TRUE(Fails(server_.Put({append}), StatusCode::kFailedPrecondition, {"if_rows", "0 rows"}));
@@ -213,22 +210,6 @@ TEST_F(TensorServiceTest, GetListAndDelete) {
   EXPECT_TRUE(Fails(server_.Get(GetOf(name_)), StatusCode::kNotFound));
 }
 
-TEST_F(TensorServiceTest, PutsAndStoredResultsExpire) {
-  v1::PutRequest put = PutOf(name_, Floats({3, 4}));
-  put.mutable_ttl()->set_nanos(20'000'000);
-  ASSERT_TRUE(IsOk(server_.Put({put})));
-  v1::NormalizeRequest normalize;
-  *normalize.mutable_input() = put.rows();
-  (*normalize.mutable_output()->mutable_store())["norms"] = name_ + ".norms";
-  *normalize.mutable_output()->mutable_ttl() = put.ttl();
-  ASSERT_TRUE(IsOk(server_.Call(normalize)));
-  const auto either = [&] { return Listed(server_, name_) || Listed(server_, name_ + ".norms"); };
-  for (int i = 0; i < 1000 && either(); ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  EXPECT_FALSE(either());
-}
-
 TEST_F(TensorServiceTest, AResultMayReplaceItsOwnInput) {
   ASSERT_TRUE(IsOk(server_.Put(name_, Floats({3, 4, 0, 2}, {2, 2}))));
   v1::NormalizeRequest normalize;
@@ -297,34 +278,25 @@ TEST(TensorLimitsTest, AShortRequestCannotNameAHugeListOrGather) {
   EXPECT_TRUE(IsOk(server.Put("copy", Named("zeros"))));
 }
 
-TEST(TensorPersistenceTest, APersistentTensorIsProtectedAndComesBack) {
+TEST(TensorPersistenceTest, WhatIsPersistentComesBack) {
   const TempFolder folder;
   ServerOptions options = TestServer::DefaultOptions();
   options.data_dir = folder.PathOf("new/folder");
-  const auto persisting = [](v1::PutRequest request) {
-    request.set_persist(true);
+  const auto persisting = [](v1::PutRequest request, bool persist = true) {
+    request.set_persist(persist);
     return request;
   };
   {
     TestServer server(options);
-    ASSERT_TRUE(IsOk(server.Put("kept", Ints({0}))));
+    ASSERT_TRUE(IsOk(server.Put({persisting(PutOf("kept", Ints({0})), false)})));
     EXPECT_TRUE(Fails(server.Put({persisting(AppendOf("kept", Ints({0})))}),
                       StatusCode::kFailedPrecondition, {"not persistent"}));
     ASSERT_TRUE(IsOk(server.Put({persisting(PutOf("kept", Ints({9})))})));
-    ASSERT_TRUE(IsOk(server.Put({persisting(PutOf("kept", Floats({1, 2})))})));
+    ASSERT_TRUE(IsOk(server.Put("kept", Floats({1, 2}))));
     EXPECT_TRUE(server.Put({AppendOf("kept", Floats({3}))}).value().info().persistent());
     ASSERT_TRUE(IsOk(server.Put({OverwriteOf("kept", {1}, Floats({-2}))})));
 
-    EXPECT_TRUE(
-        Fails(server.Put("kept", Floats({0})), StatusCode::kFailedPrecondition, {"persist"}));
-    v1::NormalizeRequest normalize;
-    *normalize.mutable_input() = Floats({1});
-    (*normalize.mutable_output()->mutable_store())["normalized"] = "other";
-    (*normalize.mutable_output()->mutable_store())["norms"] = "kept";
-    EXPECT_TRUE(Fails(server.Call(normalize), StatusCode::kFailedPrecondition, {"kept"}));
-    EXPECT_FALSE(Listed(server, "other"));
-
-    ASSERT_TRUE(IsOk(server.Put("volatile", Floats({0}))));
+    ASSERT_TRUE(IsOk(server.Put({persisting(PutOf("volatile", Floats({0})), false)})));
     ASSERT_TRUE(IsOk(server.Put({persisting(AppendOf("deleted", Floats({0})))})));
     ASSERT_TRUE(IsOk(server.Call(DeleteOf("deleted"))));
   }

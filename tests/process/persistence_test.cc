@@ -37,8 +37,7 @@ v1::Tensor RowsOf(const std::string& bytes) {
   return rows;
 }
 
-absl::Status Persist(const Channel& channel, v1::PutRequest request) {
-  request.set_persist(true);
+absl::Status Persist(const Channel& channel, const v1::PutRequest& request) {
   Context context;
   return PutOne(channel, context, request);
 }
@@ -174,10 +173,10 @@ TEST_F(Persistence, ACancelledPutLeavesTheOldTensor) {
   ServerProcess server(flags_);
   const Channel channel = Connect(server.address());
   const double bytes = server.Metric("vecreduce_resident_bytes");
-  for (v1::PutRequest request : {PutOf("x", RowsOf(std::string(kRowBytes, 'n'))),
-                                 AppendOf("x", RowsOf(std::string(kRowBytes, 'n'))),
-                                 OverwriteOf("x", {0}, RowsOf(std::string(kRowBytes, 'n')))}) {
-    request.set_persist(true);
+  for (const v1::PutRequest& request :
+       {PutOf("x", RowsOf(std::string(kRowBytes, 'n'))),
+        AppendOf("x", RowsOf(std::string(kRowBytes, 'n'))),
+        OverwriteOf("x", {0}, RowsOf(std::string(kRowBytes, 'n')))}) {
     Context context;
     v1::PutResponse response;
     const auto stream = v1::TensorService::NewStub(channel)->Put(&context, &response);
@@ -228,9 +227,9 @@ TEST_F(Persistence, ADamagedOrNewerFileStopsTheStartAndIsLeftAlone) {
 
   constexpr size_t kLowByteOfUserVersion = 63;
   bytes = sound;
-  bytes[kLowByteOfUserVersion] = 2;
+  bytes[kLowByteOfUserVersion] = 3;
   folder_.Write("tensors.db", bytes);
-  ExpectNoStart("format version 2");
+  ExpectNoStart("format version 3");
 }
 
 TEST(Preload, ReplicasShareAFolderAndABadFileStopsTheStart) {

@@ -120,9 +120,9 @@ TEST_F(PreloadTest, LoadsNpyFilesAloneAndReadOnly) {
 
   const Matrix row = Matrix::Filled(1, 2, 9);
   for (const absl::Status& status :
-       {Put({.name = "B"}, row), Put({.name = "B", .append = true}, row),
-        Put({.name = "B", .at_rows = {{0}}}, row), store_->Delete("B"),
-        store_->CheckStorable("B")}) {
+       {Put({.name = "B"}, row), Put({.name = "B", .verb = Verb::kAppend}, row),
+        Put({.name = "B", .verb = Verb::kOverwrite, .at_rows = {0}}, row), store_->Delete("B"),
+        store_->Check({"B", Verb::kStore}).status()}) {
     EXPECT_TRUE(Refused(status, StatusCode::kFailedPrecondition, "read-only"));
   }
 }

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "server/store/allocator.h"
+#include "server/store/memory/allocator.h"
 #include "tests/unit/server/store/store_fixture.h"
 
 namespace vecreduce::store {
@@ -28,14 +28,15 @@ TEST_F(PlainMemoryTest, ALargeTensorGrowsAndChangesWhileAnOldVersionIsRead) {
   Matrix expected = first;
   for (const int64_t rows : {int64_t{1}, kLargeRows, int64_t{3000}}) {
     const Matrix more = Matrix::Counting(rows, kWidth, static_cast<float>(rows));
-    ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, more)));
+    ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, more)));
     expected.Append(more);
   }
   EXPECT_EQ(Read(pin), first);
   pin.reset();
 
   const std::vector<int64_t> at = {expected.rows() - 1, 0, 2048};
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = at}, Matrix::Filled(3, kWidth, -1))));
+  ASSERT_TRUE(Ok(
+      Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = at}, Matrix::Filled(3, kWidth, -1))));
   expected.Overwrite(at, Matrix::Filled(3, kWidth, -1));
   EXPECT_EQ(Read("x"), expected);
 
@@ -47,7 +48,8 @@ TEST_F(PlainMemoryTest, AnAppendWithNoRoomToMoveLosesNothing) {
   const Matrix rows = Matrix::Counting(kLargeRows, kWidth);
   ASSERT_TRUE(Ok(Put({.name = "x"}, rows)));
   faults_->max_allocation_bytes = 2 * kMaxPooledBytes;
-  EXPECT_EQ(Put({.name = "x", .append = true}, rows).code(), absl::StatusCode::kResourceExhausted);
+  EXPECT_EQ(Put({.name = "x", .verb = Verb::kAppend}, rows).code(),
+            absl::StatusCode::kResourceExhausted);
   EXPECT_EQ(Read("x"), rows);
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <thread>
 
 #include "base/status_macros.h"
 #include "kernels/score/row_stats.h"
@@ -73,6 +74,14 @@ testing::AssertionResult Refused(const absl::Status& status, absl::StatusCode co
   return testing::AssertionFailure() << status << " is not " << code << " with \"" << words << "\"";
 }
 
+bool Eventually(const std::function<bool()>& condition) {
+  for (int i = 0; i < 60'000; ++i) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return false;
+}
+
 void StoreFixture::SetUp() {
   device::DeviceOptions options = test::TestDeviceOptions();
   faults_->separate_memory = true;
@@ -87,22 +96,19 @@ absl::Status StoreFixture::Reopen() {
   return absl::OkStatus();
 }
 
-std::unique_ptr<Writer> StoreFixture::Begin(WriteOptions options) {
-  return Writer::Open(*store_, std::move(options)).value();
+std::unique_ptr<Writer> StoreFixture::Begin(Change change) {
+  return Writer::Open(*store_, std::move(change)).value();
 }
 
 absl::Status StoreFixture::Add(Writer& writer, const Matrix& block) {
-  return writer.Add(DType::kFloat32, {block.rows(), block.width},
-                    [&](device::Workspace& workspace, std::byte* to) {
-                      Upload(workspace, block, to);
-                      return absl::OkStatus();
-                    });
+  return writer.AddSent(DType::kFloat32, {block.rows(), block.width},
+                        std::as_bytes(std::span(block.values)));
 }
 
 absl::Status StoreFixture::Commit(Writer& writer) { return writer.Commit(false).status(); }
 
-absl::Status StoreFixture::Put(WriteOptions options, const Matrix& block) {
-  VR_ASSIGN_OR_RETURN(const auto writer, Writer::Open(*store_, std::move(options)));
+absl::Status StoreFixture::Put(Change change, const Matrix& block) {
+  VR_ASSIGN_OR_RETURN(const auto writer, Writer::Open(*store_, std::move(change)));
   VR_RETURN_IF_ERROR(Add(*writer, block));
   return Commit(*writer);
 }
@@ -134,15 +140,15 @@ absl::StatusOr<Matrix> StoreFixture::Read(Reader& reader, int64_t rows, int64_t 
   return Matrix{width, {values, values + bytes.size() / sizeof(float)}};
 }
 
-absl::StatusOr<PendingTensor> StoreFixture::Produce(const std::string& name, const Matrix& result) {
-  VR_ASSIGN_OR_RETURN(PendingTensor tensor,
+absl::StatusOr<Change> StoreFixture::Produce(const std::string& name, const Matrix& result) {
+  VR_ASSIGN_OR_RETURN(const auto draft,
                       store_->Reserve(name, DType::kFloat32, {result.rows(), result.width}));
   VR_RETURN_IF_ERROR(store_->OnDevice([&](device::Workspace& workspace) {
-    Upload(workspace, result, tensor.data());
-    tensor.Seal(workspace);
+    Upload(workspace, result, draft->rows.data());
+    draft->rows.Measure(workspace, 0);
     return absl::OkStatus();
   }));
-  return tensor;
+  return Change{.name = name, .verb = Verb::kStore, .draft = draft};
 }
 
 }  // namespace vecreduce::store

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,6 +17,7 @@
 #include "server/store/store.h"
 #include "server/store/writer.h"
 #include "tests/support/faulty_driver.h"
+#include "tests/support/manual_clock.h"
 #include "tests/support/temp_folder.h"
 
 namespace vecreduce::store {
@@ -42,6 +44,9 @@ testing::AssertionResult Ok(const absl::Status& status);
 testing::AssertionResult Refused(const absl::Status& status, absl::StatusCode code,
                                  const std::string& words);
 
+// For what a thread of the store does by itself. False after a minute.
+bool Eventually(const std::function<bool()>& condition);
+
 class StoreFixture : public testing::Test {
  protected:
   void SetUp() override;
@@ -49,10 +54,10 @@ class StoreFixture : public testing::Test {
   // Closes the store, and opens it with `options_`.
   absl::Status Reopen();
 
-  std::unique_ptr<Writer> Begin(WriteOptions options);
+  std::unique_ptr<Writer> Begin(Change change);
   static absl::Status Add(Writer& writer, const Matrix& block);
   static absl::Status Commit(Writer& writer);
-  absl::Status Put(WriteOptions options, const Matrix& block);
+  absl::Status Put(Change change, const Matrix& block);
 
   // As a batch reads it. Fails the test unless each row's statistics match the row.
   Matrix Read(const Pin& pin);
@@ -60,11 +65,12 @@ class StoreFixture : public testing::Test {
   // As Get reads it.
   static absl::StatusOr<Matrix> Read(Reader& reader, int64_t rows, int64_t width);
 
-  // Stores a result as the engine does.
-  absl::StatusOr<PendingTensor> Produce(const std::string& name, const Matrix& result);
+  // A result, as the engine makes it.
+  absl::StatusOr<Change> Produce(const std::string& name, const Matrix& result);
 
   test::TempFolder folder_;
-  Options options_{.max_resident_bytes = int64_t{1} << 30};
+  test::ManualClock clock_;
+  Options options_{.max_resident_bytes = int64_t{1} << 30, .clock = &clock_};
   std::shared_ptr<test::Faults> faults_ = std::make_shared<test::Faults>();
   std::unique_ptr<device::Device> device_;
   std::unique_ptr<Store> store_;

@@ -5,7 +5,6 @@
 #include <random>
 #include <thread>
 
-#include "server/store/internals.h"
 #include "tests/unit/server/store/store_fixture.h"
 
 namespace vecreduce::store {
@@ -88,13 +87,14 @@ TEST_F(StoreRaceTest, ReadersSeeOnlyWholeVersions) {
       const Matrix more = Matrix::Filled(2, kWidth, stamp);
       current.Append(more);
       history.Add(current);
-      EXPECT_TRUE(Ok(Put({.name = "x", .append = true}, more)));
+      EXPECT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, more)));
     } else {
       const std::vector<int64_t> at = {0, 1 + static_cast<int64_t>(random() % 18),
                                        current.rows() - 1};
       current.Overwrite(at, Matrix::Filled(3, kWidth, stamp));
       history.Add(current);
-      EXPECT_TRUE(Ok(Put({.name = "x", .at_rows = at}, Matrix::Filled(3, kWidth, stamp))));
+      EXPECT_TRUE(Ok(Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = at},
+                         Matrix::Filled(3, kWidth, stamp))));
     }
   }
   done = true;
@@ -108,7 +108,7 @@ TEST_F(StoreRaceTest, ConcurrentAppendsAllLandWhole) {
   for (int writer = 0; writer < 4; ++writer) {
     writers.emplace_back([this, writer] {
       for (int i = 0; i < 10; ++i) {
-        EXPECT_TRUE(Ok(Put({.name = "x", .append = true, .persist = true},
+        EXPECT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend, .persist = true},
                            Matrix::Filled(3, 1, static_cast<float>(writer * 10 + i)))));
       }
     });
@@ -131,7 +131,7 @@ TEST_F(StoreRaceTest, LeasesInEitherOrderAndWritersDoNotDeadlock) {
   for (const auto& names : {std::pair("a", "b"), std::pair("b", "a")}) {
     threads.emplace_back([this, names] {
       for (int i = 1; i <= 200; ++i) {
-        EXPECT_TRUE(Ok(Put({.name = names.first, .at_rows = {{1}}},
+        EXPECT_TRUE(Ok(Put({.name = names.first, .verb = Verb::kOverwrite, .at_rows = {1}},
                            Matrix::Filled(1, 1, static_cast<float>(i)))));
       }
     });
@@ -152,10 +152,10 @@ TEST_F(StoreRaceTest, LeasesInEitherOrderAndWritersDoNotDeadlock) {
 TEST_F(StoreRaceTest, OverwritingWaitsForLeasesAndForShorterVersions) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(2, 1, 0))));
   Pin shorter = store_->Find("x");
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(1, 1, 0))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(1, 1, 0))));
   const Pin current = store_->Find("x");
   auto put = std::async(std::launch::async, [this] {
-    return Put({.name = "x", .at_rows = {{0}}}, Matrix::Filled(1, 1, 7));
+    return Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {0}}, Matrix::Filled(1, 1, 7));
   });
   EXPECT_TRUE(StillWaiting(put));
   EXPECT_EQ(Read(shorter), Matrix::Filled(2, 1, 0));
@@ -170,10 +170,10 @@ TEST_F(StoreRaceTest, OverwritingWaitsForLeasesAndForShorterVersions) {
 TEST_F(StoreRaceTest, AWaitingPutCanBeCancelledAndDoesNotHoldUpResults) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(2, 1, 0))));
   Pin shorter = store_->Find("x");
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(1, 1, 0))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(1, 1, 0))));
   std::atomic<bool> cancelled = false;
   const auto overwrite = [&] {
-    const auto writer = Begin({.name = "x", .at_rows = {{0}}});
+    const auto writer = Begin({.name = "x", .verb = Verb::kOverwrite, .at_rows = {0}});
     EXPECT_TRUE(Ok(Add(*writer, Matrix::Filled(1, 1, 7))));
     return writer->Commit(cancelled).status();
   };
@@ -187,31 +187,19 @@ TEST_F(StoreRaceTest, AWaitingPutCanBeCancelledAndDoesNotHoldUpResults) {
   cancelled = false;
   put = std::async(std::launch::async, overwrite);
   EXPECT_TRUE(StillWaiting(put));
-  PendingTensor result = Produce("x", Matrix::Filled(1, 1, 7)).value();
-  EXPECT_TRUE(Ok(store_->Commit({&result, 1}, std::chrono::hours(1))));
+  EXPECT_TRUE(Ok(store_->Commit({{Produce("x", Matrix::Filled(1, 1, 7)).value()}}).status()));
   shorter.reset();
   EXPECT_TRUE(Ok(put.get()));
   EXPECT_EQ(Read("x"), Matrix::Filled(1, 1, 7));
 }
 
-TEST_F(StoreRaceTest, AWaitingDeleteThatIsCancelledHasNoEffect) {
-  ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(2, 1, 7))));
-  std::atomic<bool> cancelled = false;
-  auto write = store_->internals().catalog.Acquire("x", /*persist=*/false, cancelled);
-  auto removal = std::async(std::launch::async, [&] { return store_->Delete("x", cancelled); });
-  EXPECT_TRUE(StillWaiting(removal));
-  cancelled = true;
-  write.reset();
-  EXPECT_EQ(removal.get().code(), absl::StatusCode::kCancelled);
-  EXPECT_EQ(Read("x"), Matrix::Filled(2, 1, 7));
-}
-
 TEST_F(StoreRaceTest, AStalledPutDelaysNobody) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(1, 1, 0))));
-  const auto stalled = Begin({.name = "x", .append = true});
+  const auto stalled = Begin({.name = "x", .verb = Verb::kAppend});
   ASSERT_TRUE(Ok(Add(*stalled, Matrix::Filled(1, 1, 3))));
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(1, 1, 2))));
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = {{0}}}, Matrix::Filled(1, 1, 1))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(1, 1, 2))));
+  ASSERT_TRUE(
+      Ok(Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {0}}, Matrix::Filled(1, 1, 1))));
   EXPECT_EQ(Read("x"), Matrix::Counting(2, 1, 1));
   ASSERT_TRUE(Ok(Commit(*stalled)));
   EXPECT_EQ(Read("x"), Matrix::Counting(3, 1, 1));

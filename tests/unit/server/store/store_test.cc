@@ -3,9 +3,8 @@
 #include <map>
 #include <numeric>
 #include <random>
-#include <thread>
 
-#include "server/store/allocator.h"
+#include "server/store/memory/allocator.h"
 #include "tests/unit/server/store/store_fixture.h"
 
 namespace vecreduce::store {
@@ -47,7 +46,7 @@ TEST_F(StoreTest, RandomOperationsMatchAModel) {
     const int64_t rows = random() % (width < 100 ? 700 : 9);
     const unsigned choice = random() % 20;
     if (choice < 3 || !expected) {
-      persistent[name] |= random() % 3 != 0;
+      persistent[name] = random() % 3 != 0;
       expected = fresh(rows);
       const auto writer = Begin({.name = name, .persist = persistent[name]});
       const Matrix second = fresh(random() % 3);
@@ -55,15 +54,16 @@ TEST_F(StoreTest, RandomOperationsMatchAModel) {
       expected->Append(second);
     } else if (choice < 9) {
       const Matrix more = fresh(rows);
-      ASSERT_TRUE(Ok(Put({.name = name, .append = true, .if_rows = expected->rows()}, more)));
+      ASSERT_TRUE(
+          Ok(Put({.name = name, .verb = Verb::kAppend, .if_rows = expected->rows()}, more)));
       expected->Append(more);
     } else if (choice < 16) {
       const std::vector<int64_t> at = SomeRows(expected->rows(), random);
       const Matrix with = fresh(std::ssize(at));
-      ASSERT_TRUE(Ok(Put({.name = name, .at_rows = at}, with)));
+      ASSERT_TRUE(Ok(Put({.name = name, .verb = Verb::kOverwrite, .at_rows = at}, with)));
       expected->Overwrite(at, with);
     } else if (choice == 16) {
-      ASSERT_TRUE(Ok(Add(*Begin({.name = name, .append = true}), fresh(rows))));  // dropped
+      ASSERT_TRUE(Ok(Add(*Begin({.name = name, .verb = Verb::kAppend}), fresh(rows))));  // dropped
     } else if (choice == 17) {
       ASSERT_TRUE(Ok(store_->Delete(name)));
       expected.reset();
@@ -85,7 +85,7 @@ TEST_F(StoreTest, APinKeepsItsVersionThroughAppendReplaceAndDelete) {
   const Matrix first = Matrix::Counting(10, kWidth);
   ASSERT_TRUE(Ok(Put({.name = "x"}, first)));
   Pin pin = store_->Find("x");
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(90, kWidth, 1))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(90, kWidth, 1))));
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(5, kWidth, 2))));
   ASSERT_TRUE(Ok(store_->Delete("x")));
   EXPECT_EQ(Read(pin), first);
@@ -100,12 +100,13 @@ TEST_F(StoreTest, ALargeTensorGrowsAndChangesWithoutMoving) {
   const std::byte* address = nullptr;
   for (const int64_t rows : {kRegionRows, int64_t{1}, int64_t{3000}}) {
     const Matrix more = Matrix::Counting(rows, kWidth, static_cast<float>(rows));
-    ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, more)));
+    ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, more)));
     expected.Append(more);
     if (address == nullptr) address = store_->Find("x")->data;
   }
   const std::vector<int64_t> at = {expected.rows() - 1, 0, 2048};
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = at}, Matrix::Filled(3, kWidth, -1))));
+  ASSERT_TRUE(Ok(
+      Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = at}, Matrix::Filled(3, kWidth, -1))));
   expected.Overwrite(at, Matrix::Filled(3, kWidth, -1));
   EXPECT_EQ(store_->Find("x")->data, address);
   EXPECT_EQ(Read("x"), expected);
@@ -114,7 +115,7 @@ TEST_F(StoreTest, ALargeTensorGrowsAndChangesWithoutMoving) {
 TEST_F(StoreTest, ALargeAppendMovesInPieces) {
   const Matrix block = Matrix::Filled(kRegionRows, kWidth, 3);
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(1, kWidth, 0))));
-  const auto writer = Begin({.name = "x", .append = true});
+  const auto writer = Begin({.name = "x", .verb = Verb::kAppend});
   std::vector<int64_t> marked;
   Matrix marks{kWidth};
   for (int i = 0; i < 34; ++i) {  // 272 MiB
@@ -146,16 +147,17 @@ TEST_F(StoreTest, TheLimitRefusesWhatDoesNotFitAndLosesNothing) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, expected)));
   const Matrix too_many = Matrix::Filled(41, kWidth, 1);
   for (const absl::Status& status :
-       {Put({.name = "x"}, too_many), Put({.name = "x", .append = true}, too_many),
+       {Put({.name = "x"}, too_many), Put({.name = "x", .verb = Verb::kAppend}, too_many),
         Put({.name = "y"}, too_many), Produce("y", too_many).status()}) {
     EXPECT_TRUE(Refused(status, StatusCode::kResourceExhausted, "--max_resident_bytes"));
   }
   EXPECT_EQ(store_->resident_bytes(), 60 * kRowCost);
 
   // An append may take the last byte, and rows of a full store can still be overwritten.
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(40, kWidth, 2))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(40, kWidth, 2))));
   expected.Append(Matrix::Filled(40, kWidth, 2));
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = {{7}}}, Matrix::Filled(1, kWidth, 3))));
+  ASSERT_TRUE(Ok(
+      Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {7}}, Matrix::Filled(1, kWidth, 3))));
   expected.Overwrite({7}, Matrix::Filled(1, kWidth, 3));
   EXPECT_EQ(Read("x"), expected);
   EXPECT_EQ(store_->resident_bytes(), options_.max_resident_bytes);
@@ -176,13 +178,13 @@ TEST_F(StoreTest, ADeviceOutOfMemoryFailsOnlyThatPut) {
   const Matrix old = Matrix::Counting(3000, kWidth);
   ASSERT_TRUE(Ok(Put({.name = "x"}, old)));
   const Matrix more = Matrix::Filled(1000, kWidth, 1);
-  const auto writer = Begin({.name = "x", .append = true});
+  const auto writer = Begin({.name = "x", .verb = Verb::kAppend});
   ASSERT_TRUE(Ok(Add(*writer, more)));
   faults_->max_allocation_bytes = 4 << 20;
   EXPECT_TRUE(Refused(Commit(*writer), StatusCode::kResourceExhausted, "out of memory"));
   faults_->max_allocation_bytes = INT64_MAX;
   EXPECT_EQ(Read("x"), old);
-  EXPECT_TRUE(Ok(Put({.name = "x", .append = true, .if_rows = 3000}, more)));
+  EXPECT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend, .if_rows = 3000}, more)));
 }
 
 TEST_F(StoreTest, ALostDeviceIsUnavailable) {
@@ -198,52 +200,50 @@ TEST_F(StoreTest, ExpiryFreesMemoryByItselfAndListIsNoUse) {
   ASSERT_TRUE(Ok(Put({.name = "saved", .ttl = milliseconds(20)}, Matrix::Filled(1, kWidth, 1))));
   ASSERT_TRUE(Ok(Put({.name = "saved"}, Matrix::Filled(1, kWidth, 1))));
   ASSERT_TRUE(Ok(Put({.name = "short", .ttl = milliseconds(50)}, Matrix::Filled(9, kWidth, 1))));
-  for (int i = 0; i < 2000 && store_->resident_bytes() > 2 * kRowCost; ++i) {
-    store_->List();
-    std::this_thread::sleep_for(milliseconds(5));
-  }
-  EXPECT_EQ(store_->resident_bytes(), 2 * kRowCost);
+  clock_.Advance(milliseconds(49));
+  EXPECT_EQ(store_->List().size(), 3U);
+  clock_.Advance(milliseconds(1));
+  EXPECT_TRUE(Eventually([&] { return store_->resident_bytes() == 2 * kRowCost; }));
   EXPECT_EQ(store_->Find("short"), nullptr);
 }
 
-TEST_F(StoreTest, UseRestartsTheTtlAndAppendKeepsIt) {
-  ASSERT_TRUE(Ok(Put({.name = "x", .ttl = milliseconds(600)}, Matrix::Filled(1, 4, 1))));
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true, .ttl = hours(1)}, Matrix::Filled(1, 4, 1))));
-  for (int i = 0; i < 40; ++i) {
+TEST_F(StoreTest, UseRestartsTheTtl) {
+  ASSERT_TRUE(Ok(Put({.name = "x", .ttl = hours(3)}, Matrix::Filled(1, 4, 1))));
+  for (int i = 0; i < 4; ++i) {
+    clock_.Advance(hours(2));
     ASSERT_NE(store_->Find("x"), nullptr);
-    std::this_thread::sleep_for(milliseconds(20));
   }
-  for (int i = 0; i < 1000 && !store_->List().empty(); ++i) {
-    std::this_thread::sleep_for(milliseconds(10));
-  }
-  EXPECT_TRUE(store_->List().empty());
+  clock_.Advance(hours(3));
+  EXPECT_EQ(store_->Find("x"), nullptr);
 }
 
 TEST_F(StoreTest, ResultsAreStoredTogetherOrNotAtAll) {
   options_.data_dir = folder_.path();
   ASSERT_TRUE(Ok(Reopen()));
   const Matrix result = Matrix::Counting(3, 5);
-  const auto store_both = [&] {
-    std::vector<PendingTensor> tensors;
-    for (const char* name : {"a", "b"}) tensors.push_back(Produce(name, result).value());
-    return store_->Commit(tensors, hours(1));
+  const auto store_both = [&](int64_t if_rows) {
+    Write write{{Produce("a", result).value(), Produce("b", result).value()}};
+    write.changes[1].if_rows = if_rows;
+    return store_->Commit(std::move(write)).status();
   };
-  ASSERT_TRUE(Ok(Put({.name = "b", .persist = true}, Matrix::Filled(1, 5, 9))));
-  EXPECT_TRUE(Refused(store_both(), StatusCode::kFailedPrecondition, "persistent"));
+  ASSERT_TRUE(Ok(Put({.name = "b"}, Matrix::Filled(1, 5, 9))));
+  EXPECT_TRUE(Refused(store_both(2), StatusCode::kFailedPrecondition, "has 1 rows"));
   EXPECT_EQ(Read("a"), std::nullopt);
   EXPECT_EQ(Read("b"), Matrix::Filled(1, 5, 9));
 
-  ASSERT_TRUE(Ok(store_->Delete("b")));
-  EXPECT_TRUE(Ok(store_both()));
+  EXPECT_TRUE(Ok(store_both(1)));
   EXPECT_EQ(Read("a"), result);
+  EXPECT_EQ(store_->Find("a")->number, store_->Find("b")->number);
+  ASSERT_TRUE(Ok(Reopen()));
+  EXPECT_EQ(Read("a"), std::nullopt);
   EXPECT_EQ(Read("b"), result);
 }
 
 TEST_F(StoreTest, APutIsCheckedAgainAgainstWhatItMeetsAtCommit) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Filled(5, 4, 1))));
-  const auto guarded = Begin({.name = "x", .append = true, .if_rows = 5});
-  const auto plain = Begin({.name = "x", .append = true});
-  const auto update = Begin({.name = "x", .at_rows = {{4}}});
+  const auto guarded = Begin({.name = "x", .verb = Verb::kAppend, .if_rows = 5});
+  const auto plain = Begin({.name = "x", .verb = Verb::kAppend});
+  const auto update = Begin({.name = "x", .verb = Verb::kOverwrite, .at_rows = {4}});
   for (Writer* writer : {guarded.get(), plain.get(), update.get()}) {
     ASSERT_TRUE(Ok(Add(*writer, Matrix::Filled(1, 4, 2))));
   }
@@ -261,9 +261,11 @@ TEST_F(StoreTest, ASlowReaderSeesItsOwnVersion) {
   Reader some(*store_, store_->Find("x"), {{5, 0, 5}});
   Matrix seen = Read(all, 2, 3).value();
 
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = {{5, 0, 2}}}, Matrix::Filled(3, 3, -1))));
-  ASSERT_TRUE(Ok(Put({.name = "x", .append = true}, Matrix::Filled(1, 3, -2))));
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = {{6, 5, 3}}}, Matrix::Filled(3, 3, -3))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {5, 0, 2}},
+                     Matrix::Filled(3, 3, -1))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend}, Matrix::Filled(1, 3, -2))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {6, 5, 3}},
+                     Matrix::Filled(3, 3, -3))));
   ASSERT_TRUE(Ok(store_->Delete("x")));
 
   seen.Append(Read(all, all.rows_left(), 3).value());
@@ -278,7 +280,8 @@ TEST_F(StoreTest, AReaderThatWouldNeedTooManyOldRowsFailsAndTheWriterDoesNot) {
   Reader behind(*store_, store_->Find("x"), std::nullopt);
   Reader ahead(*store_, store_->Find("x"), std::nullopt);
   ASSERT_TRUE(Ok(ahead.Next(8).status()));
-  ASSERT_TRUE(Ok(Put({.name = "x", .at_rows = {{1, 2, 3, 8}}}, Matrix::Filled(4, kWidth, -1))));
+  ASSERT_TRUE(Ok(Put({.name = "x", .verb = Verb::kOverwrite, .at_rows = {1, 2, 3, 8}},
+                     Matrix::Filled(4, kWidth, -1))));
   EXPECT_TRUE(Refused(behind.Next(1).status(), StatusCode::kUnavailable, "retry"));
   EXPECT_EQ(Read(ahead, 1, kWidth).value(), Matrix::Counting(1, kWidth, 8 * kWidth));
 }

@@ -1,4 +1,4 @@
-#include "server/store/allocator.h"
+#include "server/store/memory/allocator.h"
 
 #include <algorithm>
 #include <utility>
@@ -62,16 +62,10 @@ Allocator::Allocator(device::Device& device, int64_t largest_bytes)
     : device_(device),
       whole_range_(std::min(largest_bytes, device.memory_bytes())),
       spare_addresses_(GenerousAddresses()),
-      janitor_([this] { FreeRetiredUntilStopped(); }) {}
-
-Allocator::~Allocator() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_one();
-  janitor_.join();
-}
+      janitor_([this] {
+        FreeRetired();
+        return Chore::kWhenWoken;
+      }) {}
 
 std::shared_ptr<Extent> Allocator::Allocate(int64_t bytes) {
   std::unique_ptr<device::Region> region;
@@ -93,7 +87,7 @@ std::unique_ptr<device::Region> Allocator::Reserve(int64_t capacity) {
 void Allocator::Retire(std::unique_ptr<device::Region> region) {
   const std::lock_guard lock(mutex_);
   retired_.push_back(std::move(region));
-  changed_.notify_one();
+  janitor_.Wake();
 }
 
 void Allocator::FreeRetired() {
@@ -104,17 +98,6 @@ void Allocator::FreeRetired() {
     regions.swap(retired_);
   }
   for (const auto& region : regions) spare_addresses_ += static_cast<int64_t>(region->capacity());
-}
-
-void Allocator::FreeRetiredUntilStopped() {
-  while (true) {
-    {
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [this] { return stopping_ || !retired_.empty(); });
-      if (retired_.empty()) return;
-    }
-    FreeRetired();
-  }
 }
 
 }  // namespace vecreduce::store

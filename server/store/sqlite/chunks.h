@@ -7,10 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "server/store/sqlite.h"
+#include "server/store/database.h"
+#include "server/store/sqlite/sqlite.h"
 
 namespace vecreduce::store {
 
@@ -18,16 +16,16 @@ namespace vecreduce::store {
 // that overwriting a row rewrites only the pages that it lies in.
 inline constexpr int64_t kChunkBytes = 4032;
 
-using ByteSink = absl::FunctionRef<void(std::span<const std::byte>)>;
-
 // CRC-32, as zlib's.
 int64_t Checksum(uint32_t seed, std::span<const std::byte> bytes);
 
 // Used within one transaction.
 class Chunks {
  public:
-  static std::string TableOf(int64_t id);
   static absl::Status Create(Sqlite& sqlite, int64_t id);
+  static absl::Status Drop(Sqlite& sqlite, int64_t id);
+  // Moves the chunks to fresh pages.
+  static absl::Status Rewrite(Sqlite& sqlite, int64_t id);
 
   // The table holds `bytes` bytes now. `name` is for messages.
   static absl::StatusOr<Chunks> Open(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes);
@@ -42,21 +40,19 @@ class Chunks {
   absl::Status Flush();
 
  private:
-  struct Statements {
-    Sqlite::Statement select, insert, update;
-  };
-
-  Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes, Statements statements);
+  Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes, Sqlite::Statement select,
+         Sqlite::Statement write);
 
   uint32_t Seed(int64_t number) const;
-  // Steps `select` and checks that it has reached chunk `number`, whole.
+  // Steps `select_` and checks that it has reached chunk `number`, whole.
   absl::StatusOr<std::span<const std::byte>> Next(int64_t number);
 
   Sqlite* sqlite_;
   int64_t id_;
   std::string name_;
   int64_t stored_bytes_;
-  Statements statements_;
+  Sqlite::Statement select_;
+  Sqlite::Statement write_;
   int64_t open_number_ = -1;  // the chunk that is being changed in `open_`
   std::vector<std::byte> open_;
 };

@@ -3,16 +3,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 #include "server/device/device.h"
 #include "server/device/region.h"
+#include "server/store/chore.h"
 
 namespace vecreduce::store {
 
@@ -46,7 +45,6 @@ class Allocator {
  public:
   // No extent will be longer than `largest_bytes`.
   Allocator(device::Device& device, int64_t largest_bytes);
-  ~Allocator();
 
   // Room for at least `bytes`, to be used after Extent::Grow. Throws device::Error.
   std::shared_ptr<Extent> Allocate(int64_t bytes);
@@ -58,19 +56,16 @@ class Allocator {
   void Retire(std::unique_ptr<device::Region> region);
   // Returns once every retired region's memory is free.
   void FreeRetired();
-  void FreeRetiredUntilStopped();
 
   device::Device& device_;
   const int64_t whole_range_;
   std::atomic<int64_t> spare_addresses_;
 
   std::mutex freeing_;
-  std::mutex mutex_;  // guards the next two
-  std::vector<std::unique_ptr<device::Region>> retired_;
-  bool stopping_ = false;
-  std::condition_variable changed_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<device::Region>> retired_;  // guarded by mutex_
   // Unmapping is slow, and the last pin of a tensor may be dropped by a thread that serves calls.
-  std::thread janitor_;
+  Chore janitor_;
 };
 
 }  // namespace vecreduce::store

@@ -3,18 +3,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "base/dtype.h"
 #include "base/shape.h"
 #include "server/device/workspace.h"
-#include "server/store/allocator.h"
+#include "server/store/memory/allocator.h"
+#include "server/store/memory/budget.h"
 
 namespace vecreduce::store {
-
-// The bytes of one row: one entry of the first axis.
-int64_t RowBytes(DType dtype, const Shape& shape);
 
 // A tensor's elements on the device and, for a float matrix, its row statistics. Copies share
 // their memory, and growing one leaves the others as they were. Methods that take an allocator or
@@ -31,16 +31,17 @@ class Rows {
   const Shape& shape() const { return shape_; }
   int64_t count() const { return shape_[0]; }
   int64_t row_bytes() const { return arrays_[0].row_bytes; }
+  int64_t bytes() const { return count() * row_bytes(); }
   std::byte* data() const { return arrays_[0].extent->data(); }
   // Null unless this is a float matrix.
   std::byte* stats() const { return arrays_.size() > 1 ? arrays_[1].extent->data() : nullptr; }
 
   // Adds uninitialized rows.
-  void Grow(Allocator& allocator, device::Workspace& workspace, int64_t more);
+  void Grow(device::Workspace& workspace, int64_t more);
 
   // Adds the rows of `source` and ruins it: its memory is freed as it is copied, so that a large
   // append does not need room twice.
-  void Absorb(Allocator& allocator, device::Workspace& workspace, const Rows& source);
+  void Absorb(device::Workspace& workspace, const Rows& source);
 
   // Gives back the memory that a longer copy took.
   void Trim() const;
@@ -52,8 +53,10 @@ class Rows {
   void Scatter(device::Workspace& workspace, const Rows& source, const int64_t* at) const;
 
   // Host copies, which last until the workspace is reset. Both wait for the device.
-  const std::byte* Download(device::Workspace& workspace, int64_t offset, int64_t bytes) const;
-  const std::byte* Gather(device::Workspace& workspace, std::span<const int64_t> rows) const;
+  std::span<const std::byte> Download(device::Workspace& workspace, int64_t offset,
+                                      int64_t bytes) const;
+  std::span<const std::byte> Gather(device::Workspace& workspace,
+                                    std::span<const int64_t> rows) const;
 
  private:
   struct Array {
@@ -61,12 +64,26 @@ class Rows {
     std::shared_ptr<Extent> extent;
   };
 
-  void MakeRoom(Allocator& allocator, device::Workspace& workspace, Array& array,
-                int64_t more) const;
+  void MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const;
 
+  Allocator* allocator_;
   DType dtype_;
   Shape shape_;
   absl::InlinedVector<Array, 2> arrays_;  // elements, then statistics
+};
+
+// Rows that nobody can see yet, and what they count against --max_resident_bytes. Dropping it gives
+// the memory back, so keep it until the device has finished writing.
+struct Draft {
+  // The same elements as they were sent, so that the disk need not get them back from the device.
+  struct Sent {
+    Charge charge;
+    std::vector<std::vector<std::byte>> blocks;
+  };
+
+  Charge charge;
+  Rows rows;
+  std::optional<Sent> sent;
 };
 
 }  // namespace vecreduce::store

@@ -9,11 +9,13 @@
 #include <span>
 #include <vector>
 
-#include "server/store/budget.h"
+#include "server/store/memory/rows.h"
 #include "server/store/pin.h"
-#include "server/store/rows.h"
 
 namespace vecreduce::store {
+
+// How often a wait looks again at what nobody signals, such as a cancellation.
+inline constexpr std::chrono::milliseconds kPollPeriod{10};
 
 // Someone who reads slowly and must not see later writes.
 class Watcher {
@@ -36,14 +38,14 @@ class Storage {
 
   // For std::shared_lock and std::lock_guard. The writer goes ahead of readers who come after it,
   // and they go ahead of the next writer, so neither side starves.
-  void lock_shared();    // NOLINT(readability-identifier-naming)
-  void unlock_shared();  // NOLINT(readability-identifier-naming)
-  void lock();           // NOLINT(readability-identifier-naming)
-  void unlock();         // NOLINT(readability-identifier-naming)
+  void lock_shared();
+  void unlock_shared();
+  void lock();
+  void unlock();
 
-  // Waits until the only version left is the current one, and returns false if cancelled first. A
+  // Waits until the only version left is the current one, or `cancelled` is set. A
   // call that pinned a shorter one must not see rows that were overwritten after the append.
-  bool AwaitOldVersions(const std::atomic<bool>& cancelled);
+  void AwaitOldVersions(const std::atomic<bool>& cancelled);
 
   // Both need the shared lock.
   void Watch(Watcher& watcher);
@@ -68,12 +70,15 @@ class Storage {
 
 // What every Pin points to.
 struct Snapshot final : Version {
-  Snapshot(std::shared_ptr<Storage> shared, Rows memory);
+  Snapshot(std::shared_ptr<Storage> shared, Rows memory, uint64_t version);
   ~Snapshot();
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
   const Rows rows;
 };
+
+// Of a new tensor.
+std::shared_ptr<const Snapshot> FirstVersion(Draft draft, uint64_t version);
 
 }  // namespace vecreduce::store

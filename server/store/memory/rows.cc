@@ -1,4 +1,4 @@
-#include "server/store/rows.h"
+#include "server/store/memory/rows.h"
 
 #include <algorithm>
 #include <utility>
@@ -19,18 +19,18 @@ int64_t StatsBytes(DType dtype, const Shape& shape) {
   return IsFloat(dtype) && shape.size() == 2 ? sizeof(kernels::RowStats) : 0;
 }
 
-}  // namespace
-
 int64_t RowBytes(DType dtype, const Shape& shape) {
   return ElementsOf(Shape(shape.begin() + 1, shape.end())) * SizeOf(dtype);
 }
+
+}  // namespace
 
 int64_t Rows::Cost(DType dtype, const Shape& shape) {
   return std::max(kLeastCost, shape[0] * (RowBytes(dtype, shape) + StatsBytes(dtype, shape)));
 }
 
 Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
-    : dtype_(dtype), shape_(std::move(shape)) {
+    : allocator_(&allocator), dtype_(dtype), shape_(std::move(shape)) {
   arrays_.push_back({RowBytes(dtype_, shape_)});
   if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0) arrays_.push_back({stats});
   for (Array& array : arrays_) {
@@ -40,12 +40,11 @@ Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
 }
 
 // Pooled arrays double as they move, so that many small appends cost a constant each.
-void Rows::MakeRoom(Allocator& allocator, device::Workspace& workspace, Array& array,
-                    int64_t more) const {
+void Rows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const {
   const int64_t used = count() * array.row_bytes;
   const int64_t needed = used + more * array.row_bytes;
   if (needed <= array.extent->capacity()) return;
-  auto larger = allocator.Allocate(std::max(needed, std::min(2 * used, kMaxPooledBytes)));
+  auto larger = allocator_->Allocate(std::max(needed, std::min(2 * used, kMaxPooledBytes)));
   larger->Grow(used);
   if (used > 0) {
     workspace.Copy(larger->data(), array.extent->data(), used);
@@ -54,18 +53,18 @@ void Rows::MakeRoom(Allocator& allocator, device::Workspace& workspace, Array& a
   array.extent = std::move(larger);
 }
 
-void Rows::Grow(Allocator& allocator, device::Workspace& workspace, int64_t more) {
+void Rows::Grow(device::Workspace& workspace, int64_t more) {
   for (Array& array : arrays_) {
-    MakeRoom(allocator, workspace, array, more);
+    MakeRoom(workspace, array, more);
     array.extent->Grow((count() + more) * array.row_bytes);
   }
   shape_[0] += more;
 }
 
-void Rows::Absorb(Allocator& allocator, device::Workspace& workspace, const Rows& source) {
+void Rows::Absorb(device::Workspace& workspace, const Rows& source) {
   for (size_t i = 0; i < arrays_.size(); ++i) {
     Array& array = arrays_[i];
-    MakeRoom(allocator, workspace, array, source.count());
+    MakeRoom(workspace, array, source.count());
     Extent& from = *source.arrays_[i].extent;
     const int64_t used = count() * array.row_bytes;
     const int64_t added = source.count() * array.row_bytes;
@@ -105,13 +104,15 @@ void Rows::Scatter(device::Workspace& workspace, const Rows& source, const int64
   }
 }
 
-const std::byte* Rows::Download(device::Workspace& workspace, int64_t offset, int64_t bytes) const {
-  const std::byte* host = workspace.ReadBytes(data() + offset, bytes);
+std::span<const std::byte> Rows::Download(device::Workspace& workspace, int64_t offset,
+                                          int64_t bytes) const {
+  const auto host = workspace.Read(data() + offset, bytes);
   workspace.Wait();
   return host;
 }
 
-const std::byte* Rows::Gather(device::Workspace& workspace, std::span<const int64_t> rows) const {
+std::span<const std::byte> Rows::Gather(device::Workspace& workspace,
+                                        std::span<const int64_t> rows) const {
   const int64_t bytes = std::ssize(rows) * row_bytes();
   std::byte* gathered = workspace.ScratchBytes(bytes);
   workspace.Launch(kernels::CopyRowsArgs{
@@ -120,7 +121,7 @@ const std::byte* Rows::Gather(device::Workspace& workspace, std::span<const int6
       .to = gathered,
       .rows = std::ssize(rows),
       .row_bytes = row_bytes()});
-  const std::byte* host = workspace.ReadBytes(gathered, bytes);
+  const auto host = workspace.Read(gathered, bytes);
   workspace.Wait();
   return host;
 }

@@ -1,10 +1,7 @@
-#include "server/store/storage.h"
+#include "server/store/memory/storage.h"
 
 #include <algorithm>
 #include <utility>
-
-#include "server/store/cancellation.h"
-#include "server/store/store.h"
 
 namespace vecreduce::store {
 
@@ -37,9 +34,9 @@ void Storage::unlock() {
   changed_.notify_all();
 }
 
-bool Storage::AwaitOldVersions(const std::atomic<bool>& cancelled) {
+void Storage::AwaitOldVersions(const std::atomic<bool>& cancelled) {
   std::unique_lock lock(mutex_);
-  return AwaitUnlessCancelled(changed_, lock, cancelled, [this] { return versions_ == 1; });
+  while (versions_ > 1 && !cancelled) changed_.wait_for(lock, kPollPeriod);
 }
 
 void Storage::Watch(Watcher& watcher) {
@@ -52,9 +49,10 @@ void Storage::Unwatch(Watcher& watcher) {
   std::erase(watchers_, &watcher);
 }
 
-Snapshot::Snapshot(std::shared_ptr<Storage> shared, Rows memory)
-    : Version{memory.dtype(), memory.shape(), memory.data(),
-              reinterpret_cast<const kernels::RowStats*>(memory.stats()), std::move(shared)},
+Snapshot::Snapshot(std::shared_ptr<Storage> shared, Rows memory, uint64_t version)
+    : Version{memory.dtype(),    memory.shape(),
+              memory.data(),     reinterpret_cast<const kernels::RowStats*>(memory.stats()),
+              std::move(shared), version},
       rows(std::move(memory)) {
   const std::lock_guard lock(storage->mutex_);
   ++storage->versions_;
@@ -63,6 +61,11 @@ Snapshot::Snapshot(std::shared_ptr<Storage> shared, Rows memory)
 Snapshot::~Snapshot() {
   const std::lock_guard lock(storage->mutex_);
   if (--storage->versions_ == 1) storage->changed_.notify_all();
+}
+
+std::shared_ptr<const Snapshot> FirstVersion(Draft draft, uint64_t version) {
+  return std::make_shared<Snapshot>(std::make_shared<Storage>(std::move(draft.charge)),
+                                    std::move(draft.rows), version);
 }
 
 // Every lease locks in the order of addresses, so leases that wait behind writers form no cycle.

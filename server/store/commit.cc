@@ -1,0 +1,254 @@
+// The one path of every write: wait for its turn, check it, make it durable, apply it.
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "base/status_macros.h"
+#include "server/store/rules.h"
+#include "server/store/store.h"
+
+namespace vecreduce::store {
+namespace {
+
+// Receipt::what. Receipts on disk hold it, so its form is part of their format.
+std::string Summary(const Write& write) {
+  std::string what;
+  for (const Change& change : write.changes) {
+    absl::StrAppend(&what, std::string(1, static_cast<char>(change.verb)), " ", change.name, ";");
+  }
+  return absl::StrCat(what, write.basis);
+}
+
+// A write claims its tensors' names, and its id. No name has a space.
+std::vector<std::string> KeysOf(const Write& write) {
+  std::vector<std::string> keys;
+  keys.reserve(write.changes.size() + 1);
+  for (const Change& change : write.changes) keys.push_back(change.name);
+  if (!write.id.empty()) keys.push_back("id " + write.id);
+  return keys;
+}
+
+absl::Status AlreadyApplied(const Receipt& receipt) {
+  return absl::AlreadyExistsError(absl::StrCat(
+      "the write with the write_id \"", absl::Utf8SafeCHexEscape(receipt.id),
+      "\" has been applied, as version ", receipt.tensor.version, " of \"", receipt.tensor.name,
+      "\", and this call changed nothing; the first reply cannot be given again, since the call "
+      "differs or its inputs have changed"));
+}
+
+}  // namespace
+
+// One change on its way through a commit. All that can fail on a sound device comes before the
+// disk, and the disk before anything that a reader can see.
+class Store::Step {
+ public:
+  Step(Store& store, Change& change, Entry old, Entry planned)
+      : store_(store), change_(change), old_(std::move(old)), new_(std::move(planned)) {}
+
+  const std::string& name() const { return change_.name; }
+  bool becomes_durable() const { return new_.persistent() && !old_.persistent(); }
+
+  // Takes the device memory that Apply needs. Appended rows go behind the current version, where no
+  // reader looks.
+  absl::Status Prepare() {
+    if (!appends() && change_.at_rows.empty()) return absl::OkStatus();
+    return store_.OnDevice([&](device::Workspace& workspace) {
+      if (appends()) {
+        longer_.emplace(old_.version->rows).Absorb(workspace, change_.draft->rows);
+      } else {
+        const auto at = std::as_bytes(std::span(change_.at_rows));
+        at_rows_.emplace(store_.allocator_, DType::kInt64, Shape{std::ssize(change_.at_rows)});
+        workspace.Copy(at_rows_->data(), workspace.Borrow(at), at.size());
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  void Abandon() const {
+    if (longer_) old_.version->rows.Trim();
+  }
+
+  // The tensor as it will be, but for its version.
+  TensorInfo Outline() const {
+    if (change_.verb == Verb::kDelete) return {.name = name()};
+    const Rows& rows = overwrites() ? old_.version->rows : NewRows();
+    return {name(), rows.dtype(), rows.shape(), new_.persistent(), 0, new_.ttl, new_.columns};
+  }
+
+  // Adds what the database must do, if anything.
+  void AddEdit(std::vector<Database::Edit>& edits) const {
+    if (new_.persistent()) {
+      edits.push_back({appends() || overwrites() ? change_.verb : Verb::kReplace, Outline(),
+                       change_.at_rows, [this](ByteSink sink) { return PassNewRows(sink); }});
+    } else if (old_.persistent()) {
+      edits.push_back({Verb::kDelete, {.name = name()}});
+    }
+  }
+
+  // Returns the entry to publish. Fails only if the device does.
+  absl::StatusOr<Entry> Apply(uint64_t version) {
+    if (overwrites()) {
+      VR_RETURN_IF_ERROR(Overwrite(version));
+      new_.version = old_.version;
+    } else if (appends()) {
+      const std::shared_ptr<Storage>& storage = old_.version->storage;
+      storage->charge().GrowFrom(change_.draft->charge,
+                                 Rows::Cost(longer_->dtype(), longer_->shape()));
+      new_.version = std::make_shared<Snapshot>(storage, *longer_, version);
+    } else if (change_.draft) {
+      new_.version = FirstVersion(std::move(*change_.draft), version);
+    }
+    return new_;
+  }
+
+ private:
+  bool appends() const { return change_.verb == Verb::kAppend && old_.version; }
+  bool overwrites() const { return change_.verb == Verb::kOverwrite; }
+  const Rows& NewRows() const { return longer_ ? *longer_ : change_.draft->rows; }
+
+  absl::Status PassNewRows(ByteSink sink) const {
+    if (const std::optional<Draft::Sent>& sent = change_.draft->sent) {
+      for (const std::vector<std::byte>& block : sent->blocks) VR_RETURN_IF_ERROR(sink(block));
+      return absl::OkStatus();
+    }
+    constexpr int64_t kSliceBytes = int64_t{16} << 20;
+    const int64_t end = NewRows().bytes();
+    for (int64_t at = appends() ? old_.version->rows.bytes() : 0; at < end; at += kSliceBytes) {
+      VR_RETURN_IF_ERROR(store_.OnDevice([&](device::Workspace& workspace) {
+        return sink(NewRows().Download(workspace, at, std::min(kSliceBytes, end - at)));
+      }));
+    }
+    return absl::OkStatus();
+  }
+
+  // The only step for which readers wait.
+  absl::Status Overwrite(uint64_t version) const {
+    return store_.OnDevice([&](device::Workspace& workspace) {
+      Storage& storage = *old_.version->storage;
+      const std::lock_guard lock(storage);
+      old_.version->number = version;
+      if (!at_rows_) return absl::OkStatus();
+      for (Watcher* watcher : storage.watchers()) watcher->BeforeOverwrite(change_.at_rows);
+      old_.version->rows.Scatter(workspace, NewRows(),
+                                 reinterpret_cast<const int64_t*>(at_rows_->data()));
+      workspace.Wait();
+      return absl::OkStatus();
+    });
+  }
+
+  Store& store_;
+  Change& change_;
+  Entry old_;
+  Entry new_;
+  std::optional<Rows> longer_;   // the tensor with an append's rows
+  std::optional<Rows> at_rows_;  // an overwrite's, on the device
+};
+
+absl::StatusOr<Entry> Store::Check(const Change& change) {
+  VR_RETURN_IF_ERROR(CheckChange(change));
+  return Plan(change, catalog_.Use(change.name), database_ != nullptr);
+}
+
+absl::Status Store::CheckNotApplied(const std::string& write_id) const {
+  const std::optional<Receipt> receipt = receipts_.Find(write_id);
+  return receipt ? AlreadyApplied(*receipt) : absl::OkStatus();
+}
+
+// An overwrite waits for the calls that pinned a shorter version, and one of those may be about to
+// store a result under the same name. So it waits before it claims the name, under a second claim
+// that only keeps appends from making more such versions.
+absl::StatusOr<TensorInfo> Store::Commit(Write write, const std::atomic<bool>& cancelled) {
+  std::vector<std::string> amended;
+  for (const Change& change : write.changes) {
+    if (change.amends()) amended.push_back("rows of " + change.name);
+  }
+  const Catalog::Claim rows_claim = catalog_.Acquire(std::move(amended), &cancelled);
+  for (const Change& change : write.changes) {
+    const Pin current = change.at_rows.empty() ? nullptr : Find(change.name);
+    if (current) current->storage->AwaitOldVersions(cancelled);
+  }
+  const Catalog::Claim claim = catalog_.Acquire(KeysOf(write), &cancelled);
+  if (!claim) return absl::CancelledError("the write was cancelled and had no effect");
+  return CommitClaimed(std::move(write));
+}
+
+std::optional<absl::StatusOr<TensorInfo>> Store::TryCommit(Write& write) {
+  const Catalog::Claim claim = catalog_.Acquire(KeysOf(write), /*cancelled=*/nullptr);
+  const auto may_wait = [&](const Change& change) {
+    return change.verb != Verb::kStore || catalog_.Use(change.name).persistent();
+  };
+  if (!claim || std::ranges::any_of(write.changes, may_wait)) return std::nullopt;
+  return CommitClaimed(std::move(write));
+}
+
+// Needs the claim on KeysOf(write).
+absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
+  if (std::optional<Receipt> receipt = receipts_.Find(write.id)) {
+    if (receipt->what != Summary(write)) return AlreadyApplied(*receipt);
+    const std::vector<TensorInfo> now = List({receipt->tensor.name});
+    return !now.empty() && now[0].version == receipt->tensor.version ? now[0] : receipt->tensor;
+  }
+  if (write.changes.empty()) return absl::StatusOr<TensorInfo>(absl::in_place);
+
+  std::vector<Step> steps;
+  for (Change& change : write.changes) {
+    if (!change.draft && change.verb != Verb::kDelete) {
+      return absl::InvalidArgumentError(
+          "rows is missing; send at least one block, which may have no rows");
+    }
+    Entry old = catalog_.Use(change.name);
+    VR_ASSIGN_OR_RETURN(Entry planned, Plan(change, old, database_ != nullptr));
+    steps.emplace_back(*this, change, std::move(old), std::move(planned));
+  }
+
+  const absl::StatusOr<uint64_t> version = MakeDurable(write, steps);
+  if (!version.ok()) {
+    for (const Step& step : steps) step.Abandon();
+    return version.status();
+  }
+
+  TensorInfo first = steps.front().Outline();
+  first.version = *version;
+  std::map<std::string, Entry> entries;
+  for (Step& step : steps) {
+    VR_ASSIGN_OR_RETURN(entries[step.name()], step.Apply(*version));
+  }
+  catalog_.Publish(entries);
+  return first;
+}
+
+// Returns the write's version, once its receipt is kept and what must be durable is.
+absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step>& steps) {
+  std::vector<Database::Edit> edits;
+  std::vector<Receipt> receipts;
+  for (Step& step : steps) {
+    VR_RETURN_IF_ERROR(step.Prepare());
+    step.AddEdit(edits);
+    // Or after a restart, a repeat of an earlier write in memory would undo this one.
+    if (step.becomes_durable()) receipts_.CollectUnsaved(step.name(), receipts);
+  }
+  if (!write.id.empty()) {
+    receipts.push_back({write.id, Summary(write), steps.front().Outline()});
+    receipts.back().tensor.columns = nullptr;
+  }
+
+  // With the time in it, a restart does not repeat the versions of tensors that were in memory.
+  uint64_t version = VersionAfter(std::chrono::system_clock::now().time_since_epoch() /
+                                  std::chrono::microseconds(1));
+  if (!edits.empty()) {
+    VR_ASSIGN_OR_RETURN(version, database_->Commit(edits, receipts, version));
+    VersionAfter(version);
+  }
+  if (!write.id.empty()) receipts.back().tensor.version = version;
+  for (const Receipt& receipt : receipts) receipts_.Add(receipt, /*saved=*/!edits.empty());
+  return version;
+}
+
+// Greater than `version`, and than every one that it has returned.
+uint64_t Store::VersionAfter(uint64_t version) {
+  const std::lock_guard lock(mutex_);
+  return last_version_ = std::max(last_version_, version) + 1;
+}
+
+}  // namespace vecreduce::store

@@ -1,0 +1,30 @@
+// The rows that describe tensors and writes, each with a checksum.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "server/store/sqlite/sqlite.h"
+#include "server/store/write.h"
+
+namespace vecreduce::store {
+
+inline constexpr int64_t kFormatVersion = 2;
+
+struct Record {
+  int64_t id;  // in the name of its table of chunks
+  TensorInfo tensor;
+};
+using Records = std::map<std::string, Record>;  // by name
+
+// DATA_LOSS if a row fails its checks. Receipts come oldest first.
+absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format);
+absl::StatusOr<std::vector<Receipt>> ReadReceipts(Sqlite& sqlite);
+
+// Both need a transaction. The oldest receipts beyond kMaxReceipts are forgotten.
+absl::Status WriteRecord(Sqlite& sqlite, const Record& record);
+absl::Status WriteReceipt(Sqlite& sqlite, const Receipt& receipt);
+
+}  // namespace vecreduce::store
