@@ -8,8 +8,10 @@
 #include <condition_variable>
 #include <limits>
 #include <mutex>
+#include <random>
 #include <thread>
 #include <unordered_map>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -63,14 +65,20 @@ class UnaryCall {
 
  private:
   absl::Status Encode() {
-    VR_RETURN_IF_ERROR(attempts_.Check());
-    const size_t bytes = exchange_.request->ByteSizeLong();
+    VR_RETURN_IF_ERROR(attempts_.Check(exchange_.writes));
+    const size_t bytes = exchange_.request->ByteSizeLong() + exchange_.addendum.size();
     if (bytes > std::numeric_limits<int>::max()) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "the request is ", bytes, " bytes, and a message holds 2 GiB; upload with Client::Put"));
     }
     bool owned = false;
-    return FromGrpc(Codec::Serialize(*exchange_.request, &request_, &owned));
+    VR_RETURN_IF_ERROR(FromGrpc(Codec::Serialize(*exchange_.request, &request_, &owned)));
+    if (exchange_.addendum.empty()) return absl::OkStatus();
+    std::vector<grpc::Slice> slices;
+    VR_RETURN_IF_ERROR(FromGrpc(request_.Dump(&slices)));
+    slices.emplace_back(exchange_.addendum);
+    request_ = grpc::ByteBuffer(slices.data(), slices.size());
+    return absl::OkStatus();
   }
 
   void Send() {
@@ -90,7 +98,7 @@ class UnaryCall {
 
   bool OnReply() {
     const absl::Status status = FromGrpc(reply_status_);
-    if (const auto delay = attempts_.NextDelay(status, *context_, exchange_.repeatable)) {
+    if (const auto delay = attempts_.NextDelay(status, *context_)) {
       Wait(cancelled_ ? absl::ZeroDuration() : *delay);
       return false;
     }
@@ -117,6 +125,14 @@ class UnaryCall {
 };
 
 }  // namespace
+
+// Straight from the system, since a seeded generator would repeat itself in a forked process.
+std::string NewWriteId() {
+  thread_local std::random_device random;
+  std::string id;
+  for (int i = 0; i < 4; ++i) absl::StrAppend(&id, absl::Hex(random(), absl::kZeroPad8));
+  return id;
+}
 
 // The thread that drives a client's asynchronous calls. It starts with the first of them.
 class Poller {

@@ -114,7 +114,14 @@ Attempts::Attempts(const Connection& connection, const CallOptions& options)
       deadline_(absl::Now() + options.timeout.value_or(options_.timeout)),
       backoff_(options_.retry.initial_backoff) {}
 
-absl::Status Attempts::Check() const { return CheckHeader("the route", route_); }
+absl::Status Attempts::Check(bool writes) const {
+  if (writes && options_.round_robin) {
+    return absl::FailedPreconditionError(
+        "round_robin would send this write to only one of the servers; write through a client "
+        "without it, connected to one server or to the proxy with a route");
+  }
+  return CheckHeader("the route", route_);
+}
 
 void Attempts::Prepare(grpc::ClientContext& context) const {
   if (deadline_ != absl::InfiniteFuture()) context.set_deadline(absl::ToChronoTime(deadline_));
@@ -123,11 +130,10 @@ void Attempts::Prepare(grpc::ClientContext& context) const {
 }
 
 std::optional<absl::Duration> Attempts::NextDelay(const absl::Status& status,
-                                                  const grpc::ClientContext& context,
-                                                  bool repeatable) {
+                                                  const grpc::ClientContext& context) {
   if (!absl::IsUnavailable(status) || ++made_ >= options_.retry.max_attempts) return std::nullopt;
   const std::optional<absl::Duration> pushback = Pushback(context);
-  if (pushback ? *pushback < absl::ZeroDuration() : !repeatable) return std::nullopt;
+  if (pushback && *pushback < absl::ZeroDuration()) return std::nullopt;
   const absl::Duration delay = pushback.value_or(backoff_) * Jitter();
   backoff_ = std::min(backoff_ * 2, options_.retry.max_backoff);
   // Giving up now keeps the cause, which DEADLINE_EXCEEDED would hide.

@@ -40,16 +40,15 @@ class Attempts {
  public:
   Attempts(const Connection& connection, const CallOptions& options);
 
-  // Whether the call's options can be sent.
-  absl::Status Check() const;
+  // Whether the call can be sent with these options.
+  absl::Status Check(bool writes) const;
 
   // Gives a fresh context the call's headers and deadline.
   void Prepare(grpc::ClientContext& context) const;
 
   // After an attempt has ended: how long to wait before the next, or nothing if `status` is final.
-  // `repeatable` says that the call may safely run twice.
   std::optional<absl::Duration> NextDelay(const absl::Status& status,
-                                          const grpc::ClientContext& context, bool repeatable);
+                                          const grpc::ClientContext& context);
 
  private:
   const ClientOptions& options_;

@@ -160,7 +160,8 @@ class Stream::Impl {
   bool all_answered_ = false;
 };
 
-Stream::Stream(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Stream::Stream(std::unique_ptr<Impl> impl, absl::Status may_write)
+    : impl_(std::move(impl)), may_write_(std::move(may_write)) {}
 Stream::Stream(Stream&& other) noexcept = default;
 Stream& Stream::operator=(Stream&& other) noexcept = default;
 
@@ -178,8 +179,9 @@ absl::StatusOr<Stream> Client::OpenStream(const CallOptions& options) const {
   CallOptions whole = options;
   whole.timeout = options.timeout.value_or(absl::InfiniteDuration());
   const internal::Attempts attempts(*connection_, whole);
-  VR_RETURN_IF_ERROR(attempts.Check());
-  return Stream(std::make_unique<Stream::Impl>(*connection_, attempts, options.stop));
+  VR_RETURN_IF_ERROR(attempts.Check(/*writes=*/false));
+  return Stream(std::make_unique<Stream::Impl>(*connection_, attempts, options.stop),
+                attempts.Check(/*writes=*/true));
 }
 
 }  // namespace vecreduce::client

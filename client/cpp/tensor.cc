@@ -119,6 +119,12 @@ v1::Tensor Resident(std::string name, std::span<const int64_t> take) {
   return tensor;
 }
 
+v1::Tensor ResidentAsOf(const v1::TensorInfo& info) {
+  v1::Tensor tensor = Resident(info.name());
+  tensor.set_version(info.version());
+  return tensor;
+}
+
 absl::StatusOr<v1::Tensor> Convert(const TensorView& view, v1::DataType dtype) {
   VR_RETURN_IF_ERROR(CheckKnown(dtype));
   VR_ASSIGN_OR_RETURN(const int64_t count, CountElements(view));

@@ -29,21 +29,20 @@ void Pause(absl::Duration delay, const std::stop_token& stop) {
 
 struct Outcome {
   absl::Status status;
-  bool repeatable = false;  // the server may safely see the call twice
-  bool final = false;       // the caller's own code failed, or has already seen part of the reply
+  bool final = false;  // the caller's own code failed, or has already seen part of the reply
 };
 
-absl::Status Retry(const Connection& connection, const CallOptions& options,
+absl::Status Retry(const Connection& connection, const CallOptions& options, bool writes,
                    const std::function<Outcome(grpc::ClientContext&)>& attempt) {
   Attempts attempts(connection, options);
-  VR_RETURN_IF_ERROR(attempts.Check());
+  VR_RETURN_IF_ERROR(attempts.Check(writes));
   while (!options.stop.stop_requested()) {
     grpc::ClientContext context;
     attempts.Prepare(context);
     const std::stop_callback on_stop(options.stop, [&] { context.TryCancel(); });
     const Outcome outcome = attempt(context);
     if (outcome.final) return outcome.status;
-    const auto delay = attempts.NextDelay(outcome.status, context, outcome.repeatable);
+    const auto delay = attempts.NextDelay(outcome.status, context);
     if (!delay) return outcome.status;
     Pause(*delay, options.stop);
   }
@@ -58,7 +57,10 @@ v1::PutRequest FirstMessage(const std::string& name, const PutOptions& options) 
   v1::PutRequest message;
   message.set_name(name);
   message.set_append(options.append);
-  message.set_persist(options.persist);
+  message.set_if_exists(options.if_exists);
+  message.mutable_columns()->Add(options.columns.begin(), options.columns.end());
+  message.set_write_id(options.write_id.empty() ? internal::NewWriteId() : options.write_id);
+  if (options.persist) message.set_persist(*options.persist);
   if (options.if_rows) message.set_if_rows(*options.if_rows);
   if (options.at_rows) *message.mutable_at_rows() = RowNumbers(*options.at_rows);
   if (options.ttl && *options.ttl != absl::InfiniteDuration()) {
@@ -93,23 +95,24 @@ absl::StatusOr<v1::TensorInfo> Client::PutBlocks(const std::string& name, int64_
   if (count < 1) return absl::InvalidArgumentError("an upload needs a block, even one of no rows");
   const auto stub = v1::TensorService::NewStub(connection_->channel());
   v1::PutResponse reply;
-  VR_RETURN_IF_ERROR(Retry(*connection_, options.call, [&](grpc::ClientContext& context) {
-    const auto writer = stub->Put(&context, &reply);
-    v1::PutRequest message = FirstMessage(name, options);
-    for (int64_t index = 0; index < count; ++index, message.Clear()) {
-      absl::StatusOr<v1::Tensor> rows = block(index);
-      if (!rows.ok()) {
-        context.TryCancel();  // a clean end would commit the blocks so far
-        writer->Finish();
-        return Outcome{.status = rows.status(), .final = true};
-      }
-      *message.mutable_rows() = *std::move(rows);
-      // An upload that never reached its end changed nothing.
-      if (!writer->Write(message)) return Outcome{FromGrpc(writer->Finish()), true};
-    }
-    writer->WritesDone();
-    return Outcome{FromGrpc(writer->Finish()), !options.append || options.if_rows.has_value()};
-  }));
+  const v1::PutRequest first = FirstMessage(name, options);
+  VR_RETURN_IF_ERROR(
+      Retry(*connection_, options.call, /*writes=*/true, [&](grpc::ClientContext& context) {
+        const auto writer = stub->Put(&context, &reply);
+        v1::PutRequest message = first;
+        for (int64_t index = 0; index < count; ++index, message.Clear()) {
+          absl::StatusOr<v1::Tensor> rows = block(index);
+          if (!rows.ok()) {
+            context.TryCancel();  // a clean end would commit the blocks so far
+            writer->Finish();
+            return Outcome{.status = rows.status(), .final = true};
+          }
+          *message.mutable_rows() = *std::move(rows);
+          if (!writer->Write(message)) return Outcome{FromGrpc(writer->Finish())};
+        }
+        writer->WritesDone();
+        return Outcome{FromGrpc(writer->Finish())};
+      }));
   return std::move(*reply.mutable_info());
 }
 
@@ -147,9 +150,10 @@ absl::Status Client::GetBlocks(const std::string& name, const BlockSink& sink,
   v1::GetRequest request;
   request.set_name(name);
   request.set_raw(true);
+  request.set_version(options.version);
   if (options.take) *request.mutable_take() = RowNumbers(*options.take);
   const auto stub = v1::TensorService::NewStub(connection_->channel());
-  return Retry(*connection_, options.call, [&](grpc::ClientContext& context) {
+  return Retry(*connection_, options.call, /*writes=*/false, [&](grpc::ClientContext& context) {
     const auto reader = stub->Get(&context, request);
     bool delivered = false;
     for (v1::GetResponse message; reader->Read(&message);) {
@@ -160,7 +164,7 @@ absl::Status Client::GetBlocks(const std::string& name, const BlockSink& sink,
         return Outcome{.status = std::move(status), .final = true};
       }
     }
-    return Outcome{.status = FromGrpc(reader->Finish()), .repeatable = true, .final = delivered};
+    return Outcome{.status = FromGrpc(reader->Finish()), .final = delivered};
   });
 }
 

@@ -4,6 +4,7 @@
 #include <grpcpp/server_builder.h>
 
 #include <atomic>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -43,6 +44,10 @@ class Scripted : v1::ReductionService::Service, v1::TensorService::Service {
   int port() const { return script_.port; }
   std::string address() const { return absl::StrCat("127.0.0.1:", port()); }
   int calls() const { return calls_; }
+  std::vector<std::string> write_ids() const {
+    const std::lock_guard lock(mutex_);
+    return write_ids_;
+  }
 
   Client Connect(ClientOptions options = {}) const {
     options.retry = {.max_attempts = 4, .initial_backoff = absl::Milliseconds(1)};
@@ -50,7 +55,9 @@ class Scripted : v1::ReductionService::Service, v1::TensorService::Service {
   }
 
  private:
-  grpc::Status Answer(grpc::ServerContext* context) {
+  grpc::Status Answer(grpc::ServerContext* context, const std::string& write_id = "") {
+    const std::lock_guard lock(mutex_);
+    write_ids_.push_back(write_id);
     if (++calls_ > script_.failures) return grpc::Status::OK;
     if (!script_.pushback_ms.empty()) {
       context->AddTrailingMetadata("grpc-retry-pushback-ms", script_.pushback_ms);
@@ -70,15 +77,22 @@ class Scripted : v1::ReductionService::Service, v1::TensorService::Service {
   grpc::Status Reduce(grpc::ServerContext* context, const v1::ReduceRequest* request,
                       v1::ReduceResponse* reply) override {
     *reply->mutable_values() = request->input();
-    return Answer(context);
+    return Answer(context, request->output().write_id());
+  }
+
+  grpc::Status Delete(grpc::ServerContext* context, const v1::DeleteRequest* request,
+                      v1::DeleteResponse* /*reply*/) override {
+    return Answer(context, request->write_id());
   }
 
   grpc::Status Put(grpc::ServerContext* context, grpc::ServerReader<v1::PutRequest>* reader,
                    v1::PutResponse* reply) override {
+    std::string write_id;
     for (v1::PutRequest message; reader->Read(&message);) {
       reply->mutable_info()->add_shape(message.rows().shape(0));
+      write_id += message.write_id();
     }
-    return Answer(context);
+    return Answer(context, write_id);
   }
 
   // Only the first call fails before it has sent rows.
@@ -92,6 +106,8 @@ class Scripted : v1::ReductionService::Service, v1::TensorService::Service {
 
   Script script_;
   std::atomic<int> calls_ = 0;
+  mutable std::mutex mutex_;
+  std::vector<std::string> write_ids_;
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -123,8 +139,6 @@ TEST(ClientRetryTest, GivesUpWhenItShould) {
   EXPECT_EQ(attempts({.failures = 9, .code = grpc::RESOURCE_EXHAUSTED}, Request()), 1);
   EXPECT_EQ(attempts({.failures = 9, .pushback_ms = "-1"}, Request()), 1);
   EXPECT_EQ(attempts({.failures = 9, .pushback_ms = "60000"}, Request()), 1);
-  EXPECT_EQ(attempts({.failures = 9}, Request(/*stores=*/true)), 1);
-  EXPECT_EQ(attempts({.failures = 9, .pushback_ms = "1"}, Request(/*stores=*/true)), 4);
 }
 
 TEST(ClientRetryTest, WaitsAsLongAsTheServerAsks) {
@@ -147,14 +161,45 @@ TEST(ClientRetryTest, AStopEndsTheWaitBetweenAttempts) {
   EXPECT_TRUE(Fails(upload.get(), StatusCode::kCancelled));
 }
 
-TEST(ClientRetryTest, RepeatsAnUploadOnlyIfRowsCannotBeAddedTwice) {
-  const auto put = [](const PutOptions& options) {
+const std::vector<std::function<absl::Status(const Client&)>> kWrites = {
+    [](const Client& client) {
+      return client.Put("x", MakeTensor({1, 2, 3}), {.append = true}).status();
+    },
+    [](const Client& client) { return client.Delete("x"); },
+    [](const Client& client) { return client.Reduce(Request(/*stores=*/true)).status(); },
+    [](const Client& client) { return client.Async(Request(/*stores=*/true)).get().status(); }};
+
+TEST(ClientRetryTest, TheAttemptsAtAWriteShareAnIdThatNoOtherWriteHas) {
+  for (const auto& write : kWrites) {
     const Scripted server({.failures = 1});
-    return server.Connect({.block_bytes = 8}).Put("x", MakeTensor({1, 2, 3, 4, 5}), options);
-  };
-  EXPECT_THAT(put({}).value().shape(), ElementsAre(2, 2, 1));
-  EXPECT_TRUE(IsOk(put({.append = true, .if_rows = 0})));
-  EXPECT_TRUE(Fails(put({.append = true}), StatusCode::kUnavailable));
+    const Client client = server.Connect({.block_bytes = 8});
+    ASSERT_TRUE(IsOk(write(client)) && IsOk(write(client)));
+    const std::vector<std::string> ids = server.write_ids();
+    ASSERT_THAT(ids, ElementsAre(testing::SizeIs(32), ids[0], testing::SizeIs(32)));
+    EXPECT_NE(ids[2], ids[0]);
+  }
+}
+
+TEST(ClientRetryTest, KeepsTheCallersOwnIdAndSendsNoneWithARead) {
+  const Scripted server({});
+  const Client client = server.Connect({.block_bytes = 8});
+  v1::ReduceRequest request = Request(/*stores=*/true);
+  request.mutable_output()->set_write_id("a");
+  ASSERT_TRUE(IsOk(client.Reduce(request)) && IsOk(client.Reduce(Request())));
+  EXPECT_THAT(client.Put("x", MakeTensor({1, 2, 3, 4, 5}), {.write_id = "b"}).value().shape(),
+              ElementsAre(2, 2, 1));
+  EXPECT_THAT(server.write_ids(), ElementsAre("a", "", "b"));
+}
+
+TEST(ClientRetryTest, RoundRobinSendsNoWrite) {
+  const Scripted server({});
+  const Client client = server.Connect({.round_robin = true});
+  for (const auto& write : kWrites) {
+    EXPECT_TRUE(Fails(write(client), StatusCode::kFailedPrecondition, {"round_robin"}));
+  }
+  EXPECT_TRUE(Fails(client.OpenStream().value().Async(Request(/*stores=*/true)).get(),
+                    StatusCode::kFailedPrecondition, {"round_robin"}));
+  EXPECT_EQ(server.calls(), 0);
 }
 
 TEST(ClientRetryTest, RepeatsADownloadOnlyBeforeItsFirstRows) {

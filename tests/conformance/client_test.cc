@@ -255,5 +255,23 @@ TEST(ClientStreamTest, KeepsTheOrderOfCallsThatStore) {
   EXPECT_THAT(FloatsOf(stream.Async(second).get().value().values()), ElementsAre(FloatEq(1.4F)));
 }
 
+TEST(ClientWriteTest, WhatOneServerDescribedIsNotTakenForAnothersTensor) {
+  TestServer other_server;
+  const Client client = Connect();
+  const Client other = Connect({}, other_server);
+  const v1::TensorInfo info =
+      client.Put("described", MakeTensor({3, 4}, {1, 2}), {.columns = {"x", "y"}}).value();
+  EXPECT_THAT(info.columns(), ElementsAre("x", "y"));
+  EXPECT_TRUE(Fails(other.Put("described", MakeTensor({1}), {.append = true, .if_exists = true}),
+                    StatusCode::kNotFound));
+  ASSERT_TRUE(IsOk(other.Put("described", MakeTensor({1}))));
+
+  EXPECT_TRUE(Fails(other.Put("described", ResidentAsOf(info)), StatusCode::kAborted, {"version"}));
+  EXPECT_TRUE(Fails(other.Get("described", {.version = info.version()}), StatusCode::kAborted));
+  EXPECT_THAT(IntsOf(client.Get("described", {.version = info.version()}).value()),
+              ElementsAre(3, 4));
+  EXPECT_TRUE(IsOk(client.Put("described", ResidentAsOf(info))));
+}
+
 }  // namespace
 }  // namespace vecreduce::client

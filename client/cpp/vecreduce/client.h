@@ -27,12 +27,15 @@ namespace internal {
 
 class Poller;
 
+std::string NewWriteId();
+
 // One unary call, without its types.
 struct Exchange {
   const char* method;
   const google::protobuf::Message* request;  // read before the call starts
   google::protobuf::Message* response;
-  bool repeatable;
+  bool writes;
+  std::string addendum;  // a serialized request, which the server merges into that one
 };
 
 }  // namespace internal
@@ -42,13 +45,18 @@ struct PutOptions {
   bool append = false;
   std::optional<std::vector<int64_t>> at_rows;
   std::optional<int64_t> if_rows;
-  bool persist = false;
+  // Omitted: it survives a restart, unless it has a `ttl` or the server keeps no data folder.
+  std::optional<bool> persist;
   std::optional<absl::Duration> ttl;
+  bool if_exists = false;  // so that an append does not start a tensor that is gone anew
+  std::vector<std::string> columns;
+  std::string write_id;  // omitted: a new one, which this call's retries share
   CallOptions call;
 };
 
 struct GetOptions {
   std::optional<std::vector<int64_t>> take;  // these rows alone, in this order
+  uint64_t version = 0;                      // ABORTED unless the tensor is at this one; 0: any
   CallOptions call;
 };
 
@@ -158,10 +166,18 @@ class Client {
   template <typename Request>
   static internal::Exchange MakeExchange(const Request& request,
                                          google::protobuf::Message& response) {
-    // A stored result may replace the call's own input, so running it twice may differ from once.
-    bool repeatable = true;
-    if constexpr (requires { request.output(); }) repeatable = request.output().store().empty();
-    return {Rpc<Request>::kMethod, &request, &response, repeatable};
+    internal::Exchange exchange{Rpc<Request>::kMethod, &request, &response,
+                                internal::Writes(request)};
+    if (!exchange.writes) return exchange;
+    Request with_id;  // apart from `request`, which may be too large to copy
+    if constexpr (requires { request.output(); }) {
+      if (request.output().write_id().empty())
+        with_id.mutable_output()->set_write_id(internal::NewWriteId());
+    } else if constexpr (requires { request.write_id(); }) {
+      if (request.write_id().empty()) with_id.set_write_id(internal::NewWriteId());
+    }
+    exchange.addendum = with_id.SerializeAsString();
+    return exchange;
   }
 
   absl::Status Run(const internal::Exchange& exchange, const CallOptions& options) const;

@@ -20,9 +20,9 @@ struct TlsOptions {
 };
 
 // UNAVAILABLE is retried; nothing else is. The wait is the one that the server asks for, or else
-// doubles from `initial_backoff`, with jitter. A call that would do harm if it ran twice (one with
-// `Output.store`, or an append without `if_rows`) is retried only when the server says that it
-// turned the call away.
+// doubles from `initial_backoff`, with jitter. Every write carries an id, so it takes effect at
+// most once. If a call with `Output.store` did, and its inputs have changed since, its reply cannot
+// be made again, and the retry ends with ALREADY_EXISTS.
 struct RetryOptions {
   int max_attempts = 6;  // 1 turns retries off
   absl::Duration initial_backoff = absl::Milliseconds(50);
@@ -35,7 +35,7 @@ struct ClientOptions {
   // Sent as `x-vecreduce-route`, which a proxy hashes to choose the replica.
   std::string route;
   // Spread calls over every address that the name resolves to, as for a headless Service.
-  // Uploaded tensors belong to one replica, so this suits sent and preloaded data.
+  // It suits sent and preloaded data. Writes are refused, since each would reach one replica alone.
   bool round_robin = false;
   // For each call, retries included.
   absl::Duration timeout = absl::InfiniteDuration();

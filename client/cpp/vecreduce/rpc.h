@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "absl/status/statusor.h"
@@ -40,6 +41,12 @@ template <typename Request>
 using Callback = std::function<void(Result<Request>)>;
 
 namespace internal {
+
+template <typename Request>
+bool Writes(const Request& request) {
+  if constexpr (requires { request.output(); }) return !request.output().store().empty();
+  return std::is_same_v<Request, v1::DeleteRequest>;
+}
 
 // Hands `start` a callback, and returns what that is called with.
 template <typename Request, typename Start>

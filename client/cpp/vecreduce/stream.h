@@ -55,6 +55,7 @@ class Stream {
   void Async(Request request, Callback<Request> done) {
     constexpr const Request* kKind = nullptr;
     v1::StreamRequest message;
+    if (internal::Writes(request) && !may_write_.ok()) return done(may_write_);
     internal::Slot(message, kKind) = std::move(request);
     Send(std::move(message), [done = std::move(done)](absl::StatusOr<v1::StreamResponse> reply) {
       if (!reply.ok()) return done(reply.status());
@@ -76,10 +77,11 @@ class Stream {
   class Impl;
   using Done = std::function<void(absl::StatusOr<v1::StreamResponse>)>;
 
-  explicit Stream(std::unique_ptr<Impl> impl);
+  Stream(std::unique_ptr<Impl> impl, absl::Status may_write);
   void Send(v1::StreamRequest message, Done done);
 
   std::unique_ptr<Impl> impl_;
+  absl::Status may_write_;
 };
 
 }  // namespace vecreduce::client

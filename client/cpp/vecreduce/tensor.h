@@ -77,6 +77,10 @@ v1::Tensor MakeTensor(std::initializer_list<T> elements, std::vector<int64_t> sh
 v1::Tensor Resident(std::string name);
 v1::Tensor Resident(std::string name, std::span<const int64_t> take);
 
+// Only the very contents that Put or List described. A call fails with ABORTED once they have
+// changed, and so does one to a server that has another tensor of that name.
+v1::Tensor ResidentAsOf(const v1::TensorInfo& info);
+
 // The same elements as `dtype`: the way to make FLOAT16 and BFLOAT16 tensors. Floats round to
 // nearest. A value that an integer dtype cannot hold, or that would become infinite, is refused.
 absl::StatusOr<v1::Tensor> Convert(const TensorView& view, v1::DataType dtype);
