@@ -42,6 +42,59 @@ def test_pieces_fit_a_small_server(client, small_server, name):
     assert_same(result, CALLS[name](client))
 
 
+# With many exact copies, a row need not be among its own best matches.
+ROWS = RNG.standard_normal((150, 8), np.float32)[RNG.integers(0, 150, 700) ** 2 // 150]
+PICKED = RNG.permutation(700)[:600]
+GRAPHS = {
+    "alone": lambda c, x: c.similarity(x, top_k=20),
+    "by dot product": lambda c, x: c.similarity(x, metric="dot", top_k=20),
+    "masked": lambda c, x: c.similarity(x, top_k=20, mask=ROWS[:, 0] > 0),
+    "padded": lambda c, x: c.similarity(x, top_k=20, mask=np.arange(700) < 9),
+    "threshold": lambda c, x: c.similarity(x, threshold=0.6),
+    "threshold and k": lambda c, x: c.similarity(x, threshold=0.6, top_k=20),
+    "candidates": lambda c, x: c.similarity(x, top_k=20, candidates=np.arange(0, 700, 3)),
+    "all pairs": lambda c, x: c.similarity(x),
+    "with a corpus": lambda c, x: c.similarity(x, x, top_k=20),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_graph_of_neighbours_may_pass_the_message_limit(client, small, name):
+    expected = GRAPHS[name](client, ROWS)
+    for rows in (small.put("rows", ROWS), "rows", ROWS):
+        seen = {}
+        assert_same(GRAPHS[name](small.with_options(progress=seen.__setitem__), rows), expected)
+        assert len(seen) > 1
+
+
+def test_views_and_other_resident_inputs_are_split(client, small):
+    rows, picked = small.put("rows", ROWS), small.put("picked", PICKED)
+    for view in (rows.take(PICKED), rows.take(picked)):
+        assert_same(small.similarity(view, top_k=20), client.similarity(ROWS[PICKED], top_k=20))
+    candidates = RNG.integers(0, 700, (700, 40))
+    assert_same(
+        small.similarity(rows, rows, candidates=small.put("candidates", candidates)),
+        client.similarity(ROWS, ROWS, candidates=candidates),
+    )
+    assert_same(small.normalize(small.put("x", X)), client.normalize(X))
+
+
+def test_pieces_see_one_version(client, small):
+    versions = [-CORPUS]
+
+    def replace_once(done, total):
+        if versions:
+            small.put("corpus", versions.pop())
+
+    corpus = small.put("corpus", CORPUS)
+    result = small.with_options(progress=replace_once).similarity(X, corpus)
+    assert_same(result, client.similarity(X, -CORPUS))
+
+    busy = small.with_options(progress=lambda *_: small.put(corpus, CORPUS[:1], at_rows=[0]))
+    with pytest.raises(vecreduce.AbortedError, match="changed under it"):
+        busy.similarity(X, corpus)
+
+
 def test_the_asyncio_client_splits_too(client, small_server):
     async def call():
         async with vecreduce.AsyncClient(small_server.address) as small:

@@ -1,0 +1,177 @@
+"""A write applies once, lasts as long as it should, and reaches the store that its caller means."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import vecreduce
+from support import Relay, Server
+
+X = np.arange(1.0, 13).reshape(4, 3)
+UNIT = X / np.linalg.norm(X, axis=1, keepdims=True)
+
+
+@pytest.fixture
+def relay(server, client):
+    client.put("x", X)
+    with Relay(server.address) as started:
+        yield started
+        assert started.lost == 1
+
+
+@pytest.fixture
+def other(small):
+    """A client of a second server, which has a tensor "x" of its own."""
+    small.put("x", -X)
+    return small
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        (lambda c: c.put("x", X, append=True), np.vstack([X, X])),
+        (lambda c: c.put("x", X, append=True, if_rows=4), np.vstack([X, X])),
+        (lambda c: c.put("x", c.tensor("x").take([1, 2, 3, 0])), X[[1, 2, 3, 0]]),
+    ],
+)
+def test_a_write_whose_reply_is_lost_applies_once(client, connect, relay, write, expected):
+    relay.lose_next("Put")
+    assert write(connect(relay.address)).shape == expected.shape
+    assert_array_equal(client.get("x"), expected)
+
+
+@pytest.mark.parametrize(
+    ("method", "write"),
+    [
+        ("Put", lambda c: c.put("x", X)),
+        ("Put", lambda c: c.put("x", X[:1], at_rows=[0])),
+        ("Delete", lambda c: c.delete("x")),
+        ("Normalize", lambda c: c.normalize(X, store={"normalized": "x"})),
+    ],
+)
+def test_a_retry_leaves_a_later_write_alone(client, connect, relay, method, write):
+    relay.lose_next(method, meanwhile=lambda: client.put("x", -X))
+    write(connect(relay.address))
+    assert_array_equal(client.get("x"), -X)
+
+
+def test_a_result_stored_onto_its_input_is_stored_once(client, connect, relay):
+    relay.lose_next("Reduce")
+    with pytest.raises(vecreduce.AlreadyExistsError):
+        connect(relay.address).reduce("x", store={"values": "x"})
+    assert_array_equal(client.get("x"), X.sum(1))
+
+
+def test_uploads_outlive_a_crash_unless_told_otherwise(tmp_path):
+    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+        client.put("plain", pd.DataFrame(X, columns=[*"abc"]))
+        client.normalize(client.put("unit", X), store={"normalized": "unit"})
+        client.put("timed", X, ttl=90.5)
+        client.put("unsaved", X, persist=False)
+        before = {tensor.name: tensor for tensor in client.list()}
+    assert {name: tensor.ttl for name, tensor in before.items() if tensor.ttl} == {"timed": 90.5}
+    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+        assert {t.name: (t.version, t.columns) for t in client.list()} == {
+            "plain": (before["plain"].version, ("a", "b", "c")),
+            "unit": (before["unit"].version, None),
+        }
+        assert_allclose(client.get("unit"), UNIT)
+
+
+def test_every_write_gives_a_greater_version(client):
+    versions = [
+        client.put("x", X).version,
+        client.put("x", X[:1], at_rows=[1]).version,
+        client.normalize("x", store={"normalized": "x"}).normalized.version,
+    ]
+    assert 0 < versions[0] < versions[1] < versions[2] == client.tensor("x").version
+
+
+@pytest.mark.parametrize("how", [{"append": True}, {"at_rows": [0]}])
+def test_a_handle_does_not_bring_a_tensor_back(client, connect, how):
+    client = connect(client.address)
+    client.delete(x := client.put("x", X))
+    with pytest.raises(vecreduce.NotFoundError):
+        client.put(x, X[:1], **how)
+    assert client.list() == []
+
+
+def test_an_append_sets_the_ttl(client):
+    assert client.put(client.put("x", X, ttl=60), X, append=True, ttl=600).ttl == 600
+
+
+def test_put_copies_from_another_server(client, connect, other, rng):
+    frame = pd.DataFrame(rng.integers(0, 99, (900_000, 3)), columns=[*"abc"])
+    source = connect(client.address).put("x", frame, dtype="bfloat16")
+    target = connect(other.address)
+    copy = target.put("x", source)
+    assert (copy.dtype, copy.columns) == ("bfloat16", ("a", "b", "c"))
+    target.put(copy, client.put("y", frame[[*"cab"]]).take([7]), append=True)
+    assert_array_equal(other.get("x"), np.vstack([frame, frame.iloc[7]]))
+    turned = target.put("x", source.take([5, 6]).T, dtype="int32")
+    assert_array_equal(target.get(turned), frame.iloc[5:7].T.to_numpy(np.int32), strict=True)
+
+
+def test_other_uses_of_another_servers_handle_are_refused(client, connect, other):
+    x, rows, here = client.put("x", X), client.put("rows", [0]), connect(other.address)
+    stored = client.normalize(X, store={"normalized": "x"}).normalized
+    for misuse in (
+        lambda: here.reduce(x),
+        lambda: here.reduce(stored),
+        lambda: here.reduce(pickle.loads(pickle.dumps(x))),
+        lambda: here.get(x),
+        lambda: here.get("x", take=rows),
+        lambda: here.delete(x),
+        lambda: here.put(x, X, append=True),
+        lambda: here.put("x", pickle.loads(pickle.dumps(x))),
+    ):
+        with pytest.raises(vecreduce.FailedPreconditionError, match=client.address):
+            misuse()
+    with other.stream() as stream, pytest.raises(vecreduce.FailedPreconditionError):
+        stream.reduce(x)
+    assert_array_equal(other.get("x"), -X)
+
+
+def test_a_handle_works_on_any_client_of_its_server(client, connect):
+    x = client.put("x", X)
+    assert_array_equal(connect(f"ipv4:{client.address}").get(x), X)
+    assert_array_equal(connect(client.address).get(pickle.loads(pickle.dumps(x))), X)
+
+
+def test_round_robin_over_separate_stores_reads_only_what_all_preloaded(connect, tmp_path):
+    for folder, differs in (("a", X), ("b", -X)):
+        (tmp_path / folder).mkdir()
+        np.save(tmp_path / folder / "same.npy", X)
+        np.save(tmp_path / folder / "differs.npy", differs)
+    with Server(f"--preload_dir={tmp_path}/a") as a, Server(f"--preload_dir={tmp_path}/b") as b:
+        for server, rows in ((a, X), (b, -X)):
+            connect(server.address).put("uploaded", rows)
+        spread = connect(f"ipv4:{a.address},{b.address}", round_robin=True)
+        for misuse in (
+            lambda: spread.put("x", X),
+            lambda: spread.delete("uploaded"),
+            lambda: spread.normalize(X, store={"normalized": "x"}),
+            lambda: spread.get("uploaded"),
+            lambda: spread.tensor("uploaded"),
+            lambda: spread.reduce("differs"),
+        ):
+            with pytest.raises(vecreduce.FailedPreconditionError, match="share no store"):
+                misuse()
+        for _ in range(20):
+            assert_array_equal(spread.reduce("same").values, X.sum(1))
+        assert min(a.calls("Reduce"), b.calls("Reduce")) > 0
+
+
+def test_round_robin_over_one_store_writes(client, connect):
+    with Relay(client.address) as second_way:
+        by_name = client.address.replace("127.0.0.1", "localhost")
+        for address in (
+            by_name,
+            f"dns:///{by_name}",
+            f"ipv4:{client.address},{second_way.address}",
+        ):
+            spread = connect(address, round_robin=True)
+            assert_array_equal(spread.get(spread.put("x", X)), X)
