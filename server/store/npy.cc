@@ -17,6 +17,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "server/store/rules.h"
 
 namespace vecreduce::store {
 namespace {
@@ -105,14 +106,6 @@ absl::Status ParseDescr(absl::string_view descr, NpyArray& array) {
              "int32, int64 or bool");
 }
 
-absl::Status CheckShape(const Shape& shape) {
-  if (shape.size() > kMaxRank) return Bad("it has more than ", kMaxRank, " dimensions");
-  int64_t product = 1;
-  for (const int64_t size : shape) product = CappedProduct(product, std::max<int64_t>(size, 1));
-  if (product >= kMaxElements) return Bad("its shape ", ToString(shape), " is too large");
-  return absl::OkStatus();
-}
-
 absl::StatusOr<NpyArray> ParseHeader(absl::string_view text) {
   Scanner scanner(text);
   std::optional<absl::string_view> descr;
@@ -130,7 +123,8 @@ absl::StatusOr<NpyArray> ParseHeader(absl::string_view text) {
     } else if (*key == "shape") {
       shape = scanner.Tuple();
       if (!shape) return scanner.Stuck();
-      VR_RETURN_IF_ERROR(CheckShape(*shape));
+      if (shape->size() > kMaxRank) return Bad("it has more than ", kMaxRank, " dimensions");
+      if (!IsPossible(*shape)) return Bad("its shape ", ToString(*shape), " is too large");
     } else {
       return scanner.Stuck();
     }

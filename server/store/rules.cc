@@ -130,6 +130,15 @@ absl::Status CheckName(absl::string_view field, absl::string_view name) {
                  "letter or digit");
 }
 
+bool IsPossible(const Shape& shape) {
+  int64_t product = 1;
+  for (const int64_t size : shape) {
+    if (size < 0 || size > kMaxElements / product) return false;
+    product *= std::max<int64_t>(size, 1);
+  }
+  return shape.size() <= kMaxRank;
+}
+
 absl::Status CheckWriteId(absl::string_view field, absl::string_view id) {
   if (id.size() <= kMaxWriteIdBytes) return absl::OkStatus();
   return Invalid(field, " has ", id.size(), " bytes; it may have ", kMaxWriteIdBytes);
@@ -178,11 +187,9 @@ absl::Status CheckRowShape(const Shape& block, const Shape& before) {
     return Invalid("rows has the shape ", ToString(block), ", but the tensor's is ",
                    ToString(before), "; they must be the same after the first axis");
   }
-  int64_t product = block[0] + before[0];
-  for (size_t axis = 1; axis < block.size(); ++axis) {
-    product = CappedProduct(product, std::max<int64_t>(block[axis], 1));
-  }
-  if (product < kMaxElements) return absl::OkStatus();
+  Shape both = block;
+  both[0] += before[0];
+  if (IsPossible(both)) return absl::OkStatus();
   return Invalid("rows of the shape ", ToString(block), " after ", ToString(before),
                  " make a tensor whose dimensions multiply past 2^48");
 }

@@ -13,6 +13,9 @@ absl::Status CheckChange(const Change& change);
 // arrived yet is checked as far as it can be.
 absl::StatusOr<Entry> Plan(const Change& change, const Entry& old, bool has_database);
 
+// Whether a tensor can have this shape.
+bool IsPossible(const Shape& shape);
+
 // Whether `block` can follow the rows of `before`.
 absl::Status CheckRowShape(const Shape& block, const Shape& before);
 

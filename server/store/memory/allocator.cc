@@ -20,43 +20,22 @@ int64_t GenerousAddresses() {
   return range / 4;
 }
 
+// All its memory is there from the start.
+class PooledRegion final : public device::Region {
+ public:
+  explicit PooledRegion(device::Block block) : block_(std::move(block)) {}
+
+  std::byte* data() const override { return block_.data(); }
+  size_t capacity() const override { return block_.size(); }
+  void Grow(size_t /*bytes*/) override {}
+  void Shrink(size_t /*bytes*/) override {}
+  void DiscardFront(size_t /*bytes*/) override {}
+
+ private:
+  const device::Block block_;
+};
+
 }  // namespace
-
-Extent::Extent(Allocator& allocator, device::Block block)
-    : allocator_(allocator), block_(std::move(block)) {}
-
-Extent::Extent(Allocator& allocator, std::unique_ptr<device::Region> region)
-    : allocator_(allocator), region_(std::move(region)) {}
-
-Extent::~Extent() {
-  if (region_) allocator_.Retire(std::move(region_));
-}
-
-std::byte* Extent::data() const { return region_ ? region_->data() : block_.data(); }
-
-int64_t Extent::capacity() const {
-  return static_cast<int64_t>(region_ ? region_->capacity() : block_.size());
-}
-
-void Extent::Grow(int64_t bytes) {
-  if (!region_) return;
-  allocator_.FreeRetired();  // the budget has been counting that memory as free
-  try {
-    region_->Grow(bytes);
-  } catch (const device::Error& error) {
-    if (error.kind() != device::Error::Kind::kOutOfMemory) throw;
-    allocator_.device_.device_pool().Trim();
-    region_->Grow(bytes);
-  }
-}
-
-void Extent::Shrink(int64_t bytes) {
-  if (region_) region_->Shrink(bytes);
-}
-
-void Extent::DiscardFront(int64_t bytes) {
-  if (region_) region_->DiscardFront(bytes);
-}
 
 Allocator::Allocator(device::Device& device, int64_t largest_bytes)
     : device_(device),
@@ -67,27 +46,38 @@ Allocator::Allocator(device::Device& device, int64_t largest_bytes)
         return Chore::kWhenWoken;
       }) {}
 
-std::shared_ptr<Extent> Allocator::Allocate(int64_t bytes) {
+Extent Allocator::Allocate(int64_t bytes) {
   std::unique_ptr<device::Region> region;
   if (bytes > kMaxPooledBytes) {
     if (bytes <= whole_range_ && whole_range_ <= spare_addresses_) region = Reserve(whole_range_);
     if (!region) region = Reserve(bytes * kModestFactor);
     if (!region) region = Reserve(bytes);
   }
-  if (region) return std::make_shared<Extent>(*this, std::move(region));
-  return std::make_shared<Extent>(*this, device_.device_pool().Take(std::max<int64_t>(bytes, 1)));
+  if (!region) return std::make_shared<PooledRegion>(device_.device_pool().Take(bytes));
+  const auto retire = [this](device::Region* dropped) {
+    const std::lock_guard lock(mutex_);
+    retired_.emplace_back(dropped);
+    janitor_.Wake();
+  };
+  return {region.release(), retire};
+}
+
+void Allocator::Grow(const Extent& extent, int64_t bytes) {
+  if (bytes > kMaxPooledBytes) FreeRetired();  // the budget has been counting that memory as free
+  try {
+    extent->Grow(bytes);
+  } catch (const device::Error& error) {
+    if (error.kind() != device::Error::Kind::kOutOfMemory) throw;
+    FreeRetired();
+    device_.device_pool().Trim();
+    extent->Grow(bytes);
+  }
 }
 
 std::unique_ptr<device::Region> Allocator::Reserve(int64_t capacity) {
   auto region = device_.driver().Reserve(capacity);
   if (region) spare_addresses_ -= static_cast<int64_t>(region->capacity());
   return region;
-}
-
-void Allocator::Retire(std::unique_ptr<device::Region> region) {
-  const std::lock_guard lock(mutex_);
-  retired_.push_back(std::move(region));
-  janitor_.Wake();
 }
 
 void Allocator::FreeRetired() {

@@ -18,27 +18,8 @@ namespace vecreduce::store {
 // Above this, a region's last page wastes at most a quarter; below it, moving is cheap.
 inline constexpr int64_t kMaxPooledBytes = int64_t{8} << 20;
 
-class Allocator;
-
-// One range of device addresses. Dropping it is cheap on any thread, and one thread at a time may
-// change it while others read. The methods are those of device::Region.
-class Extent {
- public:
-  Extent(Allocator& allocator, device::Block block);
-  Extent(Allocator& allocator, std::unique_ptr<device::Region> region);
-  ~Extent();
-
-  std::byte* data() const;
-  int64_t capacity() const;
-  void Grow(int64_t bytes);
-  void Shrink(int64_t bytes);
-  void DiscardFront(int64_t bytes);
-
- private:
-  Allocator& allocator_;
-  device::Block block_;
-  std::unique_ptr<device::Region> region_;
-};
+// One range of device addresses. Dropping it is cheap on any thread.
+using Extent = std::shared_ptr<device::Region>;
 
 // Thread-safe. It must outlive its extents.
 class Allocator {
@@ -46,14 +27,13 @@ class Allocator {
   // No extent will be longer than `largest_bytes`.
   Allocator(device::Device& device, int64_t largest_bytes);
 
-  // Room for at least `bytes`, to be used after Extent::Grow. Throws device::Error.
-  std::shared_ptr<Extent> Allocate(int64_t bytes);
+  // Addresses for at least `bytes`, of which Grow backs the first with memory. Both throw
+  // device::Error.
+  Extent Allocate(int64_t bytes);
+  void Grow(const Extent& extent, int64_t bytes);
 
  private:
-  friend class Extent;
-
   std::unique_ptr<device::Region> Reserve(int64_t capacity);
-  void Retire(std::unique_ptr<device::Region> region);
   // Returns once every retired region's memory is free.
   void FreeRetired();
 

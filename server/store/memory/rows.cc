@@ -35,7 +35,7 @@ Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
   if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0) arrays_.push_back({stats});
   for (Array& array : arrays_) {
     array.extent = allocator.Allocate(count() * array.row_bytes);
-    array.extent->Grow(count() * array.row_bytes);
+    allocator_->Grow(array.extent, count() * array.row_bytes);
   }
 }
 
@@ -43,9 +43,9 @@ Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
 void Rows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const {
   const int64_t used = count() * array.row_bytes;
   const int64_t needed = used + more * array.row_bytes;
-  if (needed <= array.extent->capacity()) return;
+  if (std::cmp_less_equal(needed, array.extent->capacity())) return;
   auto larger = allocator_->Allocate(std::max(needed, std::min(2 * used, kMaxPooledBytes)));
-  larger->Grow(used);
+  allocator_->Grow(larger, used);
   if (used > 0) {
     workspace.Copy(larger->data(), array.extent->data(), used);
     workspace.Wait();
@@ -56,7 +56,7 @@ void Rows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) co
 void Rows::Grow(device::Workspace& workspace, int64_t more) {
   for (Array& array : arrays_) {
     MakeRoom(workspace, array, more);
-    array.extent->Grow((count() + more) * array.row_bytes);
+    allocator_->Grow(array.extent, (count() + more) * array.row_bytes);
   }
   shape_[0] += more;
 }
@@ -65,13 +65,13 @@ void Rows::Absorb(device::Workspace& workspace, const Rows& source) {
   for (size_t i = 0; i < arrays_.size(); ++i) {
     Array& array = arrays_[i];
     MakeRoom(workspace, array, source.count());
-    Extent& from = *source.arrays_[i].extent;
+    device::Region& from = *source.arrays_[i].extent;
     const int64_t used = count() * array.row_bytes;
     const int64_t added = source.count() * array.row_bytes;
     for (int64_t done = 0; done < added; done += kMoveBytes) {
       const int64_t bytes = std::min(kMoveBytes, added - done);
       from.DiscardFront(done);
-      array.extent->Grow(used + done + bytes);
+      allocator_->Grow(array.extent, used + done + bytes);
       workspace.Copy(array.extent->data() + used + done, from.data() + done, bytes);
       workspace.Wait();
     }

@@ -61,7 +61,7 @@ class Rows {
  private:
   struct Array {
     int64_t row_bytes;
-    std::shared_ptr<Extent> extent;
+    Extent extent;
   };
 
   void MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const;

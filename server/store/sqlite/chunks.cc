@@ -16,69 +16,46 @@ int64_t Checksum(uint32_t seed, std::span<const std::byte> bytes) {
       crc32_z(seed, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size()));
 }
 
-static std::string TableOf(int64_t id) { return absl::StrCat("chunks_", id); }
-
-absl::Status Chunks::Create(Sqlite& sqlite, int64_t id) {
-  return sqlite.Execute(absl::StrCat("CREATE TABLE ", TableOf(id),
-                                     " (number INTEGER PRIMARY KEY, checksum INTEGER, data BLOB)"));
-}
-
-absl::Status Chunks::Drop(Sqlite& sqlite, int64_t id) {
-  return sqlite.Execute("DROP TABLE " + TableOf(id));
-}
-
-absl::Status Chunks::Rewrite(Sqlite& sqlite, int64_t id) {
-  VR_RETURN_IF_ERROR(sqlite.Execute("ALTER TABLE " + TableOf(id) + " RENAME TO old"));
-  VR_RETURN_IF_ERROR(Create(sqlite, id));
-  return sqlite.Execute("INSERT INTO " + TableOf(id) + " SELECT * FROM old; DROP TABLE old");
-}
-
-Chunks::Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes,
-               Sqlite::Statement select, Sqlite::Statement write)
-    : sqlite_(&sqlite),
+Chunks::Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes)
+    : sqlite_(sqlite),
       id_(id),
+      table_(absl::StrCat("chunks_", id)),
       name_(std::move(name)),
-      stored_bytes_(bytes),
-      select_(std::move(select)),
-      write_(std::move(write)) {}
+      stored_bytes_(bytes) {}
 
-absl::StatusOr<Chunks> Chunks::Open(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes) {
-  const std::string table = TableOf(id);
-  VR_ASSIGN_OR_RETURN(auto select, sqlite.Prepare("SELECT number, checksum, data FROM " + table +
-                                                  " WHERE number >= ?1 ORDER BY number"));
-  VR_ASSIGN_OR_RETURN(
-      auto write, sqlite.Prepare("INSERT INTO " + table +
-                                 " VALUES (?1, ?2, ?3) "
-                                 "ON CONFLICT (number) DO UPDATE SET checksum = ?2, data = ?3"));
-  return Chunks(sqlite, id, std::move(name), bytes, std::move(select), std::move(write));
+absl::Status Chunks::Create() {
+  return sqlite_.Execute("CREATE TABLE " + table_ +
+                         " (number INTEGER PRIMARY KEY, checksum INTEGER, data BLOB)");
 }
 
-// A sound chunk in the wrong place fails its checksum too.
-uint32_t Chunks::Seed(int64_t number) const { return static_cast<uint32_t>((id_ << 20) + number); }
+absl::Status Chunks::Drop() { return sqlite_.Execute("DROP TABLE " + table_); }
 
-absl::StatusOr<std::span<const std::byte>> Chunks::Next(int64_t number) {
+absl::Status Chunks::Rewrite() {
+  VR_RETURN_IF_ERROR(sqlite_.Execute("ALTER TABLE " + table_ + " RENAME TO old"));
+  VR_RETURN_IF_ERROR(Create());
+  return sqlite_.Execute("INSERT INTO " + table_ + " SELECT * FROM old; DROP TABLE old");
+}
+
+absl::Status Chunks::Read(ByteSink sink, int64_t first, int64_t end) {
+  int64_t number = first;
   const auto damaged = [&](const char* how) {
-    return sqlite_->Damaged(absl::StrCat("chunk ", number, " of the tensor ", name_, " ", how));
+    return sqlite_.Damaged(absl::StrCat("chunk ", number, " of the tensor ", name_, " ", how));
   };
-  VR_ASSIGN_OR_RETURN(const bool found, select_.Step());
-  if (!found || select_.Integer(0) != number) return damaged("is missing");
-  const std::span<const std::byte> data = select_.Blob(2);
-  if (std::ssize(data) != std::min(kChunkBytes, stored_bytes_ - number * kChunkBytes)) {
-    return damaged("has the wrong size");
-  }
-  if (select_.Integer(1) != Checksum(Seed(number), data)) return damaged("fails its checksum");
-  return data;
-}
-
-absl::Status Chunks::Read(ByteSink sink) {
-  select_.Bind({int64_t{0}});
-  for (int64_t number = 0; number * kChunkBytes < stored_bytes_; ++number) {
-    VR_ASSIGN_OR_RETURN(const std::span<const std::byte> data, Next(number));
-    VR_RETURN_IF_ERROR(sink(data));
-  }
-  VR_ASSIGN_OR_RETURN(const bool more, select_.Step());
-  if (more) return sqlite_->Damaged(absl::StrCat("the tensor ", name_, " has too many chunks"));
-  return absl::OkStatus();
+  const auto read = [&](const Sqlite::Row& row) {
+    const int64_t size = std::min(kChunkBytes, stored_bytes_ - number * kChunkBytes);
+    if (size <= 0) return damaged("is past its end, so it has too many chunks");
+    if (row.Integer(0) != number) return damaged("is missing");
+    const std::span<const std::byte> data = row.Blob(2);
+    if (std::ssize(data) != size) return damaged("has the wrong size");
+    if (row.Integer(1) != Checksum(Seed(number), data)) return damaged("fails its checksum");
+    ++number;
+    return sink(data);
+  };
+  VR_RETURN_IF_ERROR(sqlite_.Run("SELECT number, checksum, data FROM " + table_ +
+                                     " WHERE number >= ? AND number < ? ORDER BY number",
+                                 {first, end}, read));
+  const bool whole = number == end || number * kChunkBytes >= stored_bytes_;
+  return whole ? absl::OkStatus() : damaged("is missing");
 }
 
 absl::Status Chunks::Write(int64_t offset, std::span<const std::byte> bytes) {
@@ -89,10 +66,11 @@ absl::Status Chunks::Write(int64_t offset, std::span<const std::byte> bytes) {
     if (number != open_number_) {
       VR_RETURN_IF_ERROR(Flush());
       if (count < kChunkBytes && number * kChunkBytes < stored_bytes_) {
-        select_.Bind({number});
-        VR_ASSIGN_OR_RETURN(const std::span<const std::byte> old, Next(number));
-        open_.assign(old.begin(), old.end());
-        select_.Bind({});  // ends the query
+        const auto keep = [this](std::span<const std::byte> old) {
+          open_.assign(old.begin(), old.end());
+          return absl::OkStatus();
+        };
+        VR_RETURN_IF_ERROR(Read(keep, number, number + 1));
       }
       open_number_ = number;
     }
@@ -106,7 +84,9 @@ absl::Status Chunks::Write(int64_t offset, std::span<const std::byte> bytes) {
 
 absl::Status Chunks::Flush() {
   if (open_number_ < 0) return absl::OkStatus();
-  VR_RETURN_IF_ERROR(write_.Run(
+  VR_RETURN_IF_ERROR(sqlite_.Run(
+      "INSERT INTO " + table_ +
+          " VALUES (?1, ?2, ?3) ON CONFLICT (number) DO UPDATE SET checksum = ?2, data = ?3",
       {open_number_, Checksum(Seed(open_number_), open_), std::span<const std::byte>(open_)}));
   stored_bytes_ = std::max(stored_bytes_, open_number_ * kChunkBytes + std::ssize(open_));
   open_number_ = -1;

@@ -22,16 +22,16 @@ int64_t Checksum(uint32_t seed, std::span<const std::byte> bytes);
 // Used within one transaction.
 class Chunks {
  public:
-  static absl::Status Create(Sqlite& sqlite, int64_t id);
-  static absl::Status Drop(Sqlite& sqlite, int64_t id);
-  // Moves the chunks to fresh pages.
-  static absl::Status Rewrite(Sqlite& sqlite, int64_t id);
-
   // The table holds `bytes` bytes now. `name` is for messages.
-  static absl::StatusOr<Chunks> Open(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes);
+  Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes);
 
-  // Checks every chunk and passes it to `sink`, in order.
-  absl::Status Read(ByteSink sink);
+  absl::Status Create();
+  absl::Status Drop();
+  // Moves the chunks to fresh pages.
+  absl::Status Rewrite();
+
+  // Checks the chunks from `first` up to `end`, and passes them to `sink` in order.
+  absl::Status Read(ByteSink sink, int64_t first = 0, int64_t end = INT64_MAX);
 
   // Overwrites or extends, leaving no gap. Writes in rising order touch each chunk once.
   absl::Status Write(int64_t offset, std::span<const std::byte> bytes);
@@ -40,19 +40,14 @@ class Chunks {
   absl::Status Flush();
 
  private:
-  Chunks(Sqlite& sqlite, int64_t id, std::string name, int64_t bytes, Sqlite::Statement select,
-         Sqlite::Statement write);
+  // A sound chunk in the wrong place fails its checksum too.
+  uint32_t Seed(int64_t number) const { return static_cast<uint32_t>((id_ << 20) + number); }
 
-  uint32_t Seed(int64_t number) const;
-  // Steps `select_` and checks that it has reached chunk `number`, whole.
-  absl::StatusOr<std::span<const std::byte>> Next(int64_t number);
-
-  Sqlite* sqlite_;
-  int64_t id_;
-  std::string name_;
+  Sqlite& sqlite_;
+  const int64_t id_;
+  const std::string table_;
+  const std::string name_;
   int64_t stored_bytes_;
-  Sqlite::Statement select_;
-  Sqlite::Statement write_;
   int64_t open_number_ = -1;  // the chunk that is being changed in `open_`
   std::vector<std::byte> open_;
 };

@@ -111,7 +111,7 @@ absl::StatusOr<int64_t> ReadFormat(Sqlite& sqlite, const std::string& path) {
 // Checksums cover what the tensors hold. This covers what the next write will trust: that every
 // page is either free or in one table.
 absl::Status CheckPages(Sqlite& sqlite) {
-  return sqlite.ForEachRow("PRAGMA quick_check(1)", [&](const Sqlite::Statement& row) {
+  return sqlite.Run("PRAGMA quick_check(1)", {}, [&](const Sqlite::Row& row) {
     return row.Text(0) == "ok" ? absl::OkStatus() : sqlite.Damaged(row.Text(0));
   });
 }
@@ -171,10 +171,7 @@ class DataFolder final : public Database {
 
   absl::Status Read(const std::string& name, ByteSink sink) override {
     const std::lock_guard lock(mutex_);
-    const Record& record = records_.at(name);
-    VR_ASSIGN_OR_RETURN(Chunks chunks,
-                        Chunks::Open(*sqlite_, record.id, name, BytesOf(record.tensor)));
-    return chunks.Read(sink);
+    return ChunksOf(records_.at(name)).Read(sink);
   }
 
   absl::StatusOr<std::string> BeginWriting() override {
@@ -185,11 +182,10 @@ class DataFolder final : public Database {
     struct stat folder{};
     if (fstat(fileno(folder_.get()), &folder) != 0) return FileError("cannot examine --data_dir");
     std::string id;
-    VR_RETURN_IF_ERROR(
-        sqlite_->ForEachRow("SELECT id FROM store", [&](const Sqlite::Statement& row) {
-          id = absl::StrCat(row.Text(0), "-", absl::Hex(folder.st_ino));
-          return absl::OkStatus();
-        }));
+    VR_RETURN_IF_ERROR(sqlite_->Run("SELECT id FROM store", {}, [&](const Sqlite::Row& row) {
+      id = absl::StrCat(row.Text(0), "-", absl::Hex(folder.st_ino));
+      return absl::OkStatus();
+    }));
     written_ = true;  // perhaps by a server that was killed
     Scrub();
     scrubber_.Wake();
@@ -212,6 +208,10 @@ class DataFolder final : public Database {
   }
 
  private:
+  Chunks ChunksOf(const Record& record) {
+    return {*sqlite_, record.id, record.tensor.name, BytesOf(record.tensor)};
+  }
+
   void Scrub() {
     const absl::Status status = written_ ? sqlite_->Scrub() : absl::OkStatus();
     written_ = !status.ok();
@@ -234,7 +234,7 @@ class DataFolder final : public Database {
         if (old == records_.end() || (edit.verb != Verb::kReplace && edit.verb != Verb::kDelete))
           continue;
         VR_RETURN_IF_ERROR(sqlite_->Run("DELETE FROM tensors WHERE id = ?", {old->second.id}));
-        VR_RETURN_IF_ERROR(Chunks::Drop(*sqlite_, old->second.id));
+        VR_RETURN_IF_ERROR(ChunksOf(old->second).Drop());
       }
       for (Receipt receipt : receipts) {
         if (receipt.tensor.version == 0) receipt.tensor.version = version;
@@ -249,12 +249,12 @@ class DataFolder final : public Database {
 
   absl::StatusOr<Record> WriteTensor(const Edit& edit, uint64_t version) {
     const std::string& name = edit.tensor.name;
-    const Record* old = edit.verb == Verb::kReplace ? nullptr : &records_.at(name);
-    Record record{old != nullptr ? old->id : ++last_id_, edit.tensor};
+    const bool creates = edit.verb == Verb::kReplace;
+    Record record{creates ? ++last_id_ : records_.at(name).id, edit.tensor};
     record.tensor.version = version;
-    if (old == nullptr) VR_RETURN_IF_ERROR(Chunks::Create(*sqlite_, record.id));
-    const int64_t old_bytes = old != nullptr ? BytesOf(old->tensor) : 0;
-    VR_ASSIGN_OR_RETURN(Chunks chunks, Chunks::Open(*sqlite_, record.id, name, old_bytes));
+    const int64_t old_bytes = creates ? 0 : BytesOf(records_.at(name).tensor);
+    Chunks chunks(*sqlite_, record.id, name, old_bytes);
+    if (creates) VR_RETURN_IF_ERROR(chunks.Create());
     VR_RETURN_IF_ERROR(edit.verb == Verb::kOverwrite ? Overwrite(chunks, edit)
                                                      : Extend(chunks, old_bytes, edit));
     VR_RETURN_IF_ERROR(chunks.Flush());
@@ -271,8 +271,8 @@ class DataFolder final : public Database {
     format_ = kFormatVersion;
     // Format 1 was written without secure_delete, so its pages have old rows in their unused parts.
     for (const auto& [name, record] : records_) {
-      const absl::Status status =
-          sqlite_->Transact([&, id = record.id] { return Chunks::Rewrite(*sqlite_, id); });
+      Chunks chunks = ChunksOf(record);
+      const absl::Status status = sqlite_->Transact([&] { return chunks.Rewrite(); });
       if (status.ok()) continue;
       spdlog::warn("{} may keep traces of overwritten rows until it is replaced: {}", name,
                    std::string(status.message()));

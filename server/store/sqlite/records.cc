@@ -9,21 +9,17 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/status_macros.h"
+#include "server/store/rules.h"
 #include "server/store/sqlite/chunks.h"
 
 namespace vecreduce::store {
 namespace {
 
-// Empty unless `text` is a shape that a tensor can have.
+// A size that is not a number becomes -1.
 Shape ParseShape(const std::string& text) {
   Shape shape;
-  int64_t product = 1;
-  for (const absl::string_view part : absl::StrSplit(text, ',')) {
-    int64_t size = 0;
-    if (!absl::SimpleAtoi(part, &size) || size < 0 || shape.size() == kMaxRank) return {};
-    if (size > kMaxElements / product) return {};
-    product *= std::max<int64_t>(size, 1);
-    shape.push_back(size);
+  for (const absl::string_view part : absl::StrSplit(text, ',', absl::SkipEmpty())) {
+    if (!absl::SimpleAtoi(part, &shape.emplace_back())) shape.back() = -1;
   }
   return shape;
 }
@@ -45,7 +41,7 @@ Columns ParseColumns(const std::string& text) {
 }
 
 // From a statement's first four columns.
-TensorInfo TensorIn(const Sqlite::Statement& row) {
+TensorInfo TensorIn(const Sqlite::Row& row) {
   return {.name = row.Text(0),
           .dtype = static_cast<DType>(std::clamp<int64_t>(row.Integer(1), 0, UINT8_MAX)),
           .shape = ParseShape(row.Text(2)),
@@ -72,22 +68,22 @@ int64_t ChecksumOf(const Receipt& receipt) {
 
 absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format) {
   Records records;
-  const auto read = [&](const Sqlite::Statement& row) {
+  const auto read = [&](const Sqlite::Row& row) {
     Record record{row.Integer(5), TensorIn(row)};
     TensorInfo& tensor = record.tensor;
     tensor.columns = ParseColumns(row.Text(4));
     records[tensor.name] = record;
     if (row.Integer(6) == ChecksumOf(record.id, tensor, format) && record.id > 0 &&
         std::ranges::count(kDTypeTraits, tensor.dtype, &DTypeTraits::dtype) == 1 &&
-        !tensor.shape.empty() && CheckName("name", tensor.name).ok()) {
+        !tensor.shape.empty() && IsPossible(tensor.shape) && CheckName("name", tensor.name).ok()) {
       return absl::OkStatus();
     }
     return sqlite.Damaged(absl::StrCat("the entry of tensor ", record.id, " fails its checks"));
   };
-  VR_RETURN_IF_ERROR(sqlite.ForEachRow(
+  VR_RETURN_IF_ERROR(sqlite.Run(
       absl::StrCat("SELECT name, dtype, shape, ", format > 1 ? "version, columns" : "1, ''",
                    ", id, checksum FROM tensors"),
-      read));
+      {}, read));
   VR_ASSIGN_OR_RETURN(
       const int64_t tables,
       sqlite.QueryInteger("SELECT count(*) FROM sqlite_master WHERE name GLOB 'chunks_*'"));
@@ -97,17 +93,17 @@ absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format) {
 
 absl::StatusOr<std::vector<Receipt>> ReadReceipts(Sqlite& sqlite) {
   std::vector<Receipt> receipts;
-  const auto read = [&](const Sqlite::Statement& row) {
+  const auto read = [&](const Sqlite::Row& row) {
     Receipt& receipt = receipts.emplace_back(Receipt{row.Text(6), row.Text(7), TensorIn(row)});
     receipt.tensor.persistent = row.Integer(4) != 0;
     if (row.Integer(5) != 0) receipt.tensor.ttl = std::chrono::nanoseconds(row.Integer(5));
     return row.Integer(8) == ChecksumOf(receipt) ? absl::OkStatus()
                                                  : sqlite.Damaged("a receipt fails its checksum");
   };
-  VR_RETURN_IF_ERROR(sqlite.ForEachRow(
-      "SELECT name, dtype, shape, version, persistent, ttl, write_id, what, checksum "
-      "FROM receipts ORDER BY number",
-      read));
+  VR_RETURN_IF_ERROR(
+      sqlite.Run("SELECT name, dtype, shape, version, persistent, ttl, write_id, what, checksum "
+                 "FROM receipts ORDER BY number",
+                 {}, read));
   return receipts;
 }
 

@@ -16,49 +16,17 @@
 
 namespace vecreduce::store {
 
-Sqlite::Statement::Statement(Sqlite& owner, sqlite3_stmt* handle)
-    : owner_(&owner), handle_(handle, sqlite3_finalize) {}
+int64_t Sqlite::Row::Integer(int column) const { return sqlite3_column_int64(statement, column); }
 
-void Sqlite::Statement::Bind(std::initializer_list<Value> values) {
-  sqlite3_reset(handle_.get());
-  int index = 0;
-  for (const Value& value : values) {
-    ++index;
-    if (const auto* integer = std::get_if<int64_t>(&value)) {
-      sqlite3_bind_int64(handle_.get(), index, *integer);
-    } else if (const auto* text = std::get_if<std::string_view>(&value)) {
-      sqlite3_bind_text(handle_.get(), index, text->data(), static_cast<int>(text->size()),
-                        SQLITE_STATIC);
-    } else if (const auto* blob = std::get_if<std::span<const std::byte>>(&value)) {
-      sqlite3_bind_blob64(handle_.get(), index, blob->data(), blob->size(), SQLITE_STATIC);
-    }
-  }
+std::span<const std::byte> Sqlite::Row::Blob(int column) const {
+  const auto* data = static_cast<const std::byte*>(sqlite3_column_blob(statement, column));
+  return {data, static_cast<size_t>(sqlite3_column_bytes(statement, column))};
 }
 
-absl::StatusOr<bool> Sqlite::Statement::Step() {
-  const int code = sqlite3_step(handle_.get());
-  if (code == SQLITE_ROW || code == SQLITE_DONE) return code == SQLITE_ROW;
-  return owner_->Check(code);
-}
-
-absl::Status Sqlite::Statement::Run(std::initializer_list<Value> values) {
-  Bind(values);
-  return Step().status();
-}
-
-int64_t Sqlite::Statement::Integer(int column) const {
-  return sqlite3_column_int64(handle_.get(), column);
-}
-
-std::string Sqlite::Statement::Text(int column) const {
+std::string Sqlite::Row::Text(int column) const {
   const std::span<const std::byte> bytes = Blob(column);
-  return bytes.empty() ? ""
-                       : std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-}
-
-std::span<const std::byte> Sqlite::Statement::Blob(int column) const {
-  const auto* data = static_cast<const std::byte*>(sqlite3_column_blob(handle_.get(), column));
-  return {data, static_cast<size_t>(sqlite3_column_bytes(handle_.get(), column))};
+  const auto* text = reinterpret_cast<const char*>(bytes.data());
+  return {text, text + bytes.size()};
 }
 
 Sqlite::Sqlite(std::string path, sqlite3* handle)
@@ -78,31 +46,42 @@ absl::Status Sqlite::Execute(const std::string& sql) {
   return Check(sqlite3_exec(handle_.get(), sql.c_str(), nullptr, nullptr, nullptr));
 }
 
-absl::StatusOr<Sqlite::Statement> Sqlite::Prepare(const std::string& sql) {
-  sqlite3_stmt* handle = nullptr;
-  VR_RETURN_IF_ERROR(Check(sqlite3_prepare_v2(handle_.get(), sql.c_str(), -1, &handle, nullptr)));
-  return Statement(*this, handle);
+absl::Status Sqlite::Run(const std::string& sql, std::initializer_list<Value> values,
+                         absl::FunctionRef<absl::Status(const Row&)> visit) {
+  if (!compiled_.contains(sql)) {
+    sqlite3_stmt* made = nullptr;
+    VR_RETURN_IF_ERROR(Check(sqlite3_prepare_v2(handle_.get(), sql.c_str(), -1, &made, nullptr)));
+    if (compiled_.size() >= 64) compiled_.clear();  // each tensor has statements of its own
+    compiled_[sql].reset(made, sqlite3_finalize);
+  }
+  const std::shared_ptr<sqlite3_stmt> statement = compiled_[sql];
+  const absl::Cleanup reset = [&] { sqlite3_reset(statement.get()); };
+  int index = 0;
+  for (const Value& value : values) {
+    ++index;
+    if (const auto* integer = std::get_if<int64_t>(&value)) {
+      sqlite3_bind_int64(statement.get(), index, *integer);
+    } else if (const auto* text = std::get_if<std::string_view>(&value)) {
+      sqlite3_bind_text64(statement.get(), index, text->data(), text->size(), SQLITE_STATIC,
+                          SQLITE_UTF8);
+    } else if (const auto* blob = std::get_if<std::span<const std::byte>>(&value)) {
+      sqlite3_bind_blob64(statement.get(), index, blob->data(), blob->size(), SQLITE_STATIC);
+    }
+  }
+  while (true) {
+    const int code = sqlite3_step(statement.get());
+    if (code != SQLITE_ROW) return Check(code == SQLITE_DONE ? SQLITE_OK : code);
+    VR_RETURN_IF_ERROR(visit({statement.get()}));
+  }
 }
 
 absl::StatusOr<int64_t> Sqlite::QueryInteger(const std::string& sql) {
-  VR_ASSIGN_OR_RETURN(Statement statement, Prepare(sql));
-  VR_RETURN_IF_ERROR(statement.Step().status());
-  return statement.Integer(0);
-}
-
-absl::Status Sqlite::Run(const std::string& sql, std::initializer_list<Value> values) {
-  VR_ASSIGN_OR_RETURN(Statement statement, Prepare(sql));
-  return statement.Run(values);
-}
-
-absl::Status Sqlite::ForEachRow(const std::string& sql,
-                                absl::FunctionRef<absl::Status(const Statement&)> visit) {
-  VR_ASSIGN_OR_RETURN(Statement statement, Prepare(sql));
-  while (true) {
-    VR_ASSIGN_OR_RETURN(const bool found, statement.Step());
-    if (!found) return absl::OkStatus();
-    VR_RETURN_IF_ERROR(visit(statement));
-  }
+  int64_t integer = 0;
+  VR_RETURN_IF_ERROR(Run(sql, {}, [&](const Row& row) {
+    integer = row.Integer(0);
+    return absl::OkStatus();
+  }));
+  return integer;
 }
 
 absl::Status Sqlite::Transact(absl::FunctionRef<absl::Status()> body) {

@@ -238,6 +238,13 @@ TEST_F(StoreDiskTest, AFlippedBitInTheFreeListStopsTheStart) {
   }
 }
 
+TEST_F(StoreDiskTest, TheLongestShapeComesBack) {
+  const auto writer = Begin({"x"});
+  ASSERT_TRUE(Ok(writer->AddSent(DType::kInt8, {kMaxElements, 0}, {})));
+  ASSERT_TRUE(Ok(Commit(*writer)) && Ok(Reopen()));
+  EXPECT_EQ(store_->Find("x")->shape, (Shape{kMaxElements, 0}));
+}
+
 TEST_F(StoreDiskTest, ACopyOfAFolderIsAnotherStore) {
   const std::string id = store_->id();
   store_.reset();

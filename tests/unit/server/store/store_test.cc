@@ -134,10 +134,10 @@ TEST_F(StoreTest, ALargeAppendMovesInPieces) {
 TEST(StoreAllocatorTest, ThousandsOfLargeTensorsFindAddresses) {
   const auto device = device::Device::Open({.backend = device::Backend::kCpu}).value();
   Allocator allocator(*device, int64_t{1} << 40);
-  std::vector<std::shared_ptr<Extent>> extents(10'000);
+  std::vector<Extent> extents(10'000);
   for (auto& extent : extents) extent = allocator.Allocate(kMaxPooledBytes + 1);
-  EXPECT_GE(extents.front()->capacity(), device->memory_bytes());
-  EXPECT_GT(extents.back()->capacity(), kMaxPooledBytes);
+  EXPECT_GE(extents.front()->capacity(), static_cast<size_t>(device->memory_bytes()));
+  EXPECT_GT(extents.back()->capacity(), size_t{kMaxPooledBytes});
 }
 
 TEST_F(StoreTest, TheLimitRefusesWhatDoesNotFitAndLosesNothing) {
