@@ -45,7 +45,7 @@ class BenchClient {
     request.set_name(name);
     request.set_raw(true);
     const service::Caller caller;
-    const auto session = service_->MethodFor(request).open(*service_, caller);
+    const auto session = service_->OpenSession(service_->MethodFor(request), caller);
     Require(session->Take(request));
     std::vector<T> elements;
     for (bool more = true; more;) {

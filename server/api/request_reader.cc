@@ -49,9 +49,8 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
                        const DecodeContext& context, ops::OutputOptions& options) {
   if (output.store().empty()) {
     if (!output.has_ttl() && output.write_id().empty()) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat(output.has_ttl() ? "output.ttl" : "output.write_id",
-                     " is set without output.store; it applies only to stored results"));
+    return Invalid("output.%s is set without output.store; it applies only to stored results",
+                   output.has_ttl() ? "ttl" : "write_id");
   }
   if (!context.may_write) {
     return absl::PermissionDeniedError("output.store needs a write token, and this one only reads");
@@ -69,8 +68,7 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
     }
     VR_RETURN_IF_ERROR(store::CheckName(absl::StrCat("output.store[\"", field, "\"]"), name));
     if (std::ranges::any_of(options.store, [&](const auto& kept) { return kept.second == name; })) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("output.store uses the name \"", name, "\" twice; give each field its own"));
+      return Invalid("output.store uses the name \"%s\" twice; give each field its own", name);
     }
     VR_RETURN_IF_ERROR(context.store.Check({.name = name, .verb = store::Verb::kStore}).status());
     options.store.emplace_back(field, name);

@@ -1,11 +1,11 @@
-#include "server/api/tensor_calls.h"
-
+// What TensorService's calls do, apart from any transport and from who may make them.
 #include <google/protobuf/util/field_mask_util.h>
 #include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -13,8 +13,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/api/request_reader.h"
+#include "server/api/session.h"
 #include "server/api/tensor_codec.h"
-#include "server/plan/transfer.h"
+#include "server/plan/inputs.h"
 #include "server/store/reader.h"
 #include "server/store/store.h"
 #include "server/store/writer.h"
@@ -52,6 +53,28 @@ absl::Status CheckScratch(const ops::Operand& operand, DType dtype, const Limits
                    " that --max_queue_bytes allows; use fewer rows at a time"));
 }
 
+// Reads a resident operand outside any batch. Inputs reports bad values to a job, and this one also
+// holds the lease that a batch would, so its thread must hold no other.
+class Errand final : public ops::Job {
+ public:
+  explicit Errand(const ops::Operand& operand) {
+    for (const auto* part = &operand; part && part->resident; part = part->take.get()) {
+      pins.push_back(part->resident);
+    }
+    lease_.emplace(pins);
+    for (const auto* part = &operand; part && part->resident; part = part->take.get()) {
+      Fail(store::CheckVersion(part->field + ".version", part->version, part->resident->number));
+    }
+  }
+
+  batch::Demand Describe() const override { return {}; }
+  ops::Fields ReplyFields() const override { return {}; }
+  void RunBatch(ops::Batch& /*batch*/) const override {}
+
+ private:
+  std::optional<store::ReadLease> lease_;
+};
+
 // Sets `hold`, which the call keeps for as long as the numbers.
 absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context,
                                                     const v1::Tensor& tensor,
@@ -62,10 +85,17 @@ absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context
   VR_ASSIGN_OR_RETURN(store::Charge charge,
                       context.store.HoldRowNumbers(field, numbers.elements()));
   hold.emplace(std::move(charge));
+  if (!numbers.resident) return ops::ReadIndices(numbers, rule);
   std::vector<int64_t> rows;
-  VR_RETURN_IF_ERROR(context.store.OnDevice([&](device::Workspace& workspace) -> absl::Status {
-    VR_ASSIGN_OR_RETURN(rows, ops::FetchIndices(workspace, numbers, rule));
-    return absl::OkStatus();
+  VR_RETURN_IF_ERROR(context.store.OnDevice([&](device::Workspace& workspace) {
+    Errand errand(numbers);
+    ops::Inputs inputs(workspace);
+    const int64_t* on_device = inputs.Indices(errand, numbers, rule);
+    inputs.Prepare();
+    const auto fetched = workspace.Read(on_device, errand.ok() ? numbers.elements() : 0);
+    workspace.Wait();
+    rows.assign(fetched.begin(), fetched.end());
+    return errand.status;
   }));
   return rows;
 }
@@ -131,9 +161,9 @@ absl::Status CheckAgrees(const v1::PutRequest& first, const v1::PutRequest& late
   for (const auto* field : OptionsIn(later)) {
     google::protobuf::util::MessageDifferencer differencer;
     if (differencer.CompareWithFields(first, later, {field}, {field})) continue;
-    return absl::InvalidArgumentError(absl::StrCat(
-        field->name(),
-        " in a later message differs from the first message's; set it in the first only"));
+    return Invalid(
+        "%s in a later message differs from the first message's; set it in the first only",
+        field->name());
   }
   return absl::OkStatus();
 }
@@ -153,152 +183,146 @@ absl::Status CheckBlockSize(int64_t bytes, const Limits& limits) {
                    limits.max_message_bytes, "; set raw, or Put a view with shorter rows"));
 }
 
-}  // namespace
+class Put final : public Session {
+ public:
+  explicit Put(const SessionContext& context) : context_(context) {}
 
-struct PutCall::State {
-  const Limits limits;
-  const DecodeContext context;
-  std::optional<v1::PutRequest> first;  // without its rows
-  std::optional<store::Charge> hold;
-  std::unique_ptr<store::Writer> writer;
-  bool repeat = false;  // of a write that has been applied, so its rows are passed over
+  absl::Status Take(const google::protobuf::Message& message) override {
+    const auto& request = static_cast<const v1::PutRequest&>(message);
+    if (first_) {
+      VR_RETURN_IF_ERROR(CheckAgrees(*first_, request));
+    } else {
+      VR_RETURN_IF_ERROR(store::CheckWriteId("write_id", request.write_id()));
+      first_ = WithoutRows(request);
+    }
+    if (repeat_) return absl::OkStatus();
+    absl::Status status = Gather(request);
+    if (status.ok() || first_->write_id().empty()) return status;
+    // The cause may be this write's own first attempt, which may still be on its way to the disk.
+    writer_.reset();
+    repeat_ = !context_.store.Commit({.id = first_->write_id()}).ok();
+    return repeat_ ? absl::OkStatus() : status;
+  }
 
-  State(store::Store& store, const Limits& given)
-      : limits(given), context{store, limits, limits.max_message_bytes} {}
+  absl::StatusOr<bool> Reply(google::protobuf::Message& response) override {
+    if (!first_) return Invalid("the stream is empty; send a message with name and rows");
+    const store::Write repeat{{{first_->name(), VerbOf(*first_)}}, first_->write_id()};
+    VR_ASSIGN_OR_RETURN(const store::TensorInfo tensor,
+                        repeat_ ? context_.store.Commit(repeat, context_.cancelled)
+                                : writer_->Commit(context_.cancelled, first_->write_id()));
+    Describe(tensor, *static_cast<v1::PutResponse&>(response).mutable_info());
+    return false;
+  }
 
+ private:
   absl::Status Gather(const v1::PutRequest& request) {
-    VR_RETURN_IF_ERROR(context.store.CheckNotApplied(first->write_id()));
-    if (!writer) {
-      VR_ASSIGN_OR_RETURN(store::Change change, DecodeChange(request, context, hold));
-      VR_ASSIGN_OR_RETURN(writer, store::Writer::Open(context.store, std::move(change)));
+    VR_RETURN_IF_ERROR(context_.store.CheckNotApplied(first_->write_id()));
+    if (!writer_) {
+      VR_ASSIGN_OR_RETURN(store::Change change, DecodeChange(request, context_, hold_));
+      VR_ASSIGN_OR_RETURN(writer_, store::Writer::Open(context_.store, std::move(change)));
     }
     if (!request.has_rows()) return absl::OkStatus();
-    VR_ASSIGN_OR_RETURN(ops::Operand rows, RequestReader(context).Tensor(request.rows(), "rows"));
-    const DType dtype = writer->DTypeFor(rows.dtype);
+    VR_ASSIGN_OR_RETURN(ops::Operand rows, RequestReader(context_).Tensor(request.rows(), "rows"));
+    const DType dtype = writer_->DTypeFor(rows.dtype);
     if (!rows.resident) {
       VR_RETURN_IF_ERROR(ConvertSent(dtype, rows));
-      return writer->AddSent(dtype, rows.shape, rows.sent);
+      return writer_->AddSent(dtype, rows.shape, rows.sent);
     }
-    VR_RETURN_IF_ERROR(CheckScratch(rows, dtype, limits));
-    return writer->Add(dtype, rows.shape, [&](device::Workspace& workspace, std::byte* to) {
-      return ops::Transfer(workspace, rows, dtype, to);
+    VR_RETURN_IF_ERROR(CheckScratch(rows, dtype, context_.limits));
+    return writer_->Add(dtype, rows.shape, [&](device::Workspace& workspace, std::byte* to) {
+      Errand errand(rows);
+      ops::Inputs inputs(workspace);
+      const std::byte* from = inputs.RowMajor(errand, rows, dtype);
+      inputs.Prepare();
+      if (errand.ok()) workspace.Copy(to, from, rows.elements() * SizeOf(dtype));
+      workspace.Wait();
+      return errand.status;
     });
   }
+
+  const SessionContext context_;
+  std::optional<v1::PutRequest> first_;  // without its rows
+  std::optional<store::Charge> hold_;
+  std::unique_ptr<store::Writer> writer_;
+  bool repeat_ = false;  // of a write that has been applied, so its rows are passed over
 };
 
-PutCall::PutCall(store::Store& store, const Limits& limits)
-    : state_(std::make_unique<State>(store, limits)) {}
+class Get final : public Session {
+ public:
+  explicit Get(const SessionContext& context) : context_(context) {}
 
-PutCall::~PutCall() = default;
+  absl::Status Take(const google::protobuf::Message& message) override {
+    const auto& request = static_cast<const v1::GetRequest&>(message);
+    VR_RETURN_IF_ERROR(store::CheckName("name", request.name()));
+    const store::Pin version = context_.store.Find(request.name());
+    if (!version) {
+      return absl::NotFoundError(
+          absl::StrCat("name \"", request.name(),
+                       "\" is not a tensor on this server; List shows those that are"));
+    }
+    VR_RETURN_IF_ERROR(store::CheckVersion("version", request.version(), version->number));
+    std::optional<std::vector<int64_t>> take;
+    if (request.has_take()) {
+      const auto rule = ops::IndexRule::Range(0, version->shape[0]);
+      VR_ASSIGN_OR_RETURN(take, ReadRowNumbers(context_, request.take(), "take", rule, hold_));
+    }
+    dtype_ = version->dtype;
+    shape_ = version->shape;
+    raw_ = request.raw();
+    reader_.emplace(context_.store, version, std::move(take));
+    VR_RETURN_IF_ERROR(store::CheckVersion("version", request.version(), reader_->version()));
 
-absl::Status PutCall::Add(const v1::PutRequest& request) {
-  State& state = *state_;
-  VR_RETURN_IF_ERROR(CheckKnown(request));
-  if (state.first) {
-    VR_RETURN_IF_ERROR(CheckAgrees(*state.first, request));
-  } else {
-    VR_RETURN_IF_ERROR(store::CheckWriteId("write_id", request.write_id()));
-    state.first = WithoutRows(request);
+    const int64_t width = ElementsOf(Shape(shape_.begin() + 1, shape_.end()));
+    const auto [least, most] = EncodedBytes(dtype_, raw_);
+    const int64_t room = std::min(kBlockBytes, context_.max_reply_bytes - kBlockOverhead);
+    block_rows_ = width == 0 ? kMaxElements : std::max<int64_t>(room / (width * most), 1);
+    return CheckBlockSize(reader_->rows_left() > 0 ? width * least : 0, context_.limits);
   }
-  if (state.repeat) return absl::OkStatus();
-  absl::Status status = state.Gather(request);
-  if (status.ok() || state.first->write_id().empty()) return status;
-  // The cause may be this write's own first attempt, which may still be on its way to the disk.
-  state.writer.reset();
-  state.repeat = !state.context.store.Commit({.id = state.first->write_id()}).ok();
-  return state.repeat ? absl::OkStatus() : status;
-}
 
-absl::StatusOr<v1::PutResponse> PutCall::Commit(const std::atomic<bool>& cancelled) {
-  if (!state_->first) {
-    return absl::InvalidArgumentError("the stream is empty; send a message with name and rows");
+  absl::StatusOr<bool> Reply(google::protobuf::Message& response) override {
+    shape_[0] = std::min(block_rows_, reader_->rows_left());
+    VR_ASSIGN_OR_RETURN(const std::vector<std::byte> block, reader_->Next(shape_[0]));
+    v1::Tensor& rows = *static_cast<v1::GetResponse&>(response).mutable_rows();
+    rows.set_version(reader_->version());
+    EncodeTensor(dtype_, shape_, block.data(), raw_, rows);
+    if (block_rows_ == 1)
+      VR_RETURN_IF_ERROR(CheckBlockSize(response.ByteSizeLong(), context_.limits));
+    return reader_->rows_left() > 0;
   }
-  const v1::PutRequest& first = *state_->first;
-  const store::Write repeat{{{first.name(), VerbOf(first)}}, first.write_id()};
-  VR_ASSIGN_OR_RETURN(const store::TensorInfo tensor,
-                      state_->repeat ? state_->context.store.Commit(repeat, cancelled)
-                                     : state_->writer->Commit(cancelled, first.write_id()));
-  v1::PutResponse response;
-  Describe(tensor, *response.mutable_info());
-  return response;
-}
 
-struct GetCall::State {
-  store::Store& store;
-  const Limits limits;
-  std::optional<store::Charge> hold;
-  std::unique_ptr<store::Reader> reader;  // null once done
-  DType dtype = DType::kFloat32;
-  Shape shape;  // of the last block
-  bool raw = false;
-  int64_t block_rows = 0;
+ private:
+  const SessionContext context_;
+  std::optional<store::Charge> hold_;
+  std::optional<store::Reader> reader_;
+  DType dtype_ = DType::kFloat32;
+  Shape shape_;  // of the last block
+  bool raw_ = false;
+  int64_t block_rows_ = 0;
 };
 
-GetCall::GetCall(store::Store& store, const Limits& limits) : state_(new State{store, limits}) {}
+}  // namespace
 
-GetCall::~GetCall() = default;
-
-absl::Status GetCall::Start(const v1::GetRequest& request) {
-  State& state = *state_;
-  VR_RETURN_IF_ERROR(CheckKnown(request));
-  VR_RETURN_IF_ERROR(store::CheckName("name", request.name()));
-  const store::Pin version = state.store.Find(request.name());
-  if (!version) {
-    return absl::NotFoundError(absl::StrCat(
-        "name \"", request.name(), "\" is not a tensor on this server; List shows those that are"));
-  }
-  VR_RETURN_IF_ERROR(store::CheckVersion("version", request.version(), version->number));
-  std::optional<std::vector<int64_t>> take;
-  if (request.has_take()) {
-    const DecodeContext context{state.store, state.limits, state.limits.max_message_bytes};
-    const auto rule = ops::IndexRule::Range(0, version->shape[0]);
-    VR_ASSIGN_OR_RETURN(take, ReadRowNumbers(context, request.take(), "take", rule, state.hold));
-  }
-  state.dtype = version->dtype;
-  state.shape = version->shape;
-  state.raw = request.raw();
-  state.reader = std::make_unique<store::Reader>(state.store, version, std::move(take));
-  VR_RETURN_IF_ERROR(store::CheckVersion("version", request.version(), state.reader->version()));
-
-  const int64_t width = ElementsOf(Shape(state.shape.begin() + 1, state.shape.end()));
-  const auto [least, most] = EncodedBytes(state.dtype, state.raw);
-  const int64_t room = std::min(kBlockBytes, state.limits.max_message_bytes - kBlockOverhead);
-  state.block_rows = width == 0 ? kMaxElements : std::max<int64_t>(room / (width * most), 1);
-  return CheckBlockSize(state.reader->rows_left() > 0 ? width * least : 0, state.limits);
+std::unique_ptr<Session> OpenPut(const SessionContext& context) {
+  return std::make_unique<Put>(context);
 }
 
-bool GetCall::done() const { return state_->reader == nullptr; }
-
-absl::StatusOr<v1::GetResponse> GetCall::Next() {
-  State& state = *state_;
-  state.shape[0] = std::min(state.block_rows, state.reader->rows_left());
-  VR_ASSIGN_OR_RETURN(const std::vector<std::byte> block, state.reader->Next(state.shape[0]));
-  v1::GetResponse response;
-  response.mutable_rows()->set_version(state.reader->version());
-  if (state.reader->rows_left() == 0) state.reader.reset();
-  EncodeTensor(state.dtype, state.shape, block.data(), state.raw, *response.mutable_rows());
-  if (state.block_rows == 1) {
-    VR_RETURN_IF_ERROR(CheckBlockSize(static_cast<int64_t>(response.ByteSizeLong()), state.limits));
-  }
-  return response;
+std::unique_ptr<Session> OpenGet(const SessionContext& context) {
+  return std::make_unique<Get>(context);
 }
 
-absl::StatusOr<v1::ListResponse> ListTensors(const v1::ListRequest& request, store::Store& store) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
+absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
+                                      const SessionContext& context) {
+  const std::set<std::string> names(request.names().begin(), request.names().end());
   v1::ListResponse response;
-  for (const store::TensorInfo& tensor :
-       store.List({request.names().begin(), request.names().end()}))
-    Describe(tensor, *response.add_tensors());
+  for (const auto& tensor : context.store.List(names)) Describe(tensor, *response.add_tensors());
   return response;
 }
 
-absl::StatusOr<v1::DeleteResponse> DeleteTensor(const v1::DeleteRequest& request,
-                                                store::Store& store,
-                                                const std::atomic<bool>& cancelled) {
-  VR_RETURN_IF_ERROR(CheckKnown(request));
+absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request,
+                                          const SessionContext& context) {
   VR_RETURN_IF_ERROR(store::CheckName("name", request.name()));
   VR_RETURN_IF_ERROR(store::CheckWriteId("write_id", request.write_id()));
-  VR_RETURN_IF_ERROR(store.Delete(request.name(), cancelled, request.write_id()));
+  VR_RETURN_IF_ERROR(context.store.Delete(request.name(), context.cancelled, request.write_id()));
   return v1::DeleteResponse();
 }
 

@@ -11,7 +11,7 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/unknown_field_set.h"
 #include "kernels/core/materialize.h"
-#include "server/plan/host_elements.h"
+#include "server/plan/inputs.h"
 
 namespace vecreduce::api {
 namespace {

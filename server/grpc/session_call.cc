@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "server/api/tensor_codec.h"
 #include "server/grpc/call.h"
 #include "server/grpc/serialization.h"
 
@@ -75,8 +76,8 @@ class SessionCall final : public Call {
     return service::Resize(ticket(), std::max(ticket().bytes(), wanted));
   }
 
-  service::Session& session() {
-    if (!session_) session_ = method().open(service(), caller());
+  api::Session& session() {
+    if (!session_) session_ = service().OpenSession(method(), caller());
     return *session_;
   }
 
@@ -84,9 +85,11 @@ class SessionCall final : public Call {
     grpc::ByteBuffer bytes;
     bytes.Swap(&bytes_);
     const std::unique_ptr<Message> request(method().request_type->New());
-    VR_RETURN_IF_ERROR(Claim(bytes.Length() + ParseCostOf(bytes, *request->GetDescriptor()).bytes));
+    const api::ParseCost cost = ParseCostOf(bytes, *request->GetDescriptor());
+    VR_RETURN_IF_ERROR(Claim(bytes.Length() + cost.bytes));
     VR_RETURN_IF_ERROR(Parse(bytes, *request));
     bytes.Clear();
+    if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(*request));
     return session().Take(*request);
   }
 
@@ -100,7 +103,7 @@ class SessionCall final : public Call {
     return Claim(bytes_.Length());
   }
 
-  std::unique_ptr<service::Session> session_;
+  std::unique_ptr<api::Session> session_;
   grpc::ByteBuffer bytes_;
 };
 

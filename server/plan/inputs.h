@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/statusor.h"
 #include "base/dtype.h"
 #include "kernels/core/index_check.h"
 #include "kernels/core/materialize.h"
@@ -32,6 +33,12 @@ struct IndexRule {
   }
 };
 
+// Writes the elements of a sent operand to `out` on the host: row-major, in `dtype`. A value that
+// `dtype` cannot hold is INVALID_ARGUMENT, and leaves `out` partly written.
+absl::Status CopyRowMajor(const Operand& operand, DType dtype, std::byte* out);
+// The row-major integers of a sent operand, if they obey `rule`.
+absl::StatusOr<std::vector<int64_t>> ReadIndices(const Operand& operand, IndexRule rule);
+
 // Brings a batch's operands to the device in the form that its kernels read.
 //
 // Sent operands are converted and checked on the host as they are packed, with no launch.
@@ -45,8 +52,6 @@ class Inputs {
 
   // Row-major elements of `dtype`.
   const std::byte* RowMajor(Job& job, const Operand& operand, DType dtype);
-  // Elements of `dtype` in the operand's own order, for kernels that can read either.
-  const std::byte* InOwnOrder(Job& job, const Operand& operand, DType dtype);
   // Row-major integers that obey `rule`.
   const int64_t* Indices(Job& job, const Operand& operand, IndexRule rule);
 

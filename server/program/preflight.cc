@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "spdlog/spdlog.h"
 
 namespace vecreduce {
 namespace {
@@ -149,13 +150,22 @@ absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& o
   return std::optional(*std::move(tokens));
 }
 
-bool IsLoopback(const std::string& address) {
-  const absl::StatusOr<Resolved> resolved = Resolve(address);
-  if (!resolved.ok()) return false;
-  for (const addrinfo* each = resolved->get(); each != nullptr; each = each->ai_next) {
-    if (!IsLoopback(*each)) return false;
+void WarnIfExposed(const ServerOptions& options) {
+  const absl::StatusOr<Resolved> resolved = Resolve(options.listen);
+  const addrinfo* exposed = resolved.ok() ? resolved->get() : nullptr;
+  while (exposed != nullptr && IsLoopback(*exposed)) exposed = exposed->ai_next;
+  if (exposed == nullptr) return;
+  if (options.token_file.empty() && options.tls_client_ca.empty()) {
+    spdlog::warn(
+        "--listen={} is beyond loopback, and anyone who can reach it may read, replace and delete "
+        "tensors; set --token_file or --tls_client_ca",
+        options.listen);
+  } else if (options.tls_cert.empty()) {
+    spdlog::warn(
+        "--listen={} is beyond loopback, and tokens and data travel in plaintext; set --tls_cert "
+        "and --tls_key",
+        options.listen);
   }
-  return true;
 }
 
 std::string WithPort(const std::string& address, int port) {

@@ -18,8 +18,8 @@ absl::Status Preflight(const ServerOptions& options);
 // None without --token_file.
 absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options);
 
-// Whether only this machine can reach HOST:PORT.
-bool IsLoopback(const std::string& address);
+// Logs a warning if other machines can reach a server that is not protected.
+void WarnIfExposed(const ServerOptions& options);
 
 // HOST:PORT with another port.
 std::string WithPort(const std::string& address, int port);

@@ -16,21 +16,6 @@ namespace {
 // For the last replies to leave the sockets' buffers before connections are closed.
 constexpr auto kLinger = std::chrono::milliseconds(250);
 
-void WarnIfExposed(const ServerOptions& options) {
-  if (IsLoopback(options.listen)) return;
-  if (options.token_file.empty() && options.tls_client_ca.empty()) {
-    spdlog::warn(
-        "--listen={} is beyond loopback, and anyone who can reach it may read, replace and delete "
-        "tensors; set --token_file or --tls_client_ca",
-        options.listen);
-  } else if (options.tls_cert.empty()) {
-    spdlog::warn(
-        "--listen={} is beyond loopback, and tokens and data travel in plaintext; set --tls_cert "
-        "and --tls_key",
-        options.listen);
-  }
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options, Hooks hooks) {

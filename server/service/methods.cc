@@ -4,9 +4,6 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "server/api/tensor_calls.h"
-#include "server/api/tensor_codec.h"
-#include "server/service/service.h"
 #include "server/store/store.h"
 
 namespace vecreduce::api {
@@ -33,15 +30,18 @@ using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
+template <typename Request, typename Response>
+using Answer = absl::StatusOr<Response> (*)(const Request&, const api::SessionContext&);
+
 // The session of a method with one request and one reply.
-template <typename Request, auto kAnswer>
-class Unary final : public Session {
+template <typename Request, typename Response>
+class Unary final : public api::Session {
  public:
-  Unary(Service& service, const Caller& caller) : service_(service), caller_(caller) {}
+  Unary(Answer<Request, Response> answer, const api::SessionContext& context)
+      : answer_(answer), context_(context) {}
 
   absl::Status Take(const Message& request) override {
-    VR_ASSIGN_OR_RETURN(response_,
-                        kAnswer(static_cast<const Request&>(request), service_, caller_));
+    VR_ASSIGN_OR_RETURN(response_, answer_(static_cast<const Request&>(request), context_));
     return absl::OkStatus();
   }
 
@@ -51,76 +51,27 @@ class Unary final : public Session {
   }
 
  private:
-  using Response =
-      typename std::invoke_result_t<decltype(kAnswer), Request, Service&, Caller>::value_type;
-
-  Service& service_;
-  const Caller& caller_;
+  const Answer<Request, Response> answer_;
+  const api::SessionContext context_;
   Response response_;
 };
 
-absl::StatusOr<v1::GetInfoResponse> GetInfo(const v1::GetInfoRequest& request, Service& service,
-                                            const Caller& /*caller*/) {
-  VR_RETURN_IF_ERROR(api::CheckKnown(request));
-  return service.info();
+absl::StatusOr<v1::GetInfoResponse> GetInfo(const v1::GetInfoRequest& /*request*/,
+                                            const api::SessionContext& context) {
+  return context.info;
 }
 
-absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request, Service& service,
-                                      const Caller& /*caller*/) {
-  return api::ListTensors(request, service.store());
-}
-
-absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request, Service& service,
-                                          const Caller& caller) {
-  return api::DeleteTensor(request, service.store(), caller.cancelled);
-}
-
-class Put final : public Session {
- public:
-  Put(Service& service, const Caller& caller)
-      : put_(service.store(), service.limits()), caller_(caller) {}
-
-  absl::Status Take(const Message& request) override {
-    return put_.Add(static_cast<const v1::PutRequest&>(request));
-  }
-
-  absl::StatusOr<bool> Reply(Message& response) override {
-    VR_ASSIGN_OR_RETURN(static_cast<v1::PutResponse&>(response), put_.Commit(caller_.cancelled));
-    return false;
-  }
-
- private:
-  api::PutCall put_;
-  const Caller& caller_;
-};
-
-class Get final : public Session {
- public:
-  Get(Service& service, const Caller& /*caller*/) : get_(service.store(), service.limits()) {}
-
-  absl::Status Take(const Message& request) override {
-    return get_.Start(static_cast<const v1::GetRequest&>(request));
-  }
-
-  absl::StatusOr<bool> Reply(Message& response) override {
-    VR_ASSIGN_OR_RETURN(static_cast<v1::GetResponse&>(response), get_.Next());
-    return !get_.done();
-  }
-
- private:
-  api::GetCall get_;
-};
-
-// Completes `method` from the proto, where only one method takes `request`.
-Method Taking(const Message& request, Method method = {}) {
-  const Descriptor* type = request.GetDescriptor();
+// Completes `method` from the proto, where only one method takes a Request.
+template <typename Request>
+Method Taking(Method method) {
+  const Descriptor* type = Request::descriptor();
   for (int i = 0; i < type->file()->service_count(); ++i) {
     const auto& service = *type->file()->service(i);
     for (int j = 0; j < service.method_count(); ++j) {
       if (service.method(j)->input_type() == type) method.descriptor = service.method(j);
     }
   }
-  method.request_type = &request;
+  method.request_type = &Request::default_instance();
   method.response_type = google::protobuf::MessageFactory::generated_factory()->GetPrototype(
       method.descriptor->output_type());
   return method;
@@ -135,20 +86,15 @@ const FieldDescriptor* FieldOfType(const Descriptor& message, const Descriptor* 
 
 template <typename Request>
 Method Operation() {
-  return Taking(Request::default_instance(), {.decode = api::DecodeAs<Request>});
+  return Taking<Request>({.decode = api::DecodeAs<Request>});
 }
 
-template <typename Request, typename SomeSession>
-Method Sessions(Method method = {}) {
-  method.open = [](Service& service, const Caller& caller) -> std::unique_ptr<Session> {
-    return std::make_unique<SomeSession>(service, caller);
+template <typename Request, typename Response>
+Method Answered(Answer<Request, Response> answer, Method method = {}) {
+  method.open = [answer](const api::SessionContext& context) {
+    return std::make_unique<Unary<Request, Response>>(answer, context);
   };
-  return Taking(Request::default_instance(), method);
-}
-
-template <typename Request, auto kAnswer>
-Method Answered(const Method& method = {}) {
-  return Sessions<Request, Unary<Request, kAnswer>>(method);
+  return Taking<Request>(std::move(method));
 }
 
 const char* TypeLabel(const google::protobuf::MethodDescriptor& method) {
@@ -167,13 +113,12 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Operation<v1::ReduceRequest>(),
       Operation<v1::ClusterRequest>(),
       Operation<v1::ScoreFeaturesRequest>(),
-      Taking(v1::StreamRequest::default_instance(),
-             {.stream_calls = &metrics.AddStreamCalls("unknown")}),
-      Answered<v1::GetInfoRequest, GetInfo>(),
-      Sessions<v1::PutRequest, Put>({.writes = true, .blocks = true}),
-      Sessions<v1::GetRequest, Get>({.blocks = true}),
-      Answered<v1::ListRequest, List>(),
-      Answered<v1::DeleteRequest, Delete>({.writes = true, .blocks = true}),
+      Taking<v1::StreamRequest>({.stream_calls = &metrics.AddStreamCalls("unknown")}),
+      Taking<v1::PutRequest>({.writes = true, .open = api::OpenPut, .blocks = true}),
+      Taking<v1::GetRequest>({.open = api::OpenGet, .blocks = true}),
+      Answered(api::List),
+      Answered(api::Delete, {.writes = true, .blocks = true}),
+      Answered(GetInfo),
   };
   for (Method& method : methods) {
     const google::protobuf::MethodDescriptor& rpc = *method.descriptor;

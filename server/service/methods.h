@@ -1,30 +1,17 @@
 // The methods of the API. Transports, Stream, metrics and batching all follow from this list.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/message.h"
 #include "server/api/decode.h"
+#include "server/api/session.h"
 #include "server/metrics/metrics.h"
-#include "server/service/caller.h"
 
 namespace vecreduce::service {
-
-class Service;
-
-// One call of a method that the engine does not run. One thread at a time uses it.
-class Session {
- public:
-  virtual ~Session() = default;
-
-  // Each of the caller's messages in turn. It keeps no reference to them.
-  virtual absl::Status Take(const google::protobuf::Message& request) = 0;
-  // Then each reply. Says whether another follows.
-  virtual absl::StatusOr<bool> Reply(google::protobuf::Message& response) = 0;
-};
 
 // An operation has `decode`, and most other methods have `open`. Stream has neither: it only
 // carries calls of operations, so its transport does all its work.
@@ -39,7 +26,7 @@ struct Method {
   const google::protobuf::FieldDescriptor* stream_request = nullptr;
   const google::protobuf::FieldDescriptor* stream_response = nullptr;
 
-  std::unique_ptr<Session> (*open)(Service&, const Caller&) = nullptr;
+  std::function<std::unique_ptr<api::Session>(const api::SessionContext&)> open;
   bool blocks = false;  // its sessions may wait for the device or the disk, destructors included
 
   metrics::Method* calls = nullptr;

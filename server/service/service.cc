@@ -152,7 +152,8 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
 
   if (method.open != nullptr) {
     VR_RETURN_IF_ERROR(caller.Wanted());
-    const std::unique_ptr<Session> session = method.open(*this, caller);
+    VR_RETURN_IF_ERROR(api::CheckKnown(request));
+    const std::unique_ptr<api::Session> session = OpenSession(method, caller);
     VR_RETURN_IF_ERROR(Counted(session->Take(request)));
     const absl::StatusOr<bool> more = session->Reply(response);
     if (!more.value_or(false)) return Counted(more.status());
@@ -228,6 +229,10 @@ absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message&
     tensor.set_version(result.version);
   }
   return absl::OkStatus();
+}
+
+std::unique_ptr<api::Session> Service::OpenSession(const Method& method, const Caller& caller) {
+  return method.open({{*store_, limits_, limits_.max_message_bytes}, info_, caller.cancelled});
 }
 
 absl::Status Service::Counted(absl::Status status) {

@@ -66,6 +66,8 @@ class Service {
   void Submit(ops::Job& job, const ops::Submission& submission);
   // Then fills `response`, or says why not. A result without its `host` gets only dtype and shape.
   static absl::Status Encode(const ops::Job& job, const Caller& caller, Message& response);
+  // In place of those three, for a method that is no operation. `caller` outlives the session.
+  std::unique_ptr<api::Session> OpenSession(const Method& method, const Caller& caller);
   // Counts `status` in vecreduce_rejected_total if it turns a call away, and returns it.
   absl::Status Counted(absl::Status status);
 

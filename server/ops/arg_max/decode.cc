@@ -12,9 +12,8 @@ namespace vecreduce::api {
 
 Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context) {
   if (request.k() < 0) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("k is %d; choose from 1 to %d, or leave it out for the best alone",
-                        request.k(), context.limits.max_k));
+    return Invalid("k is %d; choose from 1 to %d, or leave it out for the best alone", request.k(),
+                   context.limits.max_k);
   }
   if (request.k() > context.limits.max_k) {
     return absl::ResourceExhaustedError(absl::StrFormat(

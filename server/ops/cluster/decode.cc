@@ -3,7 +3,6 @@
 #include <memory>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/api/decode.h"
@@ -15,8 +14,8 @@ namespace {
 
 absl::Status CheckShape(const Shape& shape, const Limits& limits) {
   if (shape.size() != 2 || shape[0] == 0) {
-    return absl::InvalidArgumentError(absl::StrCat("input has the shape ", ToString(shape),
-                                                   "; it must be [n, d], with one row or more"));
+    return Invalid("input has the shape %s; it must be [n, d], with one row or more",
+                   ToString(shape));
   }
   const int64_t most = std::min(limits.max_cluster_rows, ops::ClusterJob::kMaxRows);
   if (shape[0] <= most) return absl::OkStatus();
@@ -32,8 +31,7 @@ absl::StatusOr<kernels::Metric> MetricOf(const v1::ClusterRequest& request) {
   }
   const auto metric = static_cast<kernels::Metric>(request.metric());
   const auto refuse = [&](absl::string_view why) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("metric is ", v1::Metric_Name(request.metric()), why));
+    return Invalid("metric is %s%s", v1::Metric_Name(request.metric()), why);
   };
   if (ward && metric != kernels::Metric::kEuclidean) {
     return refuse("; with LINKAGE_WARD it must be METRIC_EUCLIDEAN");
@@ -47,9 +45,8 @@ absl::StatusOr<kernels::Metric> MetricOf(const v1::ClusterRequest& request) {
 absl::Status ReadCut(const v1::ClusterRequest& request, ops::ClusterJob& job) {
   if (request.cut_case() == v1::ClusterRequest::kNumClusters) {
     if (request.num_clusters() < 1 || request.num_clusters() > job.rows()) {
-      return absl::InvalidArgumentError(
-          absl::StrFormat("num_clusters is %d; it must be from 1 to %d, the rows of input",
-                          request.num_clusters(), job.rows()));
+      return Invalid("num_clusters is %d; it must be from 1 to %d, the rows of input",
+                     request.num_clusters(), job.rows());
     }
     job.num_clusters = request.num_clusters();
   } else if (request.cut_case() == v1::ClusterRequest::kMaxDistance) {

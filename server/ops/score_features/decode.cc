@@ -1,8 +1,6 @@
 #include <memory>
 #include <utility>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/api/decode.h"
 #include "server/api/request_reader.h"
@@ -15,10 +13,10 @@ absl::StatusOr<ops::Operand> ReadSide(const v1::Tensor& tensor, absl::string_vie
                                       RequestReader& reader) {
   VR_ASSIGN_OR_RETURN(ops::Operand side, reader.Integers(tensor, field));
   if (side.rank() != 2 || (side.shape[0] > 0 && side.shape[1] == 0)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
+    return Invalid(
         "%s has shape %s; it must be a matrix with a row of one or more column numbers for each "
         "feature",
-        field, ToString(side.shape)));
+        field, ToString(side.shape));
   }
   return side;
 }
@@ -28,9 +26,8 @@ absl::StatusOr<ops::Operand> ReadPerSample(const v1::Tensor& tensor, absl::strin
   VR_ASSIGN_OR_RETURN(ops::Operand operand, reader.Tensor(tensor, field));
   VR_RETURN_IF_ERROR(RequireVector(operand));
   if (operand.elements() != samples) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s has %d entries; it needs one for each of the %d rows of samples", field,
-                        operand.elements(), samples));
+    return Invalid("%s has %d entries; it needs one for each of the %d rows of samples", field,
+                   operand.elements(), samples);
   }
   return operand;
 }
@@ -42,15 +39,13 @@ Decoded Decode(const v1::ScoreFeaturesRequest& request, const DecodeContext& con
   auto job = std::make_unique<ops::ScoreFeaturesJob>();
   VR_ASSIGN_OR_RETURN(job->samples, reader.Tensor(request.samples(), "samples"));
   if (job->samples.rank() != 2) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("samples has shape %s; it must be [n, d]", ToString(job->samples.shape)));
+    return Invalid("samples has shape %s; it must be [n, d]", ToString(job->samples.shape));
   }
   VR_ASSIGN_OR_RETURN(job->high, ReadSide(request.high(), "high", reader));
   VR_ASSIGN_OR_RETURN(job->low, ReadSide(request.low(), "low", reader));
   if (job->low.shape[0] != job->features()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("low has %d rows and high has %d; each needs one for each feature",
-                        job->low.shape[0], job->features()));
+    return Invalid("low has %d rows and high has %d; each needs one for each feature",
+                   job->low.shape[0], job->features());
   }
   if (request.has_labels()) {
     VR_ASSIGN_OR_RETURN(job->labels,

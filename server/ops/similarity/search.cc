@@ -12,7 +12,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "kernels/core/copy_pieces.h"
 #include "server/ops/similarity/scan.h"
-#include "server/plan/host_elements.h"
 
 namespace vecreduce::ops {
 namespace {

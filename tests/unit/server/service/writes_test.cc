@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "server/api/tensor_calls.h"
 #include "server/service/options.h"
 #include "tests/support/engine_rig.h"
 #include "tests/support/manual_clock.h"
@@ -296,10 +295,11 @@ TEST_F(WritesTest, ALaterMessageMayRepeatTheOptionsButNotChangeThem) {
   changed[1].set_persist(true);
   changed[2].set_if_exists(true);
   changed[3].set_columns(1, "z");
+  const Caller caller;
   for (const v1::PutRequest& later : changed) {
-    api::PutCall put(service_->store(), service_->limits());
-    ASSERT_TRUE(put.Add(first).ok() && put.Add(first).ok());
-    EXPECT_THAT(put.Add(later).ToString(), testing::HasSubstr("in a later message differs"));
+    const auto put = service_->OpenSession(service_->MethodFor(first), caller);
+    ASSERT_TRUE(put->Take(first).ok() && put->Take(first).ok());
+    EXPECT_THAT(put->Take(later).ToString(), testing::HasSubstr("in a later message differs"));
   }
 }
 
