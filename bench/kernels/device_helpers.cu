@@ -8,7 +8,7 @@ namespace {
 __global__ void FillKernel(void* data, DType dtype, int64_t count) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index >= count) return;
-  VisitDType(dtype, [&]<typename T>(T) { static_cast<T*>(data)[index] = Cast<T>(Element(index)); });
+  VisitDType(dtype, [&]<typename T>(T) { static_cast<T*>(data)[index] = Element<T>(index); });
 }
 
 }  // namespace

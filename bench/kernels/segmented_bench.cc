@@ -54,6 +54,15 @@ std::vector<Case> Cases() {
       cases.push_back({name + "pareto", fold, dtype, kPareto, 0});
     }
   }
+  for (const DType dtype : {DType::kFloat16, DType::kFloat64, DType::kInt8, DType::kInt64}) {
+    for (const auto& [op, fold] :
+         {std::pair{"sum", Fold::kSum}, {"max", Fold::kMax}, {"var", Fold::kVariance}}) {
+      const std::string name = absl::StrCat("dtypes/", op, "/", NameOf(dtype), "/");
+      const int64_t rows = kGiB / SizeOf(dtype) / 769;
+      cases.push_back({name + "axis0", fold, dtype, rows, 1, 769});
+      cases.push_back({name + "axis1", fold, dtype, 769, rows});
+    }
+  }
   // Row-major matrices. A column-major one is the same bytes with the axes exchanged.
   const auto add_matrix = [&](const char* op, Fold fold, int64_t rows, int64_t columns) {
     const std::string name = absl::StrCat("matrix/", op, "/", rows, "x", columns, "/");
@@ -69,6 +78,11 @@ std::vector<Case> Cases() {
     for (const int columns : {1, 2, 7, 42, 666, 2048}) add_matrix("sum", Fold::kSum, rows, columns);
   }
   return cases;
+}
+
+DType AccumulatorOf(Fold fold, DType dtype) {
+  if (IsFloat(dtype)) return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+  return fold == Fold::kVariance ? DType::kFloat64 : DType::kInt64;
 }
 
 // Lengths from 8 to 2^24 with alpha 1, or all of one length.
@@ -116,28 +130,30 @@ class Bench {
     }
     const int64_t vectors = task.segments * task.inner;
     const int64_t elements = task.rows * task.inner;
-    task.values = workspace_.Scratch<float>(vectors);
+    const DType accumulator = AccumulatorOf(c.fold, c.dtype);
+    task.values = workspace_.ScratchBytes(vectors * SizeOf(accumulator));
     if (c.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(vectors);
     if (c.fold == Fold::kNormL2) task.normalized = output_.data();
     FillElements(input_.data(), c.dtype, elements, stream_);
 
     // Each input read once and each output written once.
     const int64_t bytes = elements * size * (task.normalized != nullptr ? 2 : 1) +
-                          vectors * (task.indices != nullptr ? 12 : 4) +
+                          vectors * (SizeOf(accumulator) + (task.indices != nullptr ? 8 : 0)) +
                           (task.offsets != nullptr ? vectors * 8 : 0);
     const auto measure = [&](const char* who, absl::FunctionRef<void()> launch) {
-      workspace_.Fill(task.values, 0xff, vectors * sizeof(float));
+      workspace_.Fill(task.values, 0xff, vectors * SizeOf(accumulator));
       launch();
       for (const int64_t vector : {int64_t{0}, vectors / 3, vectors - 1}) {
         if (!IsRight(task, offsets, vector)) {
           throw std::runtime_error(absl::StrCat(c.name, ": ", who, " is wrong at ", vector));
         }
       }
-      Report(c.name, who, MedianSeconds(launch, bytes < kGiB / 2), bytes);
+      const uint32_t digest = Digest(task.values, vectors * SizeOf(accumulator));
+      Report(c.name, who, MedianSeconds(launch, bytes < kGiB / 2), bytes, digest);
     };
     measure("vecreduce", [&] {
       const device::Workspace::ScratchScope scope(workspace_);
-      workspace_.Launch(kernels::Segmented{DType::kFloat32, {&task, 1}});
+      workspace_.Launch(kernels::Segmented{accumulator, {&task, 1}});
     });
     if (with_cub) {
       task.offsets = device_offsets;
@@ -170,11 +186,20 @@ class Bench {
     return milliseconds[milliseconds.size() / 2] / 1e3;
   }
 
-  template <typename T>
-  T Fetch(const void* array, int64_t index) {
-    const auto value = workspace_.Read(static_cast<const T*>(array) + index, 1);
+  double Fetch(const void* array, DType dtype, int64_t index) {
+    return VisitDType(dtype, [&]<typename T>(T) {
+      const auto value = workspace_.Read(static_cast<const T*>(array) + index, 1);
+      workspace_.Wait();
+      return Cast<double>(value[0]);
+    });
+  }
+
+  // Of the first results, to show whether a change has moved a bit.
+  uint32_t Digest(const void* results, int64_t bytes) {
+    const auto first =
+        workspace_.Read(static_cast<const char*>(results), std::min<int64_t>(bytes, 1 << 20));
     workspace_.Wait();
-    return value[0];
+    return std::hash<std::string_view>()({first.data(), first.size()});
   }
 
   // Compares one vector's results with a float64 loop.
@@ -182,10 +207,10 @@ class Bench {
     const int64_t segment = vector / task.inner;
     const int64_t begin = offsets.empty() ? segment * task.length : offsets[segment];
     const int64_t end = offsets.empty() ? begin + task.length : offsets[segment + 1];
-    const bool half = task.dtype == DType::kFloat16;
-    const auto at = [&](int64_t row) -> double {
-      const float x = Element(row * task.inner + vector % task.inner);
-      return half ? Cast<float>(Float16(x)) : x;
+    const auto at = [&](int64_t row) {
+      return VisitDType(task.dtype, [&]<typename T>(T) {
+        return Cast<double>(Element<T>(row * task.inner + vector % task.inner));
+      });
     };
     double sum = 0;
     double squares = 0;
@@ -199,22 +224,23 @@ class Bench {
       most = std::max(most, x);
     }
     const auto n = static_cast<double>(end - begin);
-    const double got = Fetch<float>(task.values, vector);
+    const double got = Fetch(task.values, AccumulatorOf(task.fold, task.dtype), vector);
     const auto near = [](double a, double b, double scale) { return std::abs(a - b) <= scale; };
     if (task.fold == Fold::kSum) return near(got, sum, 1e-5 * std::sqrt(squares));
-    if (task.fold == Fold::kVariance) return near(got, (squares - sum * sum / n) / n, 1e-6);
+    const double variance = (squares - sum * sum / n) / n;
+    if (task.fold == Fold::kVariance) return near(got, variance, 3e-6 * variance);
     if (task.fold == Fold::kMax) return got == most;
-    if (task.fold == Fold::kArgMax) return Fetch<int64_t>(task.indices, vector) == best;
+    if (task.fold == Fold::kArgMax) return Fetch(task.indices, DType::kInt64, vector) == best;
     const double norm = std::sqrt(squares);
-    const double last = half ? Cast<float>(Fetch<Float16>(task.normalized, end - 1))
-                             : Fetch<float>(task.normalized, end - 1);
+    const double last = Fetch(task.normalized, task.dtype, end - 1);
+    const bool half = task.dtype == DType::kFloat16;
     return near(got, norm, 2e-6 * norm) && near(last * norm, at(end - 1), half ? 2e-3 : 2e-6);
   }
 
-  static void Report(const std::string& name, const std::string& who, double seconds,
-                     int64_t bytes) {
+  static void Report(const std::string& name, const std::string& who, double seconds, int64_t bytes,
+                     uint32_t digest = 0) {
     const nlohmann::ordered_json line{
-        {"case", name}, {"who", who}, {"seconds", seconds}, {"bytes", bytes}};
+        {"case", name}, {"who", who}, {"seconds", seconds}, {"bytes", bytes}, {"digest", digest}};
     std::cout << line << '\n';
   }
 
