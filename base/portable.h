@@ -6,8 +6,10 @@
 
 #ifdef __CUDACC__
 #define VR_HOST_DEVICE __host__ __device__ __forceinline__
+#define VR_RARE __host__ __device__ __noinline__
 #else
 #define VR_HOST_DEVICE inline __attribute__((always_inline))
+#define VR_RARE __attribute__((noinline))
 #endif
 
 namespace vecreduce::kernels {

@@ -15,7 +15,7 @@ endif()
 set_source_files_properties(
   cluster/cpu/cluster.cc
   core/cpu/convert.cc
-  reduce/cpu/block.cc reduce/cpu/folds.cc reduce/cpu/segmented.cc reduce/cpu/stage.cc
+  reduce/cpu/block.cc reduce/cpu/segmented.cc reduce/cpu/tiles.cc
   score/cpu/pairwise.cc score/cpu/scorer.cc
   search/cpu/search.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")

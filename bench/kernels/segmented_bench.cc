@@ -133,6 +133,7 @@ class Bench {
     const DType accumulator = AccumulatorOf(c.fold, c.dtype);
     task.values = workspace_.ScratchBytes(vectors * SizeOf(accumulator));
     if (c.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(vectors);
+    task.overflow = workspace_.ZeroedScratch<int32_t>(1);
     if (c.fold == Fold::kNormL2) task.normalized = output_.data();
     FillElements(input_.data(), c.dtype, elements, stream_);
 

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include "base/portable.h"
-#include "kernels/core/context.h"
+#include "kernels/core/first_fault.h"
+#include "kernels/core/for_each.h"
 
 namespace vecreduce::kernels {
 
@@ -26,13 +26,13 @@ struct IndexCheckTask {
     const bool starts_well = position == 0 ? value == low : value >= values[position - 1];
     return starts_well && (position == count - 1 ? value == high : value <= high);
   }
+
+  int64_t items() const { return count; }
+  VR_HOST_DEVICE void Do(int64_t position) const {
+    if (!Obeys(position)) ReportFault(first_fault, position);
+  }
 };
 
-struct IndexCheck {
-  std::span<const IndexCheckTask> tasks;
-};
-
-void Launch(const IndexCheck& args, cpu::Context& context);
-void Launch(const IndexCheck& args, cuda::Context& context);
+using IndexCheck = ForEach<IndexCheckTask>;
 
 }  // namespace vecreduce::kernels

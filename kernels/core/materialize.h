@@ -8,11 +8,9 @@
 
 #include "base/dtype.h"
 #include "kernels/core/context.h"
+#include "kernels/core/first_fault.h"
 
 namespace vecreduce::kernels {
-
-// What a `first_fault` must hold before a launch, and still holds if all was well: bytes of 0xff.
-inline constexpr uint64_t kNoFault = ~uint64_t{0};
 
 // Writes `elements` elements to `to`. A task may gather or transpose, not both, and may convert
 // besides. Both addresses need only be aligned to their elements.

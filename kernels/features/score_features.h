@@ -15,7 +15,7 @@
 #include "kernels/core/context.h"
 #include "kernels/core/for_each.h"
 #include "kernels/core/rank.h"
-#include "kernels/score/wide.h"
+#include "kernels/core/wide.h"
 
 namespace vecreduce::kernels {
 

@@ -3,38 +3,20 @@
 //
 // On each backend a vector's bits depend on its own elements, weights and length alone: not on
 // its neighbours, its alignment, `inner`, or whether `offsets` or `length` describes it.
+// An answer that fits its dtype is right, whatever the range of the terms and the partial results.
 #pragma once
 
 #include <cstdint>
 #include <span>
 
 #include "base/dtype.h"
+#include "base/portable.h"
 #include "kernels/core/context.h"
+#include "kernels/reduce/fold.h"
 
 namespace vecreduce::kernels {
 
-// A term is an element times its weight, rounded to the accumulator.
-enum class Fold : uint8_t {
-  // `values` in the accumulator's dtype. An empty vector gives the identity, or NaN.
-  kSum,
-  kMean,      // weighted: sum(w x) / sum(w). Never in kInt64
-  kVariance,  // weighted: sum(w (x - mean)^2) / (sum(w) - ddof). Never in kInt64
-  kMin,
-  kMax,
-  kProduct,
-  // `values` in INT64.
-  kCountNonzero,
-  kCountNotNan,
-  // `values` in the accumulator's dtype, and `indices`. The first NaN wins; ties go to the lowest
-  // index; an empty vector gives -1 and NaN (0 in kInt64).
-  kArgMax,
-  kArgMin,
-  // `values` holds the norms in the accumulator's dtype, and `normalized`, if set, the scaled
-  // terms. Float input only.
-  kNormL2,
-  kNormL1,
-  kNormMax,
-};
+inline constexpr int kStateBytes = 40;  // room for any operator's partial result
 
 // A row-major matrix, [rows, inner], cut into segments of consecutive rows. Each column of each
 // segment is one vector, and results are [segments, inner].
@@ -68,12 +50,15 @@ struct SegmentedTask {
   int64_t* indices = nullptr;
   void* normalized = nullptr;  // shaped and typed like `input`
   int64_t* lengths = nullptr;  // if set, [segments]: the rows in each. Needs inner > 0
+  // With kInt64: set to 1 if a sum, a product, or a weighted term that is compared does not fit.
+  int32_t* overflow = nullptr;
+
+  VR_HOST_DEVICE bool all_count_once() const { return weights == nullptr && !skip_nan; }
 };
 
-// The tasks' folds are all norms, all of kArgMax and kArgMin, or all others.
+// The tasks' folds are of one Family.
 struct Segmented {
-  // kFloat32 for FLOAT32 and 16-bit floats; kFloat64 for FLOAT64 or integers; kInt64 for
-  // integers, where it wraps.
+  // kFloat32 for FLOAT32 and 16-bit floats; kFloat64 for FLOAT64; kFloat64 or kInt64 for integers.
   DType accumulator;
   std::span<const SegmentedTask> tasks;
 };

@@ -6,6 +6,7 @@
 
 #include "base/dtype.h"
 #include "base/portable.h"
+#include "kernels/reduce/run.h"
 #include "kernels/reduce/segmented.h"
 
 namespace vecreduce::kernels {
@@ -31,7 +32,7 @@ struct WriteTermsTask {
   VR_HOST_DEVICE void Do(int64_t item) const {
     if (from.dtype == DType::kFloat32) return Write<float>(item);
     if (from.dtype == DType::kFloat64) return Write<double>(item);
-    Write<uint64_t>(item);  // wraps
+    Write<int64_t>(item);
   }
 
   template <typename T>
@@ -45,10 +46,11 @@ struct WriteTermsTask {
     T* vector = static_cast<T*>(terms) + (segment * from.inner + column) * length();
     for (int64_t position = begin; position < end; ++position) {
       const int64_t at = (segment * length() + position) * from.inner + column;
-      T term = static_cast<const T*>(from.input)[at];
-      if (from.weights != nullptr)
-        term *= static_cast<const T*>(from.weights)[per_position ? position : at];
-      vector[position] = term;
+      reduce::Element<T> element{0, static_cast<const T*>(from.input)[at]};
+      if (from.weights != nullptr) {
+        element.weight = static_cast<const T*>(from.weights)[per_position ? position : at];
+      }
+      vector[position] = element.Term(from);
     }
   }
 };

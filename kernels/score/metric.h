@@ -5,8 +5,8 @@
 //   Add(a, b, sum)  `sum` plus the term of two elements; two zeros must add nothing
 //   Finish(sum)     the score
 //
-// The two functions are compiled for floats, for SIMD registers and for the numbers of wide.h, so
-// they use only +, -, Abs and MulAdd, and in Finish also < and Sqrt.
+// The two functions are compiled for floats, for SIMD registers and for the numbers of core/wide.h,
+// so they use only +, -, Abs and MulAdd, and in Finish also < and Sqrt.
 #pragma once
 
 #include <cmath>

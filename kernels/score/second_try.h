@@ -10,9 +10,9 @@
 #include <limits>
 
 #include "base/dtype.h"
+#include "kernels/core/wide.h"
 #include "kernels/score/metric.h"
 #include "kernels/score/vector.h"
-#include "kernels/score/wide.h"
 
 namespace vecreduce::kernels {
 

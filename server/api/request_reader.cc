@@ -151,25 +151,6 @@ absl::Status CheckWork(double steps, const ops::Fields& fields, int64_t data) {
       steps, data, counted * counted));
 }
 
-kernels::Fold FoldOf(v1::Op op) {
-  switch (op) {
-    case v1::OP_MEAN:
-      return kernels::Fold::kMean;
-    case v1::OP_MIN:
-      return kernels::Fold::kMin;
-    case v1::OP_MAX:
-      return kernels::Fold::kMax;
-    case v1::OP_PRODUCT:
-      return kernels::Fold::kProduct;
-    case v1::OP_COUNT_NONZERO:
-      return kernels::Fold::kCountNonzero;
-    case v1::OP_VARIANCE:
-      return kernels::Fold::kVariance;
-    default:
-      return kernels::Fold::kSum;
-  }
-}
-
 }  // namespace
 
 absl::StatusOr<ops::Operand> RequestReader::Integers(const v1::Tensor& tensor,
@@ -289,11 +270,11 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
 absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddof,
                                            const ops::Operand& values,
                                            const std::optional<ops::Operand>& weights) {
-  if (ddof != 0 && op != v1::OP_VARIANCE) {
+  const auto fold = static_cast<kernels::Fold>(op == v1::OP_UNSPECIFIED ? v1::OP_SUM : op);
+  if (ddof != 0 && !kernels::TraitsOf(fold)->takes_ddof) {
     return absl::InvalidArgumentError(absl::StrCat("ddof is ", ddof, " and op is ", v1::Op_Name(op),
                                                    "; ddof applies only to OP_VARIANCE"));
   }
-  const kernels::Fold fold = FoldOf(op);
   return ops::Folding{fold, skip_nan, ddof, ops::AccumulatorFor(fold, values, weights)};
 }
 

@@ -18,8 +18,7 @@ struct Folding {
 
   // Of the task's `values`.
   DType result() const {
-    const bool counts = fold == kernels::Fold::kCountNonzero || fold == kernels::Fold::kCountNotNan;
-    return counts ? DType::kInt64 : accumulator;
+    return kernels::TraitsOf(fold)->yields == kernels::Yields::kCount ? DType::kInt64 : accumulator;
   }
 
   void ApplyTo(kernels::SegmentedTask& task) const {
@@ -35,7 +34,7 @@ inline DType AccumulatorFor(kernels::Fold fold, const Operand& values,
                             const std::optional<Operand>& weights) {
   if (values.dtype == DType::kFloat64) return DType::kFloat64;
   if (IsFloat(values.dtype)) return DType::kFloat32;
-  const bool divides = fold == kernels::Fold::kMean || fold == kernels::Fold::kVariance;
+  const bool divides = kernels::TraitsOf(fold)->yields == kernels::Yields::kFraction;
   return divides || (weights && IsFloat(weights->dtype)) ? DType::kFloat64 : DType::kInt64;
 }
 

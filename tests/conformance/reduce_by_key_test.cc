@@ -119,7 +119,7 @@ TEST(ReduceByKeyTest, EveryOpDTypeAndGrouping) {
     for (const Shape& shape : {Shape{61}, Shape{61, 3}}) {
       for (Request& request : EachGrouping(Random(dtype, shape, 1), 30)) {
         for (const v1::Op op : kOps) {
-          // The reference does not wrap: IntegersAreExactAndWrap has integer products.
+          // These would overflow: IntegersAreExact has integer products.
           if (op == v1::OP_PRODUCT && !IsFloat(dtype)) continue;
           request.set_op(op);
           Check(request);
@@ -186,17 +186,17 @@ TEST(ReduceByKeyTest, NanPropagatesOrIsSkipped) {
   }
 }
 
-TEST(ReduceByKeyTest, IntegersAreExactAndWrap) {
-  Request request = ByKeys(Ints({kMost, -3, 1, 5, kMost - 1}), {1, 0, 1, 0, 3});
+TEST(ReduceByKeyTest, IntegersAreExact) {
+  Request request = ByKeys(Ints({kMost, -3, -1, 5, kMost - 1}), {1, 0, 1, 0, 3});
   request.set_num_groups(4);
   const auto values_of = [&](v1::Op op) {
     request.set_op(op);
     const auto reply = TestServer::Shared().Call(request);
     return reply.ok() ? ToInts(reply->values()) : std::vector<int64_t>{};
   };
-  EXPECT_THAT(values_of(v1::OP_SUM), ElementsAre(2, kLeast, 0, kMost - 1));
-  EXPECT_THAT(values_of(v1::OP_PRODUCT), ElementsAre(-15, kMost, 1, kMost - 1));
-  EXPECT_THAT(values_of(v1::OP_MIN), ElementsAre(-3, 1, kMost, kMost - 1));
+  EXPECT_THAT(values_of(v1::OP_SUM), ElementsAre(2, kMost - 1, 0, kMost - 1));
+  EXPECT_THAT(values_of(v1::OP_PRODUCT), ElementsAre(-15, -kMost, 1, kMost - 1));
+  EXPECT_THAT(values_of(v1::OP_MIN), ElementsAre(-3, -1, kMost, kMost - 1));
   EXPECT_THAT(values_of(v1::OP_MAX), ElementsAre(5, kMost, kLeast, kMost - 1));
 }
 

@@ -77,14 +77,13 @@ TEST(ReduceTest, EmptyShapesAlongEveryAxis) {
   EXPECT_TRUE(AnswersRight(RaggedReduce(v1::OP_MAX, DType::kFloat32, {0, 0, 0})));
 }
 
-TEST(ReduceTest, IntegersAreExactAndWrap) {
+TEST(ReduceTest, IntegersAreExact) {
   const auto reduce = [](const std::vector<int64_t>& values, v1::Op op) {
     return ToInts(Reduced(ReduceOf(Ints(values), op))).at(0);
   };
   constexpr int64_t kBig = (int64_t{1} << 60) + 1;
   EXPECT_EQ(reduce({kBig, 2, -kBig + 4}, v1::OP_SUM), 6);
-  EXPECT_EQ(reduce({kInt64Max, 1}, v1::OP_SUM), kInt64Min);
-  EXPECT_EQ(reduce({kBig, 16}, v1::OP_PRODUCT), 16);
+  EXPECT_EQ(reduce({kBig, -7}, v1::OP_PRODUCT), -7 * kBig);
   EXPECT_EQ(reduce({kBig, kBig + 1, kBig - 1}, v1::OP_MAX), kBig + 1);
   EXPECT_EQ(reduce({kBig, kBig + 1, kBig - 1}, v1::OP_MIN), kBig - 1);
   EXPECT_TRUE(Near(Reduced(ReduceOf(Ints({kInt64Max, kInt64Max}), v1::OP_MEAN)), {0x1p63}));

@@ -23,7 +23,7 @@ struct Expected {
 };
 
 // Reduces one vector. `weights` is empty or as long as `values`. `result` is the dtype of the
-// answer, which sets the tolerance. It does not wrap integers.
+// answer, which sets the tolerance.
 Expected ReferenceFold(const FoldOptions& options, std::span<const double> values,
                        std::span<const double> weights, DType result);
 

@@ -75,14 +75,6 @@ struct Expectation {
   }
 };
 
-// Of small integers, which doubles hold exactly.
-int64_t WrappingProduct(const std::vector<double>& values, const std::vector<double>& weights) {
-  uint64_t product = 1;
-  for (const double value : values) product *= static_cast<int64_t>(value);
-  for (const double weight : weights) product *= static_cast<int64_t>(weight);
-  return static_cast<int64_t>(product);
-}
-
 testing::AssertionResult CheckReply(const v1::ReduceRequest& request,
                                     const v1::ReduceResponse& reply) {
   const DType result = ResultDType(request.op(), DTypeOf(request.input()),
@@ -90,17 +82,20 @@ testing::AssertionResult CheckReply(const v1::ReduceRequest& request,
   const RequestVectors vectors(request);
   Expectation expected(vectors.positions().size());
   for (size_t i = 0; i < expected.values.size(); ++i) {
-    if (request.op() == v1::OP_PRODUCT && result == DType::kInt64) {
-      expected.values[i] =
-          static_cast<double>(WrappingProduct(vectors.Values(i), vectors.Weights(i)));
-      continue;
-    }
     const Expected fold = ReferenceFold({request.op(), request.skip_nan(), request.ddof()},
                                         vectors.Values(i), vectors.Weights(i), result);
     expected.values[i] = fold.value;
     expected.tolerances[i] = fold.tolerance;
   }
   return expected.MetBy(reply.values(), result, ResultShape(request));
+}
+
+// So few that a product of integers fits a double.
+void MultiplyAFew(std::vector<double>& units, double factor, uint64_t seed) {
+  if (units.empty()) return;
+  for (const int64_t at : RandomInts(16, 0, std::ssize(units), seed)) {
+    units[at] = std::copysign(factor, units[at]);
+  }
 }
 
 // Summed by halves, in a type whose range holds the square of any double.
@@ -212,9 +207,10 @@ v1::Tensor ValuesFor(v1::Op op, DType dtype, const Shape& shape, uint64_t seed) 
     } else if (IsFloat(dtype)) {
       value = (std::abs(value) < 0.5 ? -1 : 1) * std::exp(value / 100);
     } else {
-      value = static_cast<double>(static_cast<int64_t>(value) | 1);  // or it would wrap to 0
+      value = value < 0 ? -1 : 1;
     }
   }
+  if (op == v1::OP_PRODUCT && !IsFloat(dtype)) MultiplyAFew(values, 3, seed);
   return Raw(dtype, shape, values);
 }
 
@@ -223,6 +219,10 @@ v1::Tensor WeightsFor(v1::Op op, DType dtype, const Shape& shape, uint64_t seed)
   for (double& weight : weights) {
     weight = IsFloat(dtype) ? std::exp(weight / (op == v1::OP_PRODUCT ? 100 : 2))
                             : 1 + 2 * std::floor(std::abs(weight));
+  }
+  if (op == v1::OP_PRODUCT && !IsFloat(dtype)) {
+    std::ranges::fill(weights, 1);
+    MultiplyAFew(weights, 2, seed);
   }
   return Raw(dtype, shape, weights);
 }

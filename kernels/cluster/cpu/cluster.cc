@@ -79,13 +79,12 @@ class Soloist {
     const int32_t bounds[] = {0, forest_.count};
     double distance = 0;
     double nearest = 0;
-    loops_[cpu::Op::kMin].fold_rows({forest_.row(slot), bounds, 1, forest_.count}, &distance,
-                                    &nearest);
+    loops_.fold(Loop::kMin, {forest_.row(slot), bounds, 1, forest_.count}, &distance, &nearest);
     forest_.readings[slot] = {time, static_cast<int32_t>(nearest), static_cast<T>(distance)};
   }
 
   const Forest<T> forest_;
-  const cpu::SegmentedLoops<T>& loops_ = cpu::ChooseSegmentedLoops<T>();
+  const cpu::RowLoops<T>& loops_ = cpu::ChooseRowLoops<T>();
 };
 
 }  // namespace

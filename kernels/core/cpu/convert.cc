@@ -42,14 +42,9 @@ void NarrowFloat16(const float* in, int64_t count, Float16* out) {
   for (; i < count; ++i) out[i] = Float16(in[i]);
 }
 
-// The compiler makes vector loops of these two.
-
+// The compiler makes a vector loop of this.
 void WidenFloat32(const float* in, int64_t count, double* out) {
   for (int64_t i = 0; i < count; ++i) out[i] = in[i];
-}
-
-void NarrowFloat64(const double* in, int64_t count, float* out) {
-  for (int64_t i = 0; i < count; ++i) out[i] = WithOneNan(static_cast<float>(in[i]));
 }
 
 }  // namespace vecreduce::kernels::cpu::HWY_NAMESPACE
@@ -61,11 +56,6 @@ namespace vecreduce::kernels::cpu {
 HWY_EXPORT(WidenFloat16);
 HWY_EXPORT(NarrowFloat16);
 HWY_EXPORT(WidenFloat32);
-HWY_EXPORT(NarrowFloat64);
-
-void WriteAsFloats(const double* values, int64_t count, float* out) {
-  HWY_DYNAMIC_DISPATCH(NarrowFloat64)(values, count, out);
-}
 
 template <typename T>
 void ReadAs(const void* tensor, DType dtype, int64_t first, int64_t count, T* out) {

@@ -25,10 +25,8 @@ void WriteAs(const T* values, int64_t count, void* tensor, DType dtype, int64_t 
 // Which operand's payload a NaN carries is not ours to fix, so results hold just one.
 template <typename T>
 T WithOneNan(T value) {
+  if constexpr (std::is_integral_v<T>) return value;
   return std::isnan(value) ? std::numeric_limits<T>::quiet_NaN() : value;
 }
-
-// Rounds each value, WithOneNan.
-void WriteAsFloats(const double* values, int64_t count, float* out);
 
 }  // namespace vecreduce::kernels::cpu

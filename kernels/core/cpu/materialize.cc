@@ -9,7 +9,6 @@
 
 #include "kernels/core/convert.h"
 #include "kernels/core/cpu/context.h"
-#include "kernels/core/cpu/first_fault.h"
 #include "kernels/core/transposition.h"
 #include "kernels/core/work_list.h"
 
@@ -96,7 +95,7 @@ class Mover {
     if (convert_ == nullptr) {
       std::memcpy(to, from, count * to_size_);
     } else if (const int64_t fault = convert_(from, to, count); fault < count) {
-      cpu::ReportFault(task_.first_fault, source + fault);
+      ReportFault(task_.first_fault, source + fault);
     }
   }
 
@@ -143,7 +142,7 @@ class Mover {
       }
       if (convert_ == nullptr) continue;
       if (const int64_t fault = convert_(run, to, tile.columns); fault < tile.columns) {
-        cpu::ReportFault(task_.first_fault, sources[fault] + r);
+        ReportFault(task_.first_fault, sources[fault] + r);
       }
     }
   }

@@ -62,9 +62,7 @@ __device__ __noinline__ uint64_t LoadConverted(const void* from, int64_t i, DTyp
       return converted_well;
     });
   });
-  if (!fits && first_fault != nullptr) {
-    atomicMin(reinterpret_cast<unsigned long long*>(first_fault), i);
-  }
+  if (!fits) ReportFault(first_fault, i);
   return bits;
 }
 

@@ -1,253 +1,168 @@
 #include "kernels/reduce/cpu/block.h"
 
-#include <algorithm>
+#include <cstring>
 
 #include "kernels/core/cpu/convert.h"
 
 namespace vecreduce::kernels::cpu {
-namespace {
 
-// Rows of a patch: all of the block's if it has several segments, and otherwise whole turns of the
-// lanes that fit a buffer, and at most a leaf.
-int PatchRows(const Block& block) {
-  if (block.segments > 1) return block.rows();
-  return std::min(kPieceTerms / block.width / kLanes * kLanes, kLeafTerms);
+Loop LoopOf(const SegmentedTask& task, DType accumulator) {
+  return !task.skip_nan && IsFloat(accumulator) ? TraitsOf(task.fold)->loop : Loop::kNone;
 }
 
-// Calls `visit` with parts of one segment's block that fit a buffer, and where each starts.
-template <typename Function>
-void ForEachStrip(const Block& block, Function visit) {
-  for (int column = 0; column < block.width; column += kBufferedColumns) {
-    Block strip = block;
-    strip.first_column += column;
-    strip.width = std::min(kBufferedColumns, block.width - column);
-    visit(strip, column);
-  }
+bool FoldsInPlace(const SegmentedTask& task, DType accumulator) {
+  return LoopOf(task, accumulator) != Loop::kNone && task.dtype == accumulator && !task.order &&
+         !task.weights;
 }
 
-}  // namespace
-
-template <typename T>  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): as in Stager
-BlockReader<T>::BlockReader(const SegmentedTask& task, DType accumulator)
-    : task_(task),
-      loops_(ChooseSegmentedLoops<T>()),
-      column_loops_(ChooseColumnLoops<T>()),
-      stager_(task, accumulator) {}
+// The buffers are written before they are read, and clearing them would cost more than a small
+// task does.
+template <typename T>
+BlockReader<T>::BlockReader(const SegmentedTask& task) : task_(task) {}
 
 template <typename T>
-void BlockReader<T>::Fold(const Block& block, Op op, Quantity quantity, const T* parameters,
-                          Wide<T>* results) {
-  if (task_.inner == 1) {
-    return loops_[op].fold_rows(ReadRows(block, op, quantity, parameters), results, nullptr);
-  }
-  const bool at_once = IsPlain(quantity) || block.rows() * block.width <= kPieceTerms;
-  if (at_once && block.longest <= ShortColumnRows(block.width)) {
-    return FoldShortColumns(block, op, quantity, parameters, results);
-  }
-  if (IsPlain(quantity)) return FoldColumns(block, op, quantity, parameters, results);
-  ForEachStrip(block, [&](const Block& strip, int first) {
-    FoldColumns(strip, op, quantity, parameters ? parameters + first : nullptr, results + first);
-  });
-}
-
-template <typename T>
-void BlockReader<T>::FindExtremes(const Block& block, Op op, Wide<T>* values, Wide<T>* positions) {
-  if (task_.skip_nan) return FindExtremesSkippingNan(block, op, values, positions);
-  if (task_.inner > 1) return FindExtremesOfColumns(block, op, values, positions);
-  const Rows<T> rows = ReadRows(block, op, Quantity::kTerm, nullptr);
-  loops_[op].fold_rows(rows, values, positions);
-  for (int v = 0; v < block.vectors(); ++v) {
-    if (values[v] == 0) values[v] = rows.start(v)[static_cast<int>(positions[v])];
-  }
-}
-
-template <typename T>
-void BlockReader<T>::FindExtremesOfColumns(const Block& block, Op op, Wide<T>* values,
-                                           Wide<T>* positions) {
-  T* const rows = lanes_ + kBlockVectors + kLanes;
-  const bool in_place = IsPlain(Quantity::kTerm) && IsPadded(block);
-  const int patch_rows = in_place ? block.rows() : PatchRows(block);
-  int begin = 0;
-  do {
-    const Patch patch{block, begin, std::min(patch_rows, block.rows() - begin)};
-    const Columns<T> columns = in_place ? ReadColumns(patch, op, Quantity::kTerm, nullptr)
-                                        : StageColumns(patch, op, Quantity::kTerm, nullptr);
-    const int32_t part[] = {0, patch.rows};
-    column_loops_[op].locate({columns.terms, columns.stride, block.width,
-                              block.segments > 1 ? block.bounds : part, block.segments},
-                             begin, lanes_, rows);
-  } while ((begin += patch_rows) < block.rows());
-  ReadAs(lanes_, kDTypeOf<T>, 0, block.vectors(), values);
-  ReadAs(rows, kDTypeOf<T>, 0, block.vectors(), positions);
-}
-
-// A skipped element is staged as the identity, which a real one may equal, so a second pass over
-// the elements themselves finds the position.
-template <typename T>
-void BlockReader<T>::FindExtremesSkippingNan(const Block& block, Op op, Wide<T>* values,
-                                             Wide<T>* positions) {
-  T extremes[kBlockVectors];
-  Fold(block, op, Quantity::kTerm, nullptr, values);
-  std::copy_n(values, block.vectors(), extremes);
-  Fold(block, Op::kMin, Quantity::kPositionOfMatch, extremes, positions);
-  const int width = block.width;
-  for (int s = 0, v = 0; s < block.segments; ++s) {
-    for (int column = 0; column < width; ++column, ++v) {
-      if (positions[v] >= block.rows() * width) {
-        positions[v] = -1;
-        continue;
-      }
-      const int row = static_cast<int>(positions[v]) / width;
-      // Zeros of either sign tie, and the one to return is the first.
-      if (values[v] == 0) values[v] = TermAt(block.first_row + row, block.first_column + column);
-      positions[v] = row - block.bounds[s];
+typename BlockReader<T>::Elements BlockReader<T>::Read(const Block& part) {
+  const int size = part.rows() * part.width;
+  const bool has_rests = std::is_floating_point_v<T> && task_.dtype == DType::kInt64;
+  if (has_rests) {
+    int64_t integers[kCapacity];
+    Gather(part, task_.input, task_.dtype, integers);
+    for (int i = 0; i < size; ++i) {
+      const auto element = reduce::Element<T>::Of(i, integers[i]);
+      values_[i] = element.value;
+      spare_[i] = element.rest;
     }
+  } else {
+    Gather(part, task_.input, task_.dtype, values_);
   }
+  const bool plain = task_.all_count_once() && !has_rests;
+  if (!plain) GatherWeights(part);
+  return {values_, plain ? nullptr : weights_, has_rests ? spare_ : nullptr};
 }
 
 template <typename T>
-template <typename Function>
-void BlockReader<T>::WriteQuotients(int64_t first, int count, Function divide_into) {
-  if (task_.dtype == kDTypeOf<T>) return divide_into(static_cast<T*>(task_.normalized) + first);
-  divide_into(lanes_);
-  WriteAs(lanes_, count, task_.normalized, task_.dtype, first);
-}
-
-template <typename T>
-void BlockReader<T>::Divide(const Block& block, const T* scales, const T* divisors)
+void BlockReader<T>::Fold(const Block& block, Loop loop, double* totals, double* positions)
   requires std::is_floating_point_v<T>
 {
   if (task_.inner == 1) {
-    const Rows<T> rows =
-        ReadRows(block, Op::kSum, scales ? Quantity::kScaledTerm : Quantity::kTerm, scales);
-    return WriteQuotients(block.first_row, block.rows(),
-                          [&](T* out) { loops_.divide_rows(rows, divisors, out); });
+    const Rows<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest, block.gap};
+    ChooseRowLoops<T>().fold(loop, rows, totals, positions);
+    for (int v = 0; positions && v < rows.count; ++v) {  // of zeros that tie, the first's sign
+      if (totals[v] == 0) totals[v] = rows.start(v)[static_cast<int>(positions[v])];
+    }
+    return;
   }
-  if (block.segments > 1 || (!scales && IsPlain(Quantity::kTerm))) {
-    return DivideColumns(block, scales, divisors);
-  }
-  ForEachStrip(block, [&](const Block& strip, int first) {
-    DivideColumns(strip, scales ? scales + first : nullptr, divisors + first);
+  const ColumnLoop<T> fold = ChooseColumnLoop<T>();
+  block.ForEachPart([&](const Block& part, int earlier) {
+    if (earlier == 0) return fold(loop, Terms(part), totals, positions);
+    double later[kBlockVectors];
+    double later_positions[kBlockVectors];
+    fold(loop, Terms(part), later, positions ? later_positions : nullptr);
+    for (int v = 0; v < part.width; ++v) {
+      if (positions && Beats(loop, later[v], totals[v]))
+        positions[v] = earlier + later_positions[v];
+      totals[v] = Merge(loop, totals[v], later[v]);
+    }
   });
 }
 
 template <typename T>
-void BlockReader<T>::DivideColumns(const Block& block, const T* scales, const T* divisors)
+void BlockReader<T>::Divide(const Block& block, const T* divisors)
   requires std::is_floating_point_v<T>
 {
-  const Quantity quantity = scales ? Quantity::kScaledTerm : Quantity::kTerm;
+  const RowLoops<T>& loops = ChooseRowLoops<T>();
+  // Has `divide_into` make `count` elements of `normalized`, from the start of a row on.
+  const auto write = [&](int64_t row, int count, const auto& divide_into) {
+    const int64_t first = row * task_.inner + block.first_column;
+    if (task_.dtype == kDTypeOf<T>) return divide_into(static_cast<T*>(task_.normalized) + first);
+    divide_into(spare_);
+    WriteAs(spare_, count, task_.normalized, task_.dtype, first);
+  };
+  if (task_.inner == 1) {
+    const Rows<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest};
+    return write(block.first_row, block.rows(),
+                 [&](T* out) { loops.divide_rows(rows, divisors, out); });
+  }
   const int width = block.width;
-  const int patch_rows = width > kBufferedColumns ? block.rows() : PatchRows(block);
-  for (int begin = 0; begin < block.rows(); begin += patch_rows) {
-    const Patch patch{block, begin, std::min(patch_rows, block.rows() - begin)};
-    const Columns<T> columns = ReadColumns(patch, Op::kSum, quantity, scales);
+  const bool together = width == task_.inner && width < kLanes;  // too short for a register
+  block.ForEachPart([&](const Block& part, int earlier) {
+    const Columns<T> columns = Terms(part);
     const auto divide = [&](int row, int count, const T* by) {
-      WriteQuotients((block.first_row + begin + row) * task_.inner + block.first_column, count,
-                     [&](T* out) {
-                       loops_.divide_each(columns.terms + row * columns.stride, by, count, out);
-                     });
+      const T* terms = columns.terms + row * columns.stride;
+      write(part.first_row + row, count, [&](T* out) { loops.divide_each(terms, by, count, out); });
     };
-    if (width == task_.inner && width < kLanes) {  // rows too short for a register go together
-      Stager<T>::Spread(patch, divisors, divisors_);
-      divide(0, patch.size(), divisors_);
-      continue;
+    for (int s = 0; s < part.segments && !(together && earlier > 0); ++s) {
+      for (int row = part.bounds[s]; row < part.bounds[s + 1]; ++row) {
+        if (together) {
+          // A copy of a fixed size needs no call, and the next row overwrites what it spills.
+          std::memcpy(divisors_ + row * width, divisors + s * width, sizeof(T) * kLanes);
+        } else {
+          divide(row, width, divisors + s * width);
+        }
+      }
     }
-    for (int row = 0, s = 0; row < patch.rows; ++row) {
-      while (begin + row >= block.bounds[s + 1]) ++s;
-      divide(row, width, divisors + s * width);
+    if (together) divide(0, part.rows() * width, divisors_);
+  });
+}
+
+// What follows the terms is as the loops need it.
+template <typename T>
+Columns<T> BlockReader<T>::Terms(const Block& part) {
+  const bool padded = part.width >= kLanes || part.first_row + part.rows() + kLanes <= task_.rows;
+  if (padded && task_.dtype == kDTypeOf<T> && !task_.weights && !task_.order) {
+    const T* terms = static_cast<const T*>(task_.input) + part.first_row * task_.inner;
+    return {terms + part.first_column, task_.inner, part.width, part.bounds, part.segments};
+  }
+  const int size = part.rows() * part.width;
+  Gather(part, task_.input, task_.dtype, values_);
+  if (task_.weights) {
+    GatherWeights(part);
+    for (int i = 0; i < size; ++i) values_[i] *= weights_[i];
+  }
+  std::fill_n(values_ + size, kLanes, T{0});
+  return {values_, part.width, part.width, part.bounds, part.segments};
+}
+
+template <typename T>
+template <typename Out>
+void BlockReader<T>::Gather(const Block& part, const void* matrix, DType dtype, Out* out) const {
+  constexpr int kRowsAhead = 8;
+  if (part.width == task_.inner && !task_.order) {
+    return ReadAs(matrix, dtype, part.first_row * task_.inner, part.rows() * part.width, out);
+  }
+  const auto start_of = [&](int64_t row) {
+    return SourceRow(std::min(part.first_row + row, task_.rows - 1)) * task_.inner +
+           part.first_column;
+  };
+  const int size = SizeOf(dtype);
+  for (int row = 0; row < part.rows(); ++row, out += part.width) {
+    const auto* upcoming = static_cast<const char*>(matrix) + start_of(row + kRowsAhead) * size;
+    for (int at = 0; at < part.width * size; at += 64) __builtin_prefetch(upcoming + at);
+    ReadAs(matrix, dtype, start_of(row), part.width, out);
+  }
+}
+
+template <typename T>
+void BlockReader<T>::GatherWeights(const Block& part) {
+  using Weights = SegmentedTask::Weights;
+  const auto* weights = static_cast<const T*>(task_.weights);
+  if (!weights) {
+    std::fill_n(weights_, part.rows() * part.width, T{1});
+  } else if (task_.weights_layout == Weights::kPerElement) {
+    Gather(part, weights, kDTypeOf<T>, weights_);
+  } else {
+    // One weight for each row, read in runs of consecutive ones.
+    const int64_t period = task_.weights_layout == Weights::kPerRow ? task_.rows : task_.length;
+    for (int64_t row = 0; row < part.rows();) {
+      const int64_t first = SourceRow(part.first_row + row) % period;
+      const int64_t run = task_.order ? 1 : std::min(part.rows() - row, period - first);
+      std::copy_n(weights + first, run, weights_ + row);
+      row += run;
+    }
+    for (int row = part.rows() - 1; part.width > 1 && row >= 0; --row) {
+      std::fill_n(weights_ + row * part.width, part.width, T{weights_[row]});
     }
   }
-}
-
-template <typename T>
-Rows<T> BlockReader<T>::ReadRows(const Block& block, Op op, Quantity quantity,
-                                 const T* parameters) {
-  if (IsPlain(quantity) && block.first_row + block.rows() + kLanes <= task_.rows) {
-    return {static_cast<const T*>(task_.input) + block.first_row, block.bounds, block.vectors(),
-            block.longest, block.gap};
-  }
-  const T* terms = stager_.Stage({block, 0, block.rows()}, op, quantity, parameters);
-  return {terms, block.bounds, block.vectors(), block.longest};
-}
-
-template <typename T>
-Columns<T> BlockReader<T>::ReadColumns(const Patch& patch, Op op, Quantity quantity,
-                                       const T* parameters) {
-  if (IsPlain(quantity)) {
-    const int64_t row = patch.block.first_row + patch.begin;
-    return {static_cast<const T*>(task_.input) + row * task_.inner + patch.block.first_column,
-            task_.inner, patch.rows, patch.width()};
-  }
-  return StageColumns(patch, op, quantity, parameters);
-}
-
-template <typename T>
-Columns<T> BlockReader<T>::StageColumns(const Patch& patch, Op op, Quantity quantity,
-                                        const T* parameters) {
-  return {stager_.Stage(patch, op, quantity, parameters), patch.width(), patch.rows, patch.width()};
-}
-
-template <typename T>
-void BlockReader<T>::FoldShortColumns(const Block& block, Op op, Quantity quantity,
-                                      const T* parameters, Wide<T>* results) {
-  const Patch whole{block, 0, block.rows()};
-  const Columns<T> columns = IsPadded(block) ? ReadColumns(whole, op, quantity, parameters)
-                                             : StageColumns(whole, op, quantity, parameters);
-  column_loops_[op].fold_short(
-      {columns.terms, columns.stride, block.width, block.bounds, block.segments}, lanes_);
-  ReadAs(lanes_, kDTypeOf<T>, 0, block.vectors(), results);
-}
-
-// Keeps kLanes totals for every column, and so repeats the arithmetic of a row exactly.
-template <typename T>
-void BlockReader<T>::FoldColumns(const Block& block, Op op, Quantity quantity, const T* parameters,
-                                 Wide<T>* results) {
-  const int width = block.width;
-  const int patch_rows = IsPlain(quantity) ? kLeafTerms : PatchRows(block);
-  for (int leaf = 0; leaf < block.rows(); leaf += kLeafTerms) {
-    const int end = std::min(leaf + kLeafTerms, block.rows());
-    const int used = std::min(end - leaf, kLanes);
-    std::fill_n(lanes_, used * width, IdentityOf<T>(op));
-    for (int begin = leaf; begin < end; begin += patch_rows) {
-      const Patch patch{block, begin, std::min(patch_rows, end - begin)};
-      column_loops_[op].fold_into_lanes(ReadColumns(patch, op, quantity, parameters), lanes_);
-    }
-    MergeLanes(op, used, width);
-    if (leaf == 0) {
-      std::copy_n(lanes_, width, results);
-    } else {
-      for (int v = 0; v < width; ++v) results[v] = Merge<Wide<T>>(op, results[v], lanes_[v]);
-    }
-  }
-}
-
-// Lanes past `used` would hold the identity, which changes nothing.
-template <typename T>
-void BlockReader<T>::MergeLanes(Op op, int used, int width) {
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    if (used <= half) continue;
-    column_loops_[MergeOf(op)].fold_into_lanes({lanes_ + half * width, width, used - half, width},
-                                               lanes_);
-    used = half;
-  }
-}
-
-template <typename T>
-T BlockReader<T>::TermAt(int64_t row, int64_t column) {
-  constexpr int32_t kBounds[] = {0, 1};
-  const Block element{row, column, 1, 1, kBounds, 1};
-  return *stager_.Stage({element, 0, 1}, Op::kSum, Quantity::kTerm, nullptr);
-}
-
-template <typename T>
-bool BlockReader<T>::IsPlain(Quantity quantity) const {
-  return quantity == Quantity::kTerm && task_.dtype == kDTypeOf<T> && !task_.weights &&
-         !task_.skip_nan && !task_.order;
-}
-
-template <typename T>
-bool BlockReader<T>::IsPadded(const Block& block) const {
-  return block.width >= kLanes || block.first_row + block.rows() + kLanes <= task_.rows;
 }
 
 template class BlockReader<float>;

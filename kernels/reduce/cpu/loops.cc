@@ -1,7 +1,7 @@
 #include "kernels/reduce/cpu/loops.h"
 
 #include <algorithm>
-#include <utility>
+#include <array>
 
 #include "kernels/core/cpu/simd_targets.h"
 
@@ -9,8 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/reduce/cpu/loops.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
-#include "kernels/reduce/cpu/extremes_inl.h"
-#include "kernels/reduce/cpu/leaves_inl.h"
+#include "kernels/reduce/cpu/steps_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
@@ -18,118 +17,174 @@ namespace {
 
 // Vectors this short skip the lanes that would hold the identity.
 constexpr int kFewLanes = 4;
-constexpr int kLocatedTerms = 96;  // equal vectors shorter than this are cheaper to read twice
 
-// Number `i` of an order that takes turns between the two halves of `count` things. One core reads
-// two streams from memory faster than one.
-HWY_INLINE int TakingTurns(int i, int count) { return i / 2 + i % 2 * ((count + 1) / 2); }
+// How many places in memory a loop reads in step. The hardware prefetches only so far ahead of
+// each, so one core reads four streams about 1.6 times as fast as one (though Zen 4 is a little
+// faster on one). They must take turns every cache line or so, and run on for some pages. Prefetch
+// instructions only slow them down. Where four leaves' lanes would not fit in eight registers,
+// there are two.
+template <typename T>
+inline constexpr int kStreams = 2 * hn::MaxLanes(hn::CappedTag<T, kLanes>()) >= kLanes ? 4 : 2;
 
-template <Op kOp>
-constexpr bool kHasPosition = kOp == Op::kMin || kOp == Op::kMax;  // NOLINT(*-casting): none
-
-// For rows with no gap, which saves the shortest a tenth of their time.
-template <Op kOp, int kUsed, typename T>
-HWY_INLINE void FoldSingleLeaves(Rows<T> rows, int first, double* results, double* positions) {
-  for (int i = first; i < rows.count; ++i) {
-    const int v = kUsed < kLanes ? i : first + TakingTurns(i - first, rows.count - first);
-    const T* terms = rows.terms + rows.bounds[v];
-    const int length = rows.length(v);
-    const T total = FoldLeaf<kOp, kUsed>(terms, length);
-    results[v] = total;
-    if (kHasPosition<kOp> && positions) positions[v] = Find<kUsed>(terms, length, total);
+template <Loop kLoop, typename D, typename V>
+HWY_INLINE hn::TFromD<D> MergeLanes([[maybe_unused]] D d, V lanes) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (hn::MaxLanes(D()) > 1) {
+    const hn::Half<D> half;
+    return MergeLanes<kLoop>(
+        half, Step<kLoop>(half, hn::LowerHalf(half, lanes), hn::UpperHalf(half, lanes)));
   }
+#endif
+  return hn::GetLane(lanes);
 }
 
-// Takes the vectors from `first` on one at a time, so that their lengths may differ.
-template <Op kOp, typename T>
-void FoldEachRow(Rows<T> rows, int first, double* results, double* positions) {
-  if (rows.gap == 0 && rows.longest <= kFewLanes) {
-    return FoldSingleLeaves<kOp, kFewLanes>(rows, first, results, positions);
+// The first kLanes elements from kMasks + kLanes - n have all bits set in their first n.
+template <typename T>
+inline constexpr hwy::MakeSigned<T> kMasks[2 * kLanes] = {-1, -1, -1, -1, -1, -1, -1, -1,
+                                                          -1, -1, -1, -1, -1, -1, -1, -1};
+
+// The running totals of one leaf. With kUsed below kLanes, it has at most kUsed terms.
+template <Loop kLoop, int kUsed, typename T>
+class Leaf {
+ public:
+  HWY_INLINE Leaf() {
+#pragma GCC unroll 16
+    for (auto& lanes : registers_) lanes = Identity();
   }
-  if (rows.gap == 0 && rows.longest <= kLeafTerms) {
-    return FoldSingleLeaves<kOp, kLanes>(rows, first, results, positions);
+
+  HWY_INLINE void Take(const T* terms) {
+#pragma GCC unroll 16
+    for (int r = 0; r < kRegisters; ++r) {
+      registers_[r] = Step<kLoop>(D(), registers_[r], hn::LoadU(D(), terms + r * kStep));
+    }
   }
-  for (int i = 0; i < rows.count - first; ++i) {
-    const int v = first + TakingTurns(i, rows.count - first);
-    const T* terms = rows.start(v);
-    const int length = rows.length(v);
-    if constexpr (kHasPosition<kOp>) {
-      if (positions && length >= kGroupTerms) {
-        const int position = Locate<kOp>(terms, length);
-        results[v] = terms[position];
-        positions[v] = position;
-        continue;
+
+  // Reads kUsed terms, of which only the first `count` matter.
+  HWY_INLINE void TakeFirst(const T* terms, int64_t count) {
+    const hn::RebindToSigned<D> integers;
+#pragma GCC unroll 16
+    for (int r = 0; r < kRegisters; ++r) {
+      const auto inside =
+          hn::BitCast(D(), hn::LoadU(integers, kMasks<T> + kLanes - count + r * kStep));
+      auto x = hn::And(inside, hn::LoadU(D(), terms + r * kStep));
+      if constexpr (IdentityOf<T>(kLoop) != 0) x = hn::Or(x, hn::AndNot(inside, Identity()));
+      registers_[r] = Step<kLoop>(D(), registers_[r], x);
+    }
+  }
+
+  HWY_INLINE T Finish() {
+#pragma GCC unroll 4
+    for (int half = kRegisters / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+      for (int r = 0; r < half; ++r) {
+        registers_[r] = Step<MergeOf(kLoop)>(D(), registers_[r], registers_[r + half]);
       }
     }
-    results[v] = FoldVector<kOp>(terms, length);
-    if (kHasPosition<kOp> && positions) {
-      positions[v] = Find<kLanes>(terms, length, static_cast<T>(results[v]));
-    }
+    return MergeLanes<MergeOf(kLoop)>(D(), registers_[0]);
   }
-}
 
-// Vectors of one length, in kStreams runs of `share` each. Vectors v, share + v and so on are read
-// in step, and also share the work that depends on the length.
-template <typename T>
-struct EqualRows {
-  const T* terms;
-  int64_t length;
-  int64_t spacing;  // from the start of one to that of the next
-  int64_t share;
+ private:
+  using D = hn::CappedTag<T, kUsed>;
+  static constexpr int kStep = hn::MaxLanes(D());
+  static constexpr int kRegisters = kUsed / kStep;
 
-  const T* start(int64_t v) const { return terms + v * spacing; }
-  int64_t stride() const { return share * spacing; }
+  static HWY_INLINE hn::Vec<D> Identity() { return hn::Set(D(), IdentityOf<T>(kLoop)); }
+
+  hn::Vec<D> registers_[kRegisters];
 };
 
-template <Op kOp, int kUsed, typename T>
-HWY_INLINE void FoldEqualLeaves(EqualRows<T> rows, double* results, double* positions) {
-  for (int64_t v = 0; v < rows.share; ++v) {
-    const auto totals =
-        FoldLeaves<kOp, kUsed, kStreams<T>>(rows.start(v), rows.stride(), rows.length);
+// Folds kCount leaves in step. Each has `length` terms, and starts `stride` after the one before.
+template <Loop kLoop, int kUsed, int kCount, typename T>
+HWY_INLINE std::array<T, kCount> FoldLeaves(const T* terms, int64_t stride, int64_t length) {
+  Leaf<kLoop, kUsed, T> leaves[kCount];
+  for (; kUsed == kLanes && length >= kLanes; length -= kLanes, terms += kLanes) {
 #pragma GCC unroll 4
-    for (int stream = 0; stream < kStreams<T>; ++stream) {
-      const int64_t at = stream * rows.share + v;
-      results[at] = totals[stream];
-      if (kHasPosition<kOp> && positions) {
-        positions[at] = Find<kUsed>(rows.start(at), rows.length, totals[stream]);
-      }
+    for (int i = 0; i < kCount; ++i) leaves[i].Take(terms + i * stride);
+  }
+  if (kUsed < kLanes || length > 0) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) leaves[i].TakeFirst(terms + i * stride, length);
+  }
+  std::array<T, kCount> totals{};
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) totals[i] = leaves[i].Finish();
+  return totals;
+}
+
+// For each position in a leaf, how far it is from the end.
+template <typename T>
+constexpr auto kCountdown = [] {
+  std::array<T, kLeafTerms> countdown{};
+  for (int i = 0; i < kLeafTerms; ++i) countdown[i] = kLeafTerms - i;
+  return countdown;
+}();
+
+// The first of a leaf's `count` terms that equals `value`. It looks at them all, since a branch
+// that depends on the data would stall the reading of the next vector.
+template <int kUsed, typename T>
+HWY_INLINE T Find(const T* terms, int count, T value) {
+  if (HWY_UNLIKELY(count == 0)) return -1;
+  if (HWY_UNLIKELY(IsNan(value))) return std::find_if(terms, terms + count, IsNan<T>) - terms;
+  const hn::CappedTag<T, kUsed> d;
+  auto first = hn::Zero(d);
+#pragma GCC unroll 4
+  for (int i = 0; i < (kUsed < kLanes ? kUsed : count); i += hn::MaxLanes(d)) {
+    const auto equal = hn::Eq(hn::LoadU(d, terms + i), hn::Set(d, value));
+    first = hn::Max(first, hn::And(hn::VecFromMask(d, equal), hn::LoadU(d, &kCountdown<T>[i])));
+  }
+  return kLeafTerms - hn::GetLane(hn::MaxOfLanes(d, first));
+}
+
+// Folds in step kCount vectors of one length, which are `apart` vectors from each other, from
+// number `first` on. An extreme is looked for in the first leaf that has it.
+template <Loop kLoop, int kUsed, int kCount, typename T>
+HWY_INLINE void FoldInStep(const Rows<T>& rows, int length, int first, int apart, double* results,
+                           double* positions) {
+  const T* terms = rows.start(first);
+  const int64_t stride = apart * (length + rows.gap);
+  const auto heads = FoldLeaves<kLoop, kUsed, kCount>(terms, stride, std::min(length, kLeafTerms));
+  double totals[kCount];
+  int leaders[kCount] = {};
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) totals[i] = heads[i];
+  for (int begin = kLeafTerms; kUsed == kLanes && begin < length; begin += kLeafTerms) {
+    const auto leaves = FoldLeaves<kLoop, kLanes, kCount>(terms + begin, stride,
+                                                          std::min(length - begin, kLeafTerms));
+#pragma GCC unroll 4
+    for (int i = 0; i < kCount; ++i) {
+      if (kHasPosition<kLoop> && Beats(kLoop, leaves[i], totals[i])) leaders[i] = begin;
+      totals[i] = Merge(kLoop, totals[i], leaves[i]);
     }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    results[first + i * apart] = totals[i];
+    if (!kHasPosition<kLoop> || !positions) continue;
+    positions[first + i * apart] =
+        leaders[i] + Find<kUsed>(terms + i * stride + leaders[i],
+                                 std::min(length - leaders[i], kLeafTerms),
+                                 static_cast<T>(totals[i]));
   }
 }
 
-template <Op kOp, typename T>
-HWY_INLINE void LocateInEqualRows(EqualRows<T> rows, double* results, double* positions) {
-  for (int64_t v = 0; v < rows.share; ++v) {
-    const auto found = LocateEach<kOp, kStreams<T>>(rows.start(v), rows.stride(), rows.length);
-#pragma GCC unroll 4
-    for (int stream = 0; stream < kStreams<T>; ++stream) {
-      const int64_t at = stream * rows.share + v;
-      results[at] = rows.start(at)[found[stream]];
-      positions[at] = found[stream];
-    }
+// Vectors of one length are read as kStreams streams, which also share the work that depends on
+// the length. Others take turns between two.
+template <Loop kLoop, int kUsed, typename T>
+void FoldRowsFrom(int first, Rows<T> rows, double* results, double* positions) {
+  const int share = rows.all_longest() ? (rows.count - first) / kStreams<T> : 0;
+  for (int v = first; v < first + share; ++v) {
+    FoldInStep<kLoop, kUsed, kStreams<T>>(rows, rows.longest, v, share, results, positions);
   }
-}
-
-template <Op kOp, typename T>
-void FoldEqualRows(EqualRows<T> rows, double* results, double* positions) {
-  if (rows.length <= kFewLanes) return FoldEqualLeaves<kOp, kFewLanes>(rows, results, positions);
-  if constexpr (kHasPosition<kOp>) {
-    if (positions && rows.length >= kLocatedTerms) {
-      return LocateInEqualRows<kOp>(rows, results, positions);
-    }
-  }
-  if (rows.length <= kLeafTerms) return FoldEqualLeaves<kOp, kLanes>(rows, results, positions);
-  for (int64_t v = 0; v < rows.share; ++v) {
-    const auto totals = FoldVectors<kOp, kStreams<T>>(rows.start(v), rows.stride(), rows.length);
-#pragma GCC unroll 4
-    for (int stream = 0; stream < kStreams<T>; ++stream) {
-      results[stream * rows.share + v] = totals[stream];
-    }
+  first += share * kStreams<T>;
+  const int left = rows.count - first;
+  for (int i = 0; i < left; ++i) {
+    const int v = first + (kUsed < kLanes ? i : i / 2 + i % 2 * ((left + 1) / 2));
+    FoldInStep<kLoop, kUsed, 1>(rows, rows.length(v), v, 0, results, positions);
   }
 }
 
 // Vectors of one term each fill a register between them. Returns how many it took.
-template <Op kOp, typename T>
+template <Loop kLoop, typename T>
 int FoldLoneTerms(Rows<T> rows, double* results, double* positions) {
   const hn::ScalableTag<double> wide;
   const hn::Rebind<T, decltype(wide)> d;
@@ -137,29 +192,21 @@ int FoldLoneTerms(Rows<T> rows, double* results, double* positions) {
   for (constexpr int kStep = hn::MaxLanes(wide); v + kStep <= rows.count; v += kStep) {
     // The caller's next block arrives while it writes the results of this one.
     __builtin_prefetch(rows.terms + rows.count + v);
-    const auto totals = Step<kOp>(d, hn::Set(d, IdentityOf<T>(kOp)), hn::LoadU(d, rows.terms + v));
-    if constexpr (std::is_same_v<T, double>) {
-      hn::StoreU(totals, wide, results + v);
-    } else {
-      hn::StoreU(hn::PromoteTo(wide, totals), wide, results + v);
-    }
+    const auto totals =
+        Step<kLoop>(d, hn::Set(d, IdentityOf<T>(kLoop)), hn::LoadU(d, rows.terms + v));
+    StoreDoubles(d, totals, results + v);
   }
   if (positions) std::fill_n(positions, v, 0);
   return v;
 }
 
-template <Op kOp, typename T>
-void FoldRows(Rows<T> rows, double* results, double* positions) {
-  int done = 0;
-  if (rows.has_lone_terms()) {
-    done = FoldLoneTerms<kOp>(rows, results, positions);
-  } else if (rows.all_longest()) {
-    const int share = rows.count / kStreams<T>;
-    FoldEqualRows<kOp, T>({rows.terms, rows.longest, rows.longest + rows.gap, share}, results,
-                          positions);
-    done = share * kStreams<T>;
-  }
-  FoldEachRow<kOp>(rows, done, results, positions);
+template <typename T>
+void FoldRows(Loop loop, Rows<T> rows, double* results, double* positions) {
+  VisitLoop(loop, [&]<Loop kLoop>() {
+    const int done = rows.has_lone_terms() ? FoldLoneTerms<kLoop>(rows, results, positions) : 0;
+    if (rows.longest > kFewLanes) return FoldRowsFrom<kLoop, kLanes>(0, rows, results, positions);
+    FoldRowsFrom<kLoop, kFewLanes>(done, rows, results, positions);
+  });
 }
 
 // Multiplying by a reciprocal would be off by a rounding, even for x / x.
@@ -197,66 +244,31 @@ void DivideRows(Rows<T> rows, const T* divisors, T* out) {
   DivideRowsInLanes<kLanes>(rows, divisors, out);
 }
 
-template <typename T, int... kOp>
-constexpr SegmentedLoops<T> MakeLoops(std::integer_sequence<int, kOp...> /*ops*/) {
-  return {{{{FoldRows<Op{kOp}, T>}...}}, DivideRows<T>, DivideEach<T>};
-}
-
 template <typename T>
-constexpr SegmentedLoops<T> kLoops = MakeLoops<T>(std::make_integer_sequence<int, kOps>());
+constexpr RowLoops<T> kLoops = {FoldRows<T>, DivideRows<T>, DivideEach<T>};
 
 }  // namespace
 
-const SegmentedLoops<float>* FloatLoops() { return &kLoops<float>; }
-const SegmentedLoops<double>* DoubleLoops() { return &kLoops<double>; }
+const RowLoops<float>* FloatLoops() { return &kLoops<float>; }
+const RowLoops<double>* DoubleLoops() { return &kLoops<double>; }
 
 }  // namespace vecreduce::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace vecreduce::kernels::cpu {
-namespace {
-
-// Integer folds are exact in any order, and plain loops keep up with memory at eight bytes a term.
-
-template <Op kOp>
-void FoldIntegerRows(Rows<int64_t> rows, int64_t* results, int64_t* positions) {
-  for (int v = 0; v < rows.count; ++v) {
-    const int64_t* begin = rows.start(v);
-    const int64_t* end = begin + rows.length(v);
-    auto total = IdentityOf<int64_t>(kOp);
-    for (const int64_t* term = begin; term != end; ++term) total = Merge(kOp, total, *term);
-    results[v] = total;
-    if (positions) positions[v] = begin == end ? -1 : std::find(begin, end, total) - begin;
-  }
-}
-
-template <Op... kOp>
-constexpr SegmentedLoops<int64_t> MakeIntegerLoops() {
-  SegmentedLoops<int64_t> loops{};
-  ((loops.ops[static_cast<int>(kOp)] = {FoldIntegerRows<kOp>}), ...);
-  return loops;
-}
-
-}  // namespace
 
 HWY_EXPORT(FloatLoops);
 HWY_EXPORT(DoubleLoops);
 
 template <>
-const SegmentedLoops<float>& ChooseSegmentedLoops() {
+const RowLoops<float>& ChooseRowLoops() {
   return *HWY_DYNAMIC_DISPATCH(FloatLoops)();
 }
 
 template <>
-const SegmentedLoops<double>& ChooseSegmentedLoops() {
+const RowLoops<double>& ChooseRowLoops() {
   return *HWY_DYNAMIC_DISPATCH(DoubleLoops)();
-}
-
-template <>
-const SegmentedLoops<int64_t>& ChooseSegmentedLoops() {
-  static constexpr auto kLoops = MakeIntegerLoops<Op::kSum, Op::kProduct, Op::kMin, Op::kMax>();
-  return kLoops;
 }
 
 }  // namespace vecreduce::kernels::cpu

@@ -2,11 +2,10 @@
 // they combine a vector's terms.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <cstdint>
 #include <limits>
-#include <type_traits>
+
+#include "kernels/reduce/run.h"
 
 namespace vecreduce::kernels::cpu {
 
@@ -14,54 +13,47 @@ namespace vecreduce::kernels::cpu {
 //
 // A vector is cut, from its start, into pieces, and a piece into leaves. Term i of a leaf goes to
 // lane i % kLanes. The upper half of the lanes is merged into the lower until one is left. Leaves
-// are merged one after another in Wide<T>, and pieces pairwise.
+// are merged one after another in double, and pieces pairwise.
 inline constexpr int kLanes = 16;
 inline constexpr int kLeafTerms = 256;
 inline constexpr int kPieceTerms = 8192;
 
-template <typename T>
-using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
+// Scheduling only: how many vectors a loop takes at once.
+inline constexpr int kBlockVectors = 2048;
 
-// Min and max propagate NaN.
-enum class Op : uint8_t { kSum, kSumAbs, kSumSquares, kProduct, kMin, kMax, kMaxAbs };
-inline constexpr int kOps = 7;
+using reduce::IsNan;
 
-// The operator that joins two partial results of `op`.
-constexpr Op MergeOf(Op op) {
-  if (op == Op::kSumAbs || op == Op::kSumSquares) return Op::kSum;
-  return op == Op::kMaxAbs ? Op::kMax : op;
+// The loop that joins two partial results of `loop`.
+constexpr Loop MergeOf(Loop loop) {
+  if (loop == Loop::kSumAbs || loop == Loop::kSumSquares) return Loop::kSum;
+  return loop == Loop::kMaxAbs ? Loop::kMax : loop;
 }
 
 template <typename T>
-constexpr T IdentityOf(Op op) {
-  using Limits = std::numeric_limits<T>;
-  if (op == Op::kMin) return Limits::has_infinity ? Limits::infinity() : Limits::max();
-  if (op == Op::kMax) return Limits::has_infinity ? -Limits::infinity() : Limits::min();
-  return op == Op::kProduct ? 1 : 0;
-}
-
-template <typename T>
-constexpr bool IsNan(T value) {
-  return value != value;  // NOLINT(misc-redundant-expression): also takes integers
+constexpr T IdentityOf(Loop loop) {
+  if (loop == Loop::kMin) return std::numeric_limits<T>::infinity();
+  return loop == Loop::kMax ? -std::numeric_limits<T>::infinity() : 0;
 }
 
 // Whether `later` takes the place of `earlier` as the minimum or maximum.
-template <typename T>
-constexpr bool Beats(Op op, T later, T earlier) {
-  const bool no_better = op == Op::kMin ? later >= earlier : later <= earlier;
-  return !no_better & !IsNan(earlier);  // without a branch
+inline bool Beats(Loop loop, double later, double earlier) {
+  return loop == Loop::kMin ? reduce::Displaces(-later, -earlier)
+                            : reduce::Displaces(later, earlier);
 }
 
-// Joins two partial results of `op`. Integers wrap.
-template <typename T>
-constexpr T Merge(Op op, T earlier, T later) {
-  using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  const auto a = static_cast<Wrapping>(earlier);
-  const auto b = static_cast<Wrapping>(later);
-  if (MergeOf(op) == Op::kSum) return static_cast<T>(a + b);
-  if (op == Op::kProduct) return static_cast<T>(a * b);
-  if (IsNan(later)) return later;
-  return op == Op::kMin ? std::min(earlier, later) : std::max(earlier, later);
+// Joins two partial results of `loop`.
+inline double Merge(Loop loop, double earlier, double later) {
+  if (MergeOf(loop) == Loop::kSum) return earlier + later;
+  return Beats(loop, later, earlier) ? later : earlier;
+}
+
+// Calls `visit` with `loop` as a constant.
+template <int kNumber = 0, typename Visitor>
+void VisitLoop(Loop loop, const Visitor& visit) {
+  if constexpr (Loop{kNumber} != Loop::kNone) {
+    if (loop == Loop{kNumber}) return visit.template operator()<Loop{kNumber}>();
+    VisitLoop<kNumber + 1>(loop, visit);
+  }
 }
 
 // Vectors of up to a piece that lie end to end, or with `gap` elements between them. The kLanes
@@ -80,25 +72,35 @@ struct Rows {
   bool has_lone_terms() const { return longest == 1 && gap == 0 && all_longest(); }
 };
 
+// Consecutive segments of up to a leaf, each of `width` vectors that lie side by side. If `width`
+// is below kLanes, then kLanes elements must be readable after the last.
 template <typename T>
-struct SegmentedLoops {
-  struct ForOp {
-    // For kMin and kMax, `positions` may be set: where each result first occurs, or -1.
-    void (*fold_rows)(Rows<T> rows, Wide<T>* results, Wide<T>* positions);
-  };
+struct Columns {
+  const T* terms;
+  int64_t stride;
+  int width;
+  const int32_t* bounds;  // [segments + 1]: 0 and the running total of the rows
+  int segments;
+};
 
-  const ForOp& operator[](Op op) const { return ops[static_cast<int>(op)]; }
+// T is float or double. Minima and maxima propagate NaN, and with them `positions` may be set:
+// where each result first occurs, or -1.
+template <typename T>
+using ColumnLoop = void (*)(Loop loop, Columns<T> columns, double* results, double* positions);
 
-  std::array<ForOp, kOps> ops;
-  // Writes each vector over its divisor, laid out like the terms, which have no gap. Null for
-  // integers.
+template <typename T>
+struct RowLoops {
+  void (*fold)(Loop loop, Rows<T> rows, double* results, double* positions);
+  // Writes each vector over its divisor, laid out like the terms, which have no gap.
   void (*divide_rows)(Rows<T> rows, const T* divisors, T* out);
   // The same with a divisor for each term.
   void (*divide_each)(const T* terms, const T* divisors, int count, T* out);
 };
 
-// The loops for this processor. T is float, double or int64_t.
+// For this processor.
 template <typename T>
-const SegmentedLoops<T>& ChooseSegmentedLoops();
+ColumnLoop<T> ChooseColumnLoop();
+template <typename T>
+const RowLoops<T>& ChooseRowLoops();
 
 }  // namespace vecreduce::kernels::cpu

@@ -7,186 +7,95 @@
 #include <vector>
 
 #include "kernels/core/cpu/context.h"
-#include "kernels/reduce/cpu/folds.h"
+#include "kernels/reduce/cpu/folder.h"
 #include "kernels/reduce/cpu/tiles.h"
+#include "kernels/reduce/operators.h"
 
-namespace vecreduce::kernels::cpu {
+namespace vecreduce::kernels {
+namespace cpu {
 namespace {
-
-constexpr int kBlockSegments = 1024;  // few enough for their results to stay in the nearest cache
 
 enum class Phase : uint8_t { kRead, kJoin, kNormalize };
 
-template <typename T>
-class TileWorker {
- public:
-  TileWorker(const Tile& tile, DType accumulator, std::byte* partials)
-      : tile_(tile),
-        task_(*tile.task),
-        partials_(reinterpret_cast<Partial<Wide<T>>*>(partials)),
-        folder_(task_, accumulator) {}
-
-  void Run(Phase phase) {
-    if (!tile_.is_long()) return FoldShortSegments();
-    const bool at_once = tile_.is_finished_at_once();
-    if (at_once || phase == Phase::kRead) ReadPieces();
-    if (at_once || phase == Phase::kJoin) JoinPieces();
-    if (at_once || phase == Phase::kNormalize) NormalizePieces();
-  }
-
- private:
-  void FoldShortSegments() {
-    const int64_t end = tile_.segment + tile_.count;
-    for (int64_t segment = tile_.segment; segment < end;) {
-      const int64_t first_row = StartOf(task_, segment);
-      const int segments = FillBounds(segment, end - segment);
-      const Block block{first_row, tile_.first_column, tile_.width, segments, bounds_, longest_};
-      folder_.Summarize(block);
-      folder_.Finish(block.vectors(), segment * task_.inner + tile_.first_column);
-      if (task_.normalized) folder_.Normalize(block);
-      WriteLengths(segment, segments);
-      segment += segments;
-    }
-  }
-
-  // Takes as many of the `available` segments as fit a block.
-  int FillBounds(int64_t segment, int64_t available) {
-    const int64_t first_row = StartOf(task_, segment);
-    const int room = tile_.width == task_.inner ? std::max(kBlockSegments / tile_.width, 1) : 1;
-    const auto most = static_cast<int>(std::min<int64_t>(available, room));
-    const int64_t most_rows =
-        task_.normalized || task_.inner > 1 ? kPieceTerms / tile_.width : tile_.MostRows(first_row);
-    auto count = static_cast<int>(FirstWhere(1, most, [&](int64_t s) {
-      return StartOf(task_, segment + s + 1) - first_row > most_rows;
-    }));
-    if (task_.inner > 1) count = std::max(ShortSegments(segment, count), 1);
-    if (task_.offsets) {
-      CopyBounds(task_.offsets + segment, count);
-    } else {
-      SpaceBounds(static_cast<int>(StartOf(task_, segment + count) - first_row), count);
-    }
-    return count;
-  }
-
-  // How many of `count` segments come before the first whose columns are not short.
-  int ShortSegments(int64_t segment, int count) const {
-    const int longest = ShortColumnRows(tile_.width);
-    if (!task_.offsets) return task_.length <= longest ? count : 0;
-    const int64_t* offsets = task_.offsets + segment;
-    int s = 0;
-    while (s < count && offsets[s + 1] - offsets[s] <= longest) ++s;
-    return s;
-  }
-
-  void CopyBounds(const int64_t* offsets, int count) {
-    for (int s = 0; s <= count; ++s) bounds_[s] = static_cast<int32_t>(offsets[s] - offsets[0]);
-    int longest = 0;
-    for (int s = 0; s < count; ++s) longest = std::max(longest, bounds_[s + 1] - bounds_[s]);
-    longest_ = longest;
-  }
-
-  // Only a task's last segment may be short, so the bounds of one block serve the next.
-  void SpaceBounds(int rows, int count) {
-    const auto length = static_cast<int>(std::min<int64_t>(task_.length, rows));
-    for (int s = spaced_; s < count; ++s) bounds_[s] = s * length;
-    spaced_ = count;
-    bounds_[count] = rows;
-    longest_ = length;
-  }
-
-  void ReadPieces() {
-    const int64_t end = tile_.first_piece + tile_.count;
-    for (int64_t piece = tile_.first_piece; piece < end;) {
-      const int pieces = PiecesInStep(piece, end - piece);
-      folder_.Summarize(PieceBlock(piece, pieces));
-      for (int p = 0; p < pieces; ++p, ++piece) {
-        for (int v = 0; v < tile_.width; ++v) PiecesOf(v)[piece] = folder_.Get(p * tile_.width + v);
-      }
-    }
-  }
-
-  // A vector that has its tile to itself offers its whole pieces to the loops as streams.
-  int PiecesInStep(int64_t piece, int64_t available) const {
-    if (task_.inner > 1 || tile_.width > 1) return 1;
-    const int64_t begin = piece * kPieceTerms;
-    const int64_t rows =
-        std::min(tile_.rows() - begin, tile_.MostRows(StartOf(task_, tile_.segment) + begin));
-    return static_cast<int>(std::clamp<int64_t>(rows / kPieceTerms, 1, available));
-  }
-
-  void NormalizePieces() {
-    for (int v = 0; v < tile_.width; ++v) folder_.Set(v, PiecesOf(v)[0]);
-    for (int64_t p = 0; p < tile_.count; ++p) {
-      folder_.Normalize(PieceBlock(tile_.first_piece + p, 1));
-    }
-  }
-
-  // Leaves each whole vector's result in place of its first piece's.
-  void JoinPieces() {
-    for (int v = 0; v < tile_.width; ++v) {
-      PiecesOf(v)[0] = folder_.Join(PiecesOf(v));
-      folder_.Set(v, PiecesOf(v)[0]);
-    }
-    folder_.Finish(tile_.width, tile_.segment * task_.inner + tile_.first_column);
-    WriteLengths(tile_.segment, tile_.segments_abreast());
-  }
-
-  void WriteLengths(int64_t first, int count) const {
-    if (!task_.lengths || tile_.first_column != 0) return;
-    for (int64_t s = first; s < first + count; ++s) {
-      task_.lengths[s] = StartOf(task_, s + 1) - StartOf(task_, s);
-    }
-  }
-
-  Block PieceBlock(int64_t piece, int pieces) {
-    const int64_t begin = piece * kPieceTerms;
-    const int64_t first_row = StartOf(task_, tile_.segment) + begin;
-    const auto rows = static_cast<int>(std::min<int64_t>(kPieceTerms, tile_.rows() - begin));
-    const int abreast = tile_.segments_abreast();
-    const int segments = pieces * abreast;
-    for (int s = 0; s <= segments; ++s) bounds_[s] = s * rows;
-    const int64_t gap = abreast > 1 ? tile_.rows() - rows : 0;
-    return {first_row, tile_.first_column, tile_.width / abreast, segments, bounds_, rows, gap};
-  }
-
-  std::span<Partial<Wide<T>>> PiecesOf(int vector) const {
-    const int64_t pieces = tile_.pieces();
-    return {partials_ + tile_.partials + vector * pieces, static_cast<size_t>(pieces)};
-  }
-
-  const Tile& tile_;
-  const SegmentedTask& task_;
-  Partial<Wide<T>>* partials_;
-  BlockFolder<T> folder_;
-  int longest_ = 0;
-  int spaced_ = 0;  // how many of `bounds_` SpaceBounds has set
-  int32_t bounds_[kBlockSegments + 1];
-};
-
-void RunTile(const Tile& tile, Phase phase, DType accumulator, std::byte* partials) {
-  const DType working = WorkingDType(*tile.task, accumulator);
-  if (working == DType::kInt64) {
-    TileWorker<int64_t>(tile, accumulator, partials).Run(phase);
-  } else if (working == DType::kFloat64) {
-    TileWorker<double>(tile, accumulator, partials).Run(phase);
-  } else {
-    TileWorker<float>(tile, accumulator, partials).Run(phase);
+void WriteLengths(const Tile& tile, int64_t segments) {
+  const SegmentedTask& task = *tile.task;
+  if (!task.lengths || tile.first_column != 0) return;
+  for (int64_t s = tile.segment; s < tile.segment + segments; ++s) {
+    task.lengths[s] = StartOf(task, s + 1) - StartOf(task, s);
   }
 }
 
-}  // namespace
-}  // namespace vecreduce::kernels::cpu
+template <typename Op>
+void RunTile(const Op& op, const Tile& tile, Phase phase, std::byte* partials) {
+  const SegmentedTask& task = *tile.task;
+  BlockCutter cutter(tile);
+  BlockFolder<Op> folder(task);
+  if (!tile.is_long()) {
+    for (int64_t segment = tile.segment; segment < tile.segment + tile.count;) {
+      const Block block = cutter.Segments(segment);
+      folder.Fold(block, [&](const auto& state_of) {
+        folder.Finish(block, segment * task.inner + tile.first_column, state_of,
+                      [&](int s) { return block.length(s); });
+        if (task.normalized) folder.Normalize(block, state_of);
+      });
+      segment += block.segments;
+    }
+    return WriteLengths(tile, tile.count);
+  }
 
-namespace vecreduce::kernels {
+  // [pieces, width]. Joining leaves the states of whole vectors in the first row.
+  auto* states = reinterpret_cast<typename Op::State*>(partials + tile.partials * kStateBytes);
+  const auto joined = [&](int v) { return states[v]; };
+  const int width = tile.width;
+  const int64_t end = tile.first_piece + tile.count;
+  const bool at_once = tile.is_finished_at_once();
+  for (int64_t piece = tile.first_piece; (at_once || phase == Phase::kRead) && piece < end;) {
+    const Block block = cutter.Pieces(piece, end - piece);
+    folder.Fold(block, [&](const auto& state_of) {
+      for (int v = 0; v < block.vectors(); ++v) states[piece * width + v] = state_of(v);
+    });
+    piece += block.vectors() / width;
+  }
+  if (at_once || phase == Phase::kJoin) {
+    const int64_t count = tile.pieces() * width;
+    for (int64_t step = width; step < count; step *= 2) {
+      for (int64_t row = 0; row + step < count; row += 2 * step) {
+        for (int64_t i = row; i < row + width; ++i)
+          states[i] = op.Merge(states[i], states[i + step]);
+      }
+    }
+    folder.Finish(cutter.Pieces(0, 1), tile.segment * task.inner + tile.first_column, joined,
+                  [rows = tile.rows()](int) { return rows; });
+    WriteLengths(tile, tile.abreast());
+  }
+  if (at_once || phase == Phase::kNormalize) {
+    for (int64_t piece = tile.first_piece; piece < end; ++piece) {
+      folder.Normalize(cutter.Pieces(piece, 1), joined);
+    }
+  }
+}
+
+template <typename Acc>
+void RunTile(const Tile& tile, Phase phase, std::byte* partials) {
+  const SegmentedTask& task = *tile.task;
+  const auto run = [&](const auto& op) __attribute__((noinline)) {  // each has a large frame
+    RunTile(op, tile, phase, partials);
+  };
+  const Family family = TraitsOf(task.fold)->family;
+  if (family == Family::kReduction) return reduce::Reductions<Acc>::Visit(task, run);
+  if (family == Family::kRanking) return run(reduce::ArgExtreme<Acc>{task});
+  if constexpr (reduce::kIsFloat<Acc>) run(reduce::Norm<Acc, double>{task});
+}
+
+}  // namespace
+}  // namespace cpu
 
 void Launch(const Segmented& args, cpu::Context& context) {
   using cpu::Phase;
   using cpu::Tile;
   cpu::TilePlan plan(args, context.pool.threads());
-  static_assert(sizeof(cpu::Partial<double>) == sizeof(cpu::Partial<int64_t>));
   std::byte* partials =
-      plan.partials ? context.runner.ScratchBytes(plan.partials * sizeof(cpu::Partial<double>))
-                    : nullptr;
+      plan.partials ? context.runner.ScratchBytes(plan.partials * kStateBytes) : nullptr;
 
   const auto run = [&](Phase phase, std::span<const Tile> tiles) {
     if (tiles.empty()) return;
@@ -194,7 +103,9 @@ void Launch(const Segmented& args, cpu::Context& context) {
     const size_t together = plan.work <= cpu::kTileElements ? tiles.size() : 1;
     context.Start(static_cast<int64_t>(tiles.size() / together), [&](int64_t turn, int) {
       for (const Tile& tile : tiles.subspan(turn * together, together)) {
-        RunTile(tile, phase, args.accumulator, partials);
+        if (args.accumulator == DType::kFloat32) cpu::RunTile<float>(tile, phase, partials);
+        if (args.accumulator == DType::kFloat64) cpu::RunTile<double>(tile, phase, partials);
+        if (args.accumulator == DType::kInt64) cpu::RunTile<int64_t>(tile, phase, partials);
       }
     });
   };

@@ -6,9 +6,9 @@
 
 namespace vecreduce::kernels::cuda {
 
-template <typename Family, bool kLean>
+template <typename Ops, bool kLean>
 class ColumnTile {
-  using Acc = typename Family::Acc;
+  using Acc = typename Ops::Acc;
 
  public:
   __device__ ColumnTile(const PlannedTask& task, int64_t tile)
@@ -45,7 +45,7 @@ class ColumnTile {
     const auto total = states[threadIdx.x & ((1 << across_log2_) - 1)];
     if (piece_.chunks == 1) {
       if (Lane() == 0) FinishVector(op, total, piece_.segment, column_, piece_.length);
-      if constexpr (Family::kScales) Scale(op, total);
+      if constexpr (kScales<Ops>) Scale(op, total);
     } else if (Lane() == 0) {
       const Partials partials = piece_.PartialsOf(task_, column_);
       partials.Store(piece_.chunk, total);

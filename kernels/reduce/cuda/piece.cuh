@@ -1,35 +1,55 @@
 // What the walks along rows and down columns share: finding, folding and finishing a piece.
 #pragma once
 
-#include "kernels/reduce/cuda/folds.cuh"
+#include "kernels/reduce/cuda/runs.cuh"
 #include "kernels/reduce/cuda/tree.cuh"
+#include "kernels/reduce/norm.h"
+#include "kernels/reduce/operators.h"
 
 namespace vecreduce::kernels::cuda {
+
+// Whether a kernel's operators are the one that Normalize divides with.
+template <typename Ops>
+inline constexpr bool kScales =
+    std::is_same_v<Ops, reduce::Operators<reduce::Norm<typename Ops::Acc>>>;
+
+template <typename Op>
+__device__ const PlannedTask& TaskOf(const Op& op) {
+  return static_cast<const PlannedTask&>(op.task);
+}
 
 // `full` promises a run of full length, and had better be the same for a whole warp. It is not
 // derived from place.count, because ptxas 13.0 miscompiles that test after a clamp.
 template <typename Acc, bool kLean, typename Op, typename Index>
 __device__ typename Op::State FoldRun(const Op& op, const RunPlace<Index>& place, bool full) {
   // The variance reads its run three times, and only lean kernels have the registers to hold one.
-  if constexpr (kLean && std::is_same_v<Op, VarianceFold<Acc>>) {
+  if constexpr (kLean && std::is_same_v<Op, reduce::Unbounded<reduce::Variance, Acc>>) {
     if (full) return op.Of(HeldRun<Acc, Index>(op.task, place));
   }
-  if constexpr (!std::is_same_v<Op, WeightedMeanFold<Acc>>) {
+  if constexpr (!std::is_same_v<Op, reduce::Unbounded<reduce::WeightedMean, Acc>>) {
     if (IsPlain(op.task)) return op.Of(PlainRun<Acc, Index>(op.task, place));
   }
   return op.Of(GeneralRun<Acc, Index>(op.task, place));
 }
 
+// Writes a run's terms, divided by their vector's norm, to its place in `out`.
 template <typename Acc, typename Index>
-__device__ void ScaleRun(const NormFold<Acc>& op, typename NormFold<Acc>::State total,
+__device__ void ScaleRun(const reduce::Norm<Acc>& op, typename reduce::Norm<Acc>::State total,
                          const RunPlace<Index>& place, void* out) {
+  const GeneralRun<Acc, Index> general(op.task, place);
   if (!op.IsOrdinary(total)) {
-    op.ScaleCarefully(total, GeneralRun<Acc, Index>(op.task, place), out);
-  } else if (IsPlain(op.task)) {
-    op.Scale(total, PlainRun<Acc, Index>(op.task, place), out);
-  } else {
-    op.Scale(total, GeneralRun<Acc, Index>(op.task, place), out);
+    return general.Write(out, [&](const auto& element) { return op.Quotient(element, total); });
   }
+  const Acc norm = op.Root(total);
+  const Acc reciprocal = 1 / norm;
+  const auto divide = [&](const Element<Acc>& element) {
+    // One Newton step makes a product with the reciprocal as good as a division.
+    const Acc term = element.Term(op.task);
+    const Acc quotient = term * reciprocal;
+    return fma(-fma(quotient, norm, -term), reciprocal, quotient);
+  };
+  if (!IsPlain(op.task)) return general.Write(out, divide);
+  PlainRun<Acc, Index>(op.task, place).Write(out, divide);
 }
 
 // A short vector, or one chunk of a long one; when inner > 1, of any column.
@@ -74,16 +94,19 @@ struct Piece {
 template <typename Op>
 __device__ void FinishVector(const Op& op, typename Op::State total, int64_t segment,
                              int64_t column, int64_t length) {
-  op.Finish(total, segment * op.task.inner + column, length);
+  const int64_t at = segment * op.task.inner + column;
+  auto value = op.Finish(total, length);
+  static_cast<decltype(value)*>(op.task.values)[at] = value;
+  if constexpr (requires { total.index(); }) op.task.indices[at] = total.index();
   if (op.task.lengths != nullptr && column == 0) op.task.lengths[segment] = length;
 }
 
 // For one thread, once the chunk's partial is stored. It may stand for `span` chunks.
 template <typename Op>
 __device__ void FinishChunk(const Op& op, const Piece& piece, int64_t column, int span = 1) {
-  const Partials partials = piece.PartialsOf(op.task, column);
+  const Partials partials = piece.PartialsOf(TaskOf(op), column);
   if (!partials.Arrive(op, piece.chunk, piece.chunks, span)) return;
-  if (op.task.normalized != nullptr && op.task.long_vectors == LongVectors::kMergeOnArrival) {
+  if (op.task.normalized != nullptr && TaskOf(op).long_vectors == LongVectors::kMergeOnArrival) {
     partials.AnnounceTotal();
   }
   FinishVector(op, partials.Load<typename Op::State>(0), piece.segment, column, piece.length);

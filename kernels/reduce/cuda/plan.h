@@ -26,7 +26,7 @@ inline constexpr int kBlockThreads = 1 << kBlockThreadsLog2;
 // Along a row, a chunk has one run for each thread of the widest group.
 inline constexpr int kWidestGroupLog2 = 7;
 // Four tiles fit a multiprocessor of an H100, and one fits a T4's.
-inline constexpr int kTileBytes = 53 << 10;
+inline constexpr int kTileBytes = (53 << 10) - 128;
 // The lean kernel keeps up with memory on less, and memory is faster with fewer reads in flight.
 inline constexpr int kLeanTileBytes = 34 << 10;
 // A tile is held from the start of its first cache line, so that warps move whole lines.
@@ -34,7 +34,6 @@ inline constexpr int kLineBytes = 128;
 inline constexpr int kMaxChunksPerTile = 6;
 inline constexpr int kMaxPassesPerTile = 16;
 inline constexpr int kMaxRunsPerThreadLog2 = 4;
-inline constexpr int kStateBytes = 32;  // room for any fold's state
 // A block leaves the memory idle while it searches offsets or waits for a norm. From this many
 // tiles on, that is worth launches of its own.
 inline constexpr int kTilesForExtraLaunch = 2048;
@@ -191,7 +190,7 @@ inline LongVectors PlanLongVectors(const PlannedTask& task, int multiprocessors)
 
 // Whether every element counts once, from where it lies.
 VR_HOST_DEVICE bool IsPlain(const SegmentedTask& task) {
-  return task.weights == nullptr && task.order == nullptr && !task.skip_nan;
+  return task.all_count_once() && task.order == nullptr;
 }
 
 // Fills all but the task's place in its batch. The task has at least one vector, and is `alone` if

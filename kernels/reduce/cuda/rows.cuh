@@ -51,9 +51,9 @@ struct RowShared {
   int with_lanes_log2[kWidestGroupLog2 + 1];
 };
 
-template <typename Family, bool kLean>
+template <typename Ops, bool kLean>
 class RowTile {
-  using Acc = typename Family::Acc;
+  using Acc = typename Ops::Acc;
 
  public:
   __device__ RowTile(const PlannedTask& task, RowShared& shared, std::byte* buffer)
@@ -66,26 +66,26 @@ class RowTile {
     } else {
       FindUniform(turn.tile);
     }
-    const Stretch stretch(task_, buffer_, shared_.load_barrier, begin_, count_);
+    const SharedTile tile(task_, buffer_, shared_.load_barrier, begin_, count_);
     // Most second blocks of a ragged task find nothing long, and should load nothing.
-    if (!(ragged && turn.scales)) stretch.StartLoad();
+    if (!(ragged && turn.scales)) tile.StartLoad();
     const int longs = task_.slots == 0 ? 0
                       : ragged         ? ListRaggedLongs()
                                        : ListUniformLongs(turn.tile);
     if (ragged && turn.scales) {
       if (longs == 0) return;
-      stretch.StartLoad();
+      tile.StartLoad();
     }
     const bool owns_long = static_cast<int>(threadIdx.x) < longs;
-    const bool writes = Family::kScales && task_.normalized != nullptr;
+    const bool writes = kScales<Ops> && task_.normalized != nullptr;
 #pragma unroll 1
     for (bool scales = turn.scales;; scales = true) {
       if (scales && owns_long) AwaitNorm(shared_.longs[threadIdx.x]);
-      stretch.AwaitLoad();
+      tile.AwaitLoad();
 
       // A tile with part of a long vector is written whole, once that vector's norm is known.
       const bool deferred = writes && longs > 0 && !scales;
-      FoldPieces(stretch.elements(), longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
+      FoldPieces(tile.elements(), longs, deferred || task_.chunks > 1 ? 0 : segments_, scales);
       if (!scales && task_.long_vectors == LongVectors::kMergeLater) {
         if (owns_long) ClearCounter(shared_.longs[threadIdx.x]);
         return;
@@ -93,7 +93,7 @@ class RowTile {
 
       if (longs > 0 || writes) __syncthreads();
       if (!scales && owns_long) Report(shared_.longs[threadIdx.x]);
-      if (writes && !deferred) stretch.Store();
+      if (writes && !deferred) tile.Store();
       if (!deferred || !Holds()) return;
       // No thread may start to wait while another of its warp has yet to report its chunk.
       __syncwarp();
@@ -110,7 +110,7 @@ class RowTile {
   };
 
   __device__ bool Holds() const {
-    return Family::kScales && task_.long_vectors == LongVectors::kHoldTile;
+    return kScales<Ops> && task_.long_vectors == LongVectors::kHoldTile;
   }
 
   __device__ void ClearCounter(const Piece& chunk) const {
@@ -120,7 +120,7 @@ class RowTile {
   __device__ void Report(const Piece& chunk) const {
     if (Holds()) return chunk.PartialsOf(task_, 0).CountStored();
     if constexpr (!kLean) {  // which is never kMergeOnArrival
-      Family::Visit(task_, [&](const auto& op) { FinishChunk(op, chunk, 0); });
+      Ops::Visit(task_, [&](const auto& op) { FinishChunk(op, chunk, 0); });
     }
   }
 
@@ -300,9 +300,9 @@ class RowTile {
                               .row = begin_ + share.begin + skipped};
     const bool leads = skipped == 0 && share.segment >= 0;
 
-    Family::Visit(task_, [&]<typename Op>(const Op& op) {
+    Ops::Visit(task_, [&]<typename Op>(const Op& op) {
       typename Op::State total;
-      if (Family::kScales && is_long && scales_longs) {
+      if (kScales<Ops> && is_long && scales_longs) {
         total = TotalOf(op, chunk, leads);
       } else {
         const bool full = share.count == kRun<Acc> << share.lanes_log2;
@@ -314,7 +314,7 @@ class RowTile {
         }
         if (leads) FinishVector(op, total, first_segment_ + share.segment, 0, share.count);
       }
-      if constexpr (Family::kScales) {
+      if constexpr (kScales<Ops>) {
         if (task_.normalized != nullptr && place.count > 0) ScaleRun(op, total, place, elements);
       }
     });

@@ -1,29 +1,32 @@
-// One thread's run, as the folds read it. Both kinds give the same terms in the same order:
-//
-//   ForTerms(body)        body(i, term), for the terms that count
-//   ForWeighted(body)     body(element, weight)
-//   Write(out, map)       writes map(term) over the run's place in `out`
+// One thread's run, as run.h describes it. All kinds give the same elements in the same order.
+// Write(out, map) also writes map(element) over the run's place in `out`.
 #pragma once
 
 #include <type_traits>
 
 #include "kernels/reduce/cuda/plan.h"
+#include "kernels/reduce/run.h"
 
 namespace vecreduce::kernels::cuda {
 
 template <typename Acc>
 inline constexpr int kRun = RunLength(sizeof(Acc));
 
-template <typename Acc>
-inline constexpr bool kIsFloat = std::is_floating_point_v<Acc>;
+using reduce::Element;
+using reduce::kIsFloat;
 
-// Unsigned integers wrap, as the contract asks.
-template <typename Acc>
-using Wrapping = std::conditional_t<kIsFloat<Acc>, Acc, uint64_t>;
-
-template <typename Acc>
-__device__ bool IsNan(Acc value) {
-  return value != value;
+// Two sets of sums take turns.
+template <typename Run, typename Sums, typename Add>
+__device__ Sums AddUp(const Run& run, Sums zero, Add add) {
+  Sums next = zero;
+  Sums last = zero;
+  run.ForEach([&](const auto& element) {
+    Sums sums = next;
+    add(sums, element);
+    next = last;
+    last = sums;
+  });
+  return next + last;
 }
 
 // Calls `visit` with a value of the element type, among those that `Acc` accumulates.
@@ -70,34 +73,15 @@ struct RunPlace {
 template <typename Acc, typename Index>
 class GeneralRun {
  public:
-  static constexpr bool kMaySkip = true;
+  static constexpr bool kPlain = false;
 
-  __device__ GeneralRun(const PlannedTask& task, const RunPlace<Index>& place)
+  __device__ GeneralRun(const SegmentedTask& task, const RunPlace<Index>& place)
       : task_(task), place_(place) {}
 
   __device__ int64_t position() const { return place_.position; }
   __device__ bool empty() const { return place_.count == 0; }
-  // For a fold's rare cases, which should add little code.
   __device__ GeneralRun Compact() const { return *this; }
 
-  __device__ void ForTerms(auto body) const {
-    ForEach([&](int i, Acc, Acc, Acc term) { body(i, term); });
-  }
-
-  __device__ void ForWeighted(auto body) const {
-    ForEach([&](int, Acc x, Acc weight, Acc) { body(x, weight); });
-  }
-
-  __device__ void Write(void* out, auto map) const {
-    ForTerms([&](int i, Acc term) {
-      const Acc mapped = map(term);
-      VisitTarget<Acc>(task_.dtype, [&]<typename T>(T) {
-        static_cast<T*>(out)[place_.first + i * place_.stride] = Cast<T>(mapped);
-      });
-    });
-  }
-
- protected:
   __device__ void ForEach(auto body) const {
 #pragma unroll 1
     for (int i = 0; i < place_.count; ++i) {
@@ -107,15 +91,24 @@ class GeneralRun {
         row = task_.order[row];
         at = static_cast<Index>(row * place_.stride + place_.column);
       }
-      const Acc x = VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
-        return Cast<Acc>(static_cast<const T*>(place_.base)[at]);
+      Element<Acc> element = VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
+        return Element<Acc>::Of(i, static_cast<const T*>(place_.base)[at]);
       });
-      const Acc weight = Weight(i, row);
-      const auto term = static_cast<Acc>(Wrapping<Acc>(x) * Wrapping<Acc>(weight));
-      if (!task_.skip_nan || !IsNan(term)) body(i, x, weight, term);
+      element.weight = Weight(i, row);
+      if (!task_.skip_nan || !element.TermIsNan()) body(element);
     }
   }
 
+  __device__ void Write(void* out, auto map) const {
+    ForEach([&](const Element<Acc>& element) {
+      const Acc mapped = map(element);
+      VisitTarget<Acc>(task_.dtype, [&]<typename T>(T) {
+        static_cast<T*>(out)[place_.first + element.index * place_.stride] = Cast<T>(mapped);
+      });
+    });
+  }
+
+ protected:
   __device__ Acc Weight(int i, int64_t row) const {
     const auto* weights = static_cast<const Acc*>(task_.weights);
     if (weights == nullptr) return 1;
@@ -125,8 +118,8 @@ class GeneralRun {
     return weights[row * place_.stride + place_.column];
   }
 
-  const PlannedTask& task_;
-  const RunPlace<Index>& place_;
+  const SegmentedTask& task_;
+  const RunPlace<Index> place_;
 };
 
 // The run of a plain task. It reads in bursts, so that many loads are in flight and no element
@@ -134,23 +127,19 @@ class GeneralRun {
 template <typename Acc, typename Index>
 class PlainRun : public GeneralRun<Acc, Index> {
  public:
-  static constexpr bool kMaySkip = false;
+  static constexpr bool kPlain = true;
 
   using GeneralRun<Acc, Index>::GeneralRun;
 
-  __device__ void ForTerms(auto body) const {
+  __device__ void ForEach(auto body) const {
     VisitSource<Acc>(this->task_.dtype, [&]<typename T>(T) { ForBursts<T>(body); });
-  }
-
-  __device__ void ForWeighted(auto body) const {
-    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
   }
 
   __device__ void Write(void* out, auto map) const {
     VisitTarget<Acc>(this->task_.dtype, [&]<typename T>(T) {
       T* target = static_cast<T*>(out) + this->place_.first;
-      ForBursts<T>([&](int, Acc x) {
-        *target = Cast<T>(map(x));
+      ForBursts<T>([&](const Element<Acc>& element) {
+        *target = Cast<T>(map(element));
         target += this->place_.stride;
       });
     });
@@ -170,7 +159,7 @@ class PlainRun : public GeneralRun<Acc, Index> {
 #pragma unroll
       for (int i = 0; i < kCount; ++i, source += place.stride) x[i] = *source;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) body(at + i, Cast<Acc>(x[i]));
+      for (int i = 0; i < kCount; ++i) body(Element<Acc>::Of(at + i, x[i]));
       at += kCount;
     };
 #pragma unroll 1
@@ -192,9 +181,9 @@ class PlainRun : public GeneralRun<Acc, Index> {
 template <typename Acc, typename Index>
 class HeldRun : public GeneralRun<Acc, Index> {
  public:
-  static constexpr bool kMaySkip = false;
+  static constexpr bool kPlain = true;
 
-  __device__ HeldRun(const PlannedTask& task, const RunPlace<Index>& place)
+  __device__ HeldRun(const SegmentedTask& task, const RunPlace<Index>& place)
       : GeneralRun<Acc, Index>(task, place) {
     VisitSource<Acc>(task.dtype, [&]<typename T>(T) {
       const T* source = static_cast<const T*>(place.base) + place.first;
@@ -203,13 +192,9 @@ class HeldRun : public GeneralRun<Acc, Index> {
     });
   }
 
-  __device__ void ForTerms(auto body) const {
+  __device__ void ForEach(auto body) const {
 #pragma unroll
-    for (int i = 0; i < kRun<Acc>; ++i) body(i, terms_[i]);
-  }
-
-  __device__ void ForWeighted(auto body) const {
-    ForTerms([&](int, Acc x) { body(x, Acc{1}); });
+    for (int i = 0; i < kRun<Acc>; ++i) body(Element<Acc>{i, terms_[i]});
   }
 
  private:

@@ -12,13 +12,8 @@ namespace vecreduce::kernels {
 namespace cuda {
 namespace {
 
-// A family is the folds that share a kernel.
-template <template <typename> class Op, typename Accumulator>
-struct Only {
-  using Acc = Accumulator;
-  static constexpr bool kScales = std::is_same_v<Op<Acc>, NormFold<Acc>>;
-  static __device__ void Visit(const PlannedTask& task, auto visit) { visit(Op<Acc>{task}); }
-};
+using reduce::Operators;
+using reduce::Unbounded;
 
 __host__ __device__ bool MergesLater(const PlannedTask& task) {
   return task.long_vectors == LongVectors::kMergeLater;
@@ -27,31 +22,6 @@ __host__ __device__ bool MergesLater(const PlannedTask& task) {
 __host__ __device__ bool ScalesLater(const PlannedTask& task) {
   return MergesLater(task) && task.normalized != nullptr;
 }
-
-__host__ __device__ bool IsSum(const PlannedTask& task) {
-  return task.fold == Fold::kSum ||
-         (task.fold == Fold::kMean && task.weights == nullptr && !task.skip_nan);
-}
-
-__host__ __device__ bool IsExtreme(const PlannedTask& task) {
-  return task.fold == Fold::kMin || task.fold == Fold::kMax;
-}
-
-template <typename Accumulator>
-struct Reductions {
-  using Acc = Accumulator;
-  static constexpr bool kScales = false;
-  static __device__ void Visit(const PlannedTask& task, auto visit) {
-    if (IsSum(task)) return visit(SumFold<Acc>{task});
-    if (IsExtreme(task)) return visit(ExtremeFold<Acc>{task});
-    if (task.fold == Fold::kProduct) return visit(ProductFold<Acc>{task});
-    if constexpr (kIsFloat<Acc>) {
-      if (task.fold == Fold::kMean) return visit(WeightedMeanFold<Acc>{task});
-      if (task.fold == Fold::kVariance) return visit(VarianceFold<Acc>{task});
-    }
-    visit(CountFold<Acc>{task});
-  }
-};
 
 // The task that `block` belongs to.
 __device__ const PlannedTask* FindTask(const PlannedTask* tasks, int count, int64_t block,
@@ -84,7 +54,7 @@ static_assert(RoundUp(sizeof(RowShared) + sizeof(PlannedTask), kLineBytes) + kTi
 
 // A lone task comes as `only`, which saves uploading a table. `again` marks the launch that scales
 // what was merged later.
-template <typename Family>
+template <typename Ops>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     SegmentedKernel(const PlannedTask* __restrict__ tasks, int count,
                     const __grid_constant__ PlannedTask only, bool again) {
@@ -101,19 +71,19 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
 
   const int64_t block = blockIdx.x - task.first_block;
   Turn turn{block, false};
-  if constexpr (Family::kScales) {
+  if constexpr (kScales<Ops>) {
     if (again && !ScalesLater(task)) return;
     // Backwards, since the last tiles to be read are still in the L2 cache.
     if (again || block >= task.tiles) turn = {(again ? 1 : 2) * task.tiles - 1 - block, true};
   }
   if (task.inner == 1) {
-    RowTile<Family, /*kLean=*/false>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
+    RowTile<Ops, /*kLean=*/false>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
         .Walk(turn);
     return;
   }
-  const ColumnTile<Family, /*kLean=*/false> tile(task, turn.tile);
-  Family::Visit(task, [&](const auto& op) {
-    if constexpr (Family::kScales) {
+  const ColumnTile<Ops, /*kLean=*/false> tile(task, turn.tile);
+  Ops::Visit(task, [&](const auto& op) {
+    if constexpr (kScales<Ops>) {
       if (turn.scales) return tile.ScaleLong(op);
     }
     tile.Reduce(op, buffer);
@@ -130,7 +100,7 @@ __device__ PlannedTask AsLean(PlannedTask task) {
   return task;
 }
 
-template <typename Family>
+template <typename Ops>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     LeanRowsKernel(const PlannedTask* /*tasks*/, int /*count*/,
                    const __grid_constant__ PlannedTask only, bool again) {
@@ -139,29 +109,30 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   LetNextStart();
   PlannedTask task = AsLean(only);
   task.inner = 1;
-  const bool scales = Family::kScales && again;
-  RowTile<Family, /*kLean=*/true>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
+  const bool scales = kScales<Ops> && again;
+  RowTile<Ops, /*kLean=*/true>(task, row_shared, reinterpret_cast<std::byte*>(buffer))
       .Walk({scales ? task.tiles - 1 - blockIdx.x : blockIdx.x, scales});
 }
 
 // The variance holds a run in registers, and needs more of them than four blocks leave.
-template <typename Family>
-constexpr int kColumnBlocks = std::is_same_v<Family, Only<VarianceFold, float>> ? 3 : 4;
+template <typename Ops>
+constexpr int kColumnBlocks =
+    std::is_same_v<Ops, Operators<Unbounded<reduce::Variance, float>>> ? 3 : 4;
 
-template <typename Family>
-__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks<Family>)
+template <typename Ops>
+__global__ void __launch_bounds__(kBlockThreads, kColumnBlocks<Ops>)
     LeanColumnsKernel(const PlannedTask* /*tasks*/, int /*count*/,
                       const __grid_constant__ PlannedTask only, bool /*again*/) {
   extern __shared__ __align__(kLineBytes) uint4 buffer[];
   LetNextStart();
   PlannedTask task = AsLean(only);
   task.normalized = nullptr;
-  const ColumnTile<Family, /*kLean=*/true> tile(task, blockIdx.x);
-  Family::Visit(task, [&](const auto& op) { tile.Reduce(op, buffer); });
+  const ColumnTile<Ops, /*kLean=*/true> tile(task, blockIdx.x);
+  Ops::Visit(task, [&](const auto& op) { tile.Reduce(op, buffer); });
 }
 
 // Merges the partials that the walk has left.
-template <typename Family>
+template <typename Ops>
 __global__ void __launch_bounds__(kBlockThreads)
     MergeKernel(const PlannedTask* __restrict__ tasks, int count,
                 const __grid_constant__ PlannedTask only) {
@@ -181,7 +152,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const Piece piece = Piece::Of(task, segment, first);
   const Partials partials = piece.PartialsOf(task, column);
   AwaitPrevious();
-  Family::Visit(task, [&](const auto& op) {
+  Ops::Visit(task, [&](const auto& op) {
     auto total =
         partials.MergeSome<kPartialsPerMerger>(op, first, 1, active ? task.chunks - first : 0);
     total = GroupMerger(shared).Merge(op, total, team_log2, team_log2);
@@ -196,30 +167,40 @@ struct Kernels {
   void (*merge)(const PlannedTask*, int, PlannedTask);
 };
 
-template <typename Family>
+template <typename Ops>
 Kernels KernelsOf(const PlannedTask& first) {
-  if constexpr (std::is_same_v<typename Family::Acc, float>) {
-    if (first.lean && first.inner == 1) return {LeanRowsKernel<Family>, MergeKernel<Family>};
-    if (first.lean) return {LeanColumnsKernel<Family>, MergeKernel<Family>};
+  if constexpr (std::is_same_v<typename Ops::Acc, float>) {
+    if (first.lean && first.inner == 1) return {LeanRowsKernel<Ops>, MergeKernel<Ops>};
+    if (first.lean) return {LeanColumnsKernel<Ops>, MergeKernel<Ops>};
   }
-  return {SegmentedKernel<Family>, MergeKernel<Family>};
+  return {SegmentedKernel<Ops>, MergeKernel<Ops>};
 }
 
-// A kernel with one fold is a fifth faster than one with all, so the commonest have their own.
+// A kernel with one operator is a fifth faster than one with all, so the commonest have their own.
+template <typename Op, typename... Others>
+Kernels FloatKernelsFor(const std::vector<PlannedTask>& tasks) {
+  if (std::ranges::all_of(tasks, Op::Serves)) return KernelsOf<Operators<Op>>(tasks.front());
+  if constexpr (sizeof...(Others) > 0) {
+    return FloatKernelsFor<Others...>(tasks);
+  } else {
+    return KernelsOf<reduce::Reductions<float>>(tasks.front());
+  }
+}
+
 template <typename Acc>
 Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
   const PlannedTask& first = tasks.front();
+  const Family family = TraitsOf(first.fold)->family;
+  if (family == Family::kRanking) return KernelsOf<Operators<reduce::ArgExtreme<Acc>>>(first);
   if constexpr (kIsFloat<Acc>) {
-    if (first.fold >= Fold::kNormL2) return KernelsOf<Only<NormFold, Acc>>(first);
+    if (family == Family::kNorm) return KernelsOf<Operators<reduce::Norm<Acc>>>(first);
   }
   if constexpr (std::is_same_v<Acc, float>) {
-    if (std::ranges::all_of(tasks, IsSum)) return KernelsOf<Only<SumFold, Acc>>(first);
-    const auto is_variance = [](const PlannedTask& task) { return task.fold == Fold::kVariance; };
-    if (std::ranges::all_of(tasks, is_variance)) return KernelsOf<Only<VarianceFold, Acc>>(first);
-    if (std::ranges::all_of(tasks, IsExtreme)) return KernelsOf<Only<ExtremeFold, Acc>>(first);
+    return FloatKernelsFor<Unbounded<reduce::Sum, Acc>, Unbounded<reduce::Variance, Acc>,
+                           reduce::Extreme<Acc>>(tasks);
+  } else {
+    return KernelsOf<reduce::Reductions<Acc>>(first);
   }
-  return first.fold >= Fold::kArgMax ? KernelsOf<Only<ArgMaxFold, Acc>>(first)
-                                     : KernelsOf<Reductions<Acc>>(first);
 }
 
 Kernels KernelsFor(DType accumulator, const std::vector<PlannedTask>& tasks) {
@@ -256,13 +237,13 @@ void Launch(const Segmented& args, cuda::Context& context) {
   if (tasks.empty()) return;
 
   if (slots > 0) {
-    std::byte* partials = context.runner.ScratchBytes(slots * cuda::kStateBytes);
+    std::byte* partials = context.runner.ScratchBytes(slots * kStateBytes);
     const bool counts_at_once = std::ranges::any_of(
         tasks, [](const auto& task) { return task.slots > 0 && !cuda::MergesLater(task); });
     auto* arrivals = counts_at_once ? context.runner.ZeroedScratch<uint32_t>(slots)
                                     : context.runner.Scratch<uint32_t>(slots);
     for (cuda::PlannedTask& task : tasks) {
-      task.partials = std::exchange(partials, partials + task.slots * cuda::kStateBytes);
+      task.partials = std::exchange(partials, partials + task.slots * kStateBytes);
       task.arrivals = std::exchange(arrivals, arrivals + task.slots);
     }
   }

@@ -13,11 +13,11 @@
 namespace vecreduce::kernels::cuda {
 
 // The whole block calls each method.
-class Stretch {
+class SharedTile {
  public:
   // Elements `begin` up to `begin + count` of the task's input, whose `inner` is 1.
-  __device__ Stretch(const PlannedTask& task, std::byte* buffer, uint64_t& barrier, int64_t begin,
-                     int count)
+  __device__ SharedTile(const PlannedTask& task, std::byte* buffer, uint64_t& barrier,
+                        int64_t begin, int count)
       : task_(task), buffer_(buffer), barrier_(barrier), begin_(begin), count_(count) {}
 
   // Where element `begin` is held.

@@ -1,4 +1,4 @@
-// The one pairwise tree of segmented_plan.h, as a thread, a block and a grid each compute their
+// The one pairwise tree of plan.h, as a thread, a block and a grid each compute their
 // part of it.
 #pragma once
 
@@ -130,7 +130,7 @@ class Partials {
   // vector's total is then partial 0.
   template <typename Op>
   __device__ __noinline__ bool Arrive(const Op op, int chunk, int chunks, int64_t span) const {
-    constexpr int kFanIn = std::is_arithmetic_v<typename Op::State> ? 32 : 8;
+    constexpr int kFanIn = sizeof(typename Op::State) == alignof(typename Op::State) ? 32 : 8;
     for (; span < chunks; span *= kFanIn) {
       chunk &= static_cast<int>(-span * kFanIn);
       const int members = static_cast<int>(min(CeilDiv(chunks - chunk, span), int64_t{kFanIn}));

@@ -11,6 +11,7 @@
 #include "server/engine/batch.h"
 #include "server/plan/folding.h"
 #include "server/plan/inputs.h"
+#include "server/plan/overflow.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -36,8 +37,7 @@ struct Planned {
   kernels::SegmentedTask task;
 };
 
-std::vector<Planned> Plan(Batch& batch) {
-  const std::vector<ArgMaxJob*> jobs = batch.Live<ArgMaxJob>();
+std::vector<Planned> Plan(std::span<ArgMaxJob* const> jobs, Batch& batch, OverflowCheck& overflow) {
   Inputs inputs(batch.workspace());
   std::vector<Planned> plans;
   plans.reserve(jobs.size());
@@ -50,6 +50,7 @@ std::vector<Planned> Plan(Batch& batch) {
     kernels::SegmentedTask& task = plans[i].task;
     task.fold = job.smallest ? kernels::Fold::kArgMin : kernels::Fold::kArgMax;
     task.skip_nan = job.skip_nan;
+    if (task.weights != nullptr) task.overflow = overflow.Watch(job, job.accumulator());
     const Shape shape = job.ResultShape();
     task.indices = reinterpret_cast<int64_t*>(batch.Emit(job, "indices", DType::kInt64, shape));
     if (job.ok()) task.values = batch.Emit(job, "values", job.accumulator(), shape);
@@ -127,13 +128,16 @@ Fields ArgMaxJob::ReplyFields() const {
 }
 
 void ArgMaxJob::RunBatch(Batch& batch) const {
-  const std::vector<Planned> plans = Plan(batch);
+  const std::vector<ArgMaxJob*> jobs = batch.Live<ArgMaxJob>();
+  OverflowCheck overflow(batch.workspace(), std::ssize(jobs));
+  const std::vector<Planned> plans = Plan(jobs, batch, overflow);
   if (plans.empty()) return;
   if (Selects(*this)) {
     SelectBest(plans, accumulator(), batch.workspace());
   } else {
     FindBest(plans, accumulator(), batch.workspace());
   }
+  overflow.FailJobs();
 }
 
 }  // namespace vecreduce::ops

@@ -5,6 +5,7 @@
 #include "kernels/reduce/segmented.h"
 #include "server/engine/batch.h"
 #include "server/plan/inputs.h"
+#include "server/plan/overflow.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -31,17 +32,20 @@ void ReduceJob::RunBatch(Batch& batch) const {
   for (ReduceJob* job : jobs) tasks.push_back(job->vectors.Task(*job, inputs, FormOf(*job)));
   inputs.Prepare();
 
+  OverflowCheck overflow(batch.workspace(), std::ssize(jobs));
   size_t kept = 0;
   for (size_t i = 0; i < jobs.size(); ++i) {
     ReduceJob& job = *jobs[i];
     if (!job.ok()) continue;
     kernels::SegmentedTask task = tasks[i];
     job.folding.ApplyTo(task);
+    task.overflow = overflow.Watch(job, folding.accumulator);
     task.values = batch.Emit(job, "values", job.folding.result(), job.vectors.ResultShape());
     if (job.ok() && job.vectors.count() > 0) tasks[kept++] = task;
   }
   tasks.resize(kept);
   if (!tasks.empty()) batch.workspace().Launch(kernels::Segmented{folding.accumulator, tasks});
+  overflow.FailJobs();
 }
 
 }  // namespace vecreduce::ops

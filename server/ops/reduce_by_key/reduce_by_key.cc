@@ -15,6 +15,7 @@
 #include "kernels/reduce/segmented.h"
 #include "server/engine/batch.h"
 #include "server/plan/inputs.h"
+#include "server/plan/overflow.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -163,6 +164,7 @@ void FoldGroups(Plans& plans, DType accumulator, Batch& batch) {
   std::vector<kernels::SegmentedTask> folds;
   std::vector<kernels::CountRowsTask> without_columns;
   folds.reserve(plans.size());
+  OverflowCheck overflow(batch.workspace(), std::ssize(plans));
   for (auto& [job, task, grouping] : plans) {
     Shape shape = job->values.shape;
     shape[0] = task.segments;
@@ -172,6 +174,7 @@ void FoldGroups(Plans& plans, DType accumulator, Batch& batch) {
     auto* counts = reinterpret_cast<int64_t*>(batch.Emit(*job, "counts", DType::kInt64, shape));
     if (!job->ok() || ElementsOf(shape) == 0) continue;
 
+    task.overflow = overflow.Watch(*job, accumulator);
     if (task.skip_nan) {
       kernels::SegmentedTask counting = task;
       counting.fold = kernels::Fold::kCountNotNan;
@@ -188,6 +191,7 @@ void FoldGroups(Plans& plans, DType accumulator, Batch& batch) {
   }
   if (!folds.empty()) batch.workspace().Launch(kernels::Segmented{accumulator, folds});
   batch.workspace().Launch(kernels::ForEach<kernels::CountRowsTask>{without_columns});
+  overflow.FailJobs();
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/core/copy_pieces.h"
+#include "kernels/core/materialize.h"
 #include "server/ops/similarity/scan.h"
 
 namespace vecreduce::ops {
@@ -166,7 +166,7 @@ class Plan {
       PlanMatches(search, counts.subspan(search.matches - matches, search.job->query_count()),
                   second);
     }
-    if (!pieces_.empty()) workspace_.Launch(kernels::CopyPieces{pieces_});
+    if (!pieces_.empty()) workspace_.Launch(kernels::Materialize{pieces_});
     Scan(batch_, pacer_, dtype_, path_, std::move(second).Take());
   }
 
@@ -218,7 +218,7 @@ class Plan {
     if (longest > search.k && !batch_.Charge(job, in_a_slice * kScanBytesPerPair)) return;
 
     constexpr int64_t kIndexBytes = sizeof(int64_t);
-    pieces_.push_back({bounds, workspace_.Upload(offsets), std::ssize(offsets) * kIndexBytes});
+    Copy(bounds, workspace_.Upload(offsets), std::ssize(offsets) * kIndexBytes);
     for (int64_t i = 0; i < std::ssize(counts); ++i) {
       kernels::SearchQuery query = search.Query(i);
       query.k = offsets[i + 1] - offsets[i];
@@ -227,11 +227,14 @@ class Plan {
       if (query.k > search.k) {
         rescans.For(search).Add(query, &job);
       } else if (query.k > 0) {
-        pieces_.push_back(
-            {query.scores, search.scores + i * search.k * score_bytes_, query.k * score_bytes_});
-        pieces_.push_back({query.indices, search.indices + i * search.k, query.k * kIndexBytes});
+        Copy(query.scores, search.scores + i * search.k * score_bytes_, query.k * score_bytes_);
+        Copy(query.indices, search.indices + i * search.k, query.k * kIndexBytes);
       }
     }
+  }
+
+  void Copy(void* to, const void* from, int64_t bytes) {
+    pieces_.push_back({from, DType::kUint8, to, DType::kUint8, bytes});
   }
 
   int64_t* EmitIntegers(Job& job, absl::string_view field, Shape shape) {
@@ -245,7 +248,7 @@ class Plan {
   const DType dtype_;
   const int64_t score_bytes_;
   const SearchPath path_;
-  std::vector<kernels::CopyPieces::Piece> pieces_;
+  std::vector<kernels::MaterializeTask> pieces_;
 };
 
 }  // namespace

@@ -135,9 +135,9 @@ TEST_P(CpuSegmented, VarianceIgnoresTheOrigin) {
   Check({Fold::kVariance, DType::kFloat64}, Gaussian(20'000, 1e9));
 }
 
-TEST_P(CpuSegmented, IntegersWrapAndFollowTheOrder) {
+TEST_P(CpuSegmented, IntegersFollowTheOrder) {
   constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
-  const int64_t input[] = {kMost, 2, 5, 7, 1, 3};
+  const int64_t input[] = {kMost, 2, 5, 7, -1, 3};
   const int64_t order[] = {2, 0, 1};
   int64_t sums[4];
   int64_t lengths[2];
@@ -151,7 +151,7 @@ TEST_P(CpuSegmented, IntegersWrapAndFollowTheOrder) {
                            .values = sums,
                            .lengths = lengths};
   Run(Segmented{DType::kInt64, {&task, 1}});
-  EXPECT_EQ(std::vector(sums, sums + 4), (std::vector<int64_t>{-kMost - 1, 5, 5, 7}));
+  EXPECT_EQ(std::vector(sums, sums + 4), (std::vector<int64_t>{kMost - 1, 5, 5, 7}));
   EXPECT_EQ(std::vector(lengths, lengths + 2), (std::vector<int64_t>{2, 1}));
 }
 

@@ -27,7 +27,7 @@ inline constexpr Fold kFolds[] = {
 
 inline bool IsArg(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
 inline bool IsCount(Fold fold) { return fold == Fold::kCountNonzero || fold == Fold::kCountNotNan; }
-inline bool IsNorm(Fold fold) { return fold >= Fold::kNormL2; }
+inline bool IsNorm(Fold fold) { return TraitsOf(fold)->family == kernels::Family::kNorm; }
 
 struct Options {
   Fold fold;

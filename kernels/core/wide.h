@@ -1,4 +1,4 @@
-// Arithmetic that neither overflows nor underflows, for the few pairs that need it.
+// Arithmetic that neither overflows nor underflows, for the few answers that need it.
 #pragma once
 
 #include <cmath>
@@ -13,7 +13,8 @@ namespace vecreduce::kernels {
 // A double times a power of 2^512. It rounds as a double with an unlimited exponent would.
 class Wide {
  public:
-  VR_HOST_DEVICE explicit Wide(double value = 0, int steps = 0) : value_(value), steps_(steps) {
+  Wide() = default;
+  VR_HOST_DEVICE explicit Wide(double value, int steps = 0) : value_(value), steps_(steps) {
     if (value == 0 || !std::isfinite(value)) {
       steps_ = value == 0 ? -kEndless : kEndless;
       return;
@@ -23,6 +24,10 @@ class Wide {
   }
 
   VR_HOST_DEVICE explicit operator double() const { return std::ldexp(value_, 512 * steps_); }
+
+  // What the constructor takes.
+  VR_HOST_DEVICE double value() const { return value_; }
+  VR_HOST_DEVICE int steps() const { return steps_ == kEndless || value_ == 0 ? 0 : steps_; }
 
   VR_HOST_DEVICE friend Wide operator+(Wide a, Wide b) {
     if (a.steps_ == b.steps_) return Wide(a.value_ + b.value_, a.steps_);
@@ -35,15 +40,17 @@ class Wide {
     b.value_ = -b.value_;
     return a + b;
   }
+  VR_HOST_DEVICE friend Wide operator*(Wide a, Wide b) {
+    return Wide(a.value_ * b.value_, a.steps_ + b.steps_);
+  }
   VR_HOST_DEVICE friend Wide operator/(Wide a, Wide b) {
     return Wide(a.value_ / b.value_, a.steps_ - b.steps_);
   }
   VR_HOST_DEVICE friend bool operator<(Wide a, Wide b) { return (a - b).value_ < 0; }
+  VR_HOST_DEVICE friend bool operator==(Wide a, Wide b) { return (a - b).value_ == 0; }
 
   // Not fused, so that opposite terms cancel exactly.
-  VR_HOST_DEVICE friend Wide MulAdd(Wide a, Wide b, Wide sum) {
-    return Wide(a.value_ * b.value_, a.steps_ + b.steps_) + sum;
-  }
+  VR_HOST_DEVICE friend Wide MulAdd(Wide a, Wide b, Wide sum) { return a * b + sum; }
   VR_HOST_DEVICE friend Wide Abs(Wide a) { return Wide(std::abs(a.value_), a.steps_); }
   VR_HOST_DEVICE friend Wide Sqrt(Wide a) {
     const int odd = a.steps_ & 1;
@@ -54,8 +61,8 @@ class Wide {
   static constexpr double kStep = 0x1p512;
   static constexpr int kEndless = 1 << 16;  // the steps of infinities and NaN; negated, of zero
 
-  double value_;  // its size is in [2^-256, 2^256), unless it is zero or not finite
-  int steps_;
+  double value_ = 0;  // its size is in [2^-256, 2^256), unless it is zero or not finite
+  int steps_ = -kEndless;
 };
 
 // An element of any dtype, exactly. Two large integers are subtracted before they are rounded.
