@@ -10,6 +10,8 @@ elseif(VECREDUCE_SANITIZER STREQUAL "thread")
   # gRPC's own locks are invisible to it, so programs that use gRPC drown in false reports. The
   # rest compute little, so kernels get one instruction set, and -O0 overrides any file's own level.
   set(sanitize -fsanitize=thread -DHWY_COMPILE_ONLY_STATIC)
+  # With this macro, protobuf's headers add members that its installed library does not have.
+  list(APPEND sanitize -U__SANITIZE_THREAD__)
   string(APPEND CMAKE_CXX_COMPILE_OBJECT " -O0")
 else()
   message(FATAL_ERROR "VECREDUCE_SANITIZER is '${VECREDUCE_SANITIZER}'; choose address or thread")

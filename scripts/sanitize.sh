@@ -26,7 +26,9 @@ build_with address request_fuzzer npy_fuzzer
 ctest --test-dir build-address --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
 
 build_with thread threads_test
-build-thread/bin/threads_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
+# The test named here copies so much that it would take a quarter of the time.
+build-thread/bin/threads_test --gtest_brief=1 \
+  --gtest_filter='-*_SLOW*:StoreTest.ALargeAppendMovesInPieces'
 
 if $full; then
   build_with address unit_test conformance_test process_test

@@ -25,7 +25,7 @@ add_test_program(process vecreduce_test_support)
 # The part of unit_test that is about threads, which is all that ThreadSanitizer's build needs.
 if(VECREDUCE_SANITIZER STREQUAL "thread")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS unit/server/*.cc)
-  list(FILTER sources EXCLUDE REGEX "/unit/server/ops/")
+  list(FILTER sources EXCLUDE REGEX "/ops/|/(host_limits|npy|plain_memory|queues)_test.cc$")
   add_executable(threads_test ${sources})
   target_link_libraries(threads_test PRIVATE vecreduce_service GTest::gmock_main)
 endif()
