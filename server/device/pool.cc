@@ -55,7 +55,7 @@ Block Pool::TakeIdle(size_t size) {
 Block Pool::TakeNew(size_t size) {
   std::byte* data = driver_.Allocate(memory_, size);
   if (data == nullptr) {
-    Trim();
+    MakeRoom();
     data = driver_.Allocate(memory_, size);
   }
   if (data == nullptr) {
@@ -83,6 +83,11 @@ void Pool::Return(std::byte* data, size_t size) {
 }
 
 void Pool::Trim() { ShrinkTo(0); }
+
+void Pool::MakeRoom() {
+  if (on_shortage_) on_shortage_();
+  Trim();
+}
 
 void Pool::ShrinkTo(int64_t idle_bytes) {
   const auto idle_since = [](const auto& size_class) {

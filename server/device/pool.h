@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -62,12 +63,19 @@ class Pool {
   Pool(Driver& driver, Memory memory, int64_t max_idle_bytes, bool poison);
   ~Pool();
 
-  // Uninitialized. Throws Error if there is no room even after Trim.
+  // Uninitialized. Throws Error if there is no room even after MakeRoom.
   Block Take(size_t bytes);
 
-  // Gives every idle block back to the driver. Whoever takes memory from the driver in another way
-  // calls this before giving up.
+  // Gives every idle block back to the driver.
   void Trim();
+
+  // Has caches give up their memory, which may wait for batches, and then trims. Whoever takes
+  // memory from the driver in another way calls this before giving up.
+  void MakeRoom();
+  // How MakeRoom asks them. Set it while no other thread is using the pool.
+  void OnShortage(std::function<void()> give_up_caches) {
+    on_shortage_ = std::move(give_up_caches);
+  }
 
   // For a lost device, whose work may never end: blocks are neither reused nor freed from now on.
   void Abandon();
@@ -94,6 +102,7 @@ class Pool {
   const Memory memory_;
   const int64_t max_idle_bytes_;
   const bool poison_;
+  std::function<void()> on_shortage_;
 
   mutable std::mutex mutex_;                 // guards all below
   std::map<size_t, std::deque<Idle>> idle_;  // by size, oldest first

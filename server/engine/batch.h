@@ -10,6 +10,7 @@
 #include "base/shape.h"
 #include "server/device/workspace.h"
 #include "server/engine/job.h"
+#include "server/store/derived.h"
 
 namespace vecreduce::ops {
 
@@ -26,6 +27,17 @@ class Batch {
   // Charges memory that Demand::scratch_bytes could not foresee. If there is no room, it fails
   // the job and returns false.
   virtual bool Charge(Job& job, int64_t bytes) = 0;
+
+  // The block of a kind for one of the jobs' pinned tensors, or none if there is no room or the
+  // tensor has no rows. It is the plan's to use until it returns or calls DoneReading. If the block
+  // needs filling, enqueue that and call DeclareCurrent at once: other batches wait for it.
+  virtual store::Derived Derive(const store::Pin& /*tensor*/, const store::DerivedKind& /*kind*/) {
+    return {};
+  }
+
+  // Waits for the device, and records that all of its `rows` are current. A plan that throws or
+  // returns before then leaves them to the next batch. Free if nothing needed filling.
+  virtual void DeclareCurrent(const store::Derived& /*derived*/) {}
 
   // For long plans, between slices: waits for the device, fails jobs that were cancelled or ran
   // out of time, and says whether any is left.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "server/device/error.h"
 
 namespace vecreduce::engine {
 namespace {
@@ -68,6 +69,7 @@ void BatchRun::Execute() {
     }
   }
   workspace_.Finish();
+  derived_.clear();
   lease_.Release();
   for (size_t i = 0; i < jobs_.size(); ++i) jobs_[i]->write = std::move(members_[i].write);
   executed_ = true;
@@ -90,6 +92,10 @@ std::byte* BatchRun::Emit(ops::Job& job, absl::string_view field, DType dtype, S
 
 std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
   const auto draft = store_.Reserve(result.stored_as, result.dtype, result.shape);
+  if (absl::IsResourceExhausted(draft.status()) && !derived_.empty() &&
+      store_.derived().resting()) {
+    throw device::Error(device::Error::Kind::kOutOfMemory, "derived data has the result's room");
+  }
   job.Fail(draft.status());
   if (!job.ok()) return nullptr;
   MemberOf(job).write.changes.push_back({.name = result.stored_as,
@@ -129,6 +135,19 @@ bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
   return job.ok();
 }
 
+store::Derived BatchRun::Derive(const store::Pin& tensor, const store::DerivedKind& kind) {
+  auto use = store_.derived().Acquire(*tensor, kind);
+  return use ? derived_.emplace_back(std::move(use))->view() : store::Derived();
+}
+
+void BatchRun::DeclareCurrent(const store::Derived& derived) {
+  if (!derived.needs_filling()) return;
+  workspace_.Wait();
+  for (const auto& use : derived_) {
+    if (use->view().data == derived.data) use->DeclareCurrent();
+  }
+}
+
 bool BatchRun::Continue() {
   workspace_.Wait();
   const batch::Clock::time_point now = batch::Clock::now();
@@ -138,6 +157,7 @@ bool BatchRun::Continue() {
 
 void BatchRun::DoneReading() {
   workspace_.Wait();
+  derived_.clear();
   lease_.Release();
 }
 

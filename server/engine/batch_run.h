@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -24,6 +25,8 @@ class BatchRun final : public ops::Batch {
   device::Workspace& workspace() override { return workspace_; }
   std::byte* Emit(ops::Job& job, absl::string_view field, DType dtype, Shape shape) override;
   bool Charge(ops::Job& job, int64_t bytes) override;
+  store::Derived Derive(const store::Pin& tensor, const store::DerivedKind& kind) override;
+  void DeclareCurrent(const store::Derived& derived) override;
   bool Continue() override;
   void DoneReading() override;
 
@@ -43,6 +46,7 @@ class BatchRun final : public ops::Batch {
   const std::span<ops::Job* const> jobs_;
   std::vector<Member> members_;  // one for each job
   store::ReadLease lease_;
+  std::vector<std::unique_ptr<store::DerivedCache::Use>> derived_;  // dropped before the lease
   bool executed_ = false;
 };
 

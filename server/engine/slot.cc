@@ -36,7 +36,10 @@ Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metric
       background_(device) {}
 
 void Slot::Run(std::span<ops::Job* const> jobs, bool heavy) {
-  const absl::Status status = Try(jobs, heavy ? background_ : urgent_);
+  device::Workspace& workspace = heavy ? background_ : urgent_;
+  absl::Status status = Try(jobs, workspace);
+  if (absl::IsResourceExhausted(status) && store_.derived().resting())
+    status = Try(jobs, workspace);
   if (status.ok()) return;
   if (jobs.size() == 1 || device_.lost()) return Fail(jobs, status);
   for (size_t i = 0; i < jobs.size(); ++i) {

@@ -106,6 +106,8 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
 
   metrics_.AddGauge("vecreduce_resident_bytes", "Memory of resident tensors.", {},
                     [this] { return store_->resident_bytes(); });
+  metrics_.AddGauge("vecreduce_sketch_bytes", "Spare memory that holds sketches of tensors.", {},
+                    [this] { return store_->derived().bytes(); });
   metrics_.AddGauge("vecreduce_queue_bytes", "Memory of admitted calls.", {},
                     [this] { return admission_.used_bytes(); });
   for (const char* flag : {"max_queue_bytes", "max_resident_bytes"}) {

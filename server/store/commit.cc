@@ -129,6 +129,7 @@ class Store::Step {
       const std::lock_guard lock(storage);
       old_.version->number = version;
       if (!at_rows_) return absl::OkStatus();
+      store_.derived_.NoteOverwrite(storage, change_.at_rows);
       for (Watcher* watcher : storage.watchers()) watcher->BeforeOverwrite(change_.at_rows);
       old_.version->rows.Scatter(workspace, NewRows(),
                                  reinterpret_cast<const int64_t*>(at_rows_->data()));

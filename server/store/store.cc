@@ -18,6 +18,7 @@ Store::Store(const Options& options, device::Device& device)
       row_numbers_{std::max(int64_t{256} << 20, options.max_resident_bytes / 16)},
       sent_rows_{device::HostMemoryBytes() / 8},
       allocator_(device, options.max_resident_bytes),
+      derived_(device, allocator_, resident_, *options.clock),
       database_(options.database),
       catalog_(*options.clock) {
   std::random_device random;
@@ -27,7 +28,10 @@ Store::Store(const Options& options, device::Device& device)
 absl::Status Store::Afford(Charge& charge, const std::string& name, DType dtype, const Shape& shape,
                            int64_t overdraft) {
   const int64_t cost = Rows::Cost(dtype, shape);
-  if (charge.GrowTo(cost, overdraft)) return absl::OkStatus();
+  if (charge.GrowTo(cost, overdraft)) {
+    derived_.GiveWayToTensors();
+    return absl::OkStatus();
+  }
   return absl::ResourceExhaustedError(absl::StrCat(
       NameOf(dtype), " ", ToString(shape), " for \"", name, "\" needs ", cost, " bytes, and ",
       resident_.used - charge.bytes(), " of --max_resident_bytes=", resident_.limit,

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "server/store/catalog.h"
 #include "server/store/database.h"
+#include "server/store/derived_cache.h"
 #include "server/store/receipts.h"
 
 namespace vecreduce::device {
@@ -88,6 +89,8 @@ class Store {
   int64_t resident_bytes() const { return resident_.used; }
   int64_t max_resident_bytes() const { return resident_.limit; }
 
+  DerivedCache& derived() { return derived_; }
+
   // Accounts for the host memory of a Get's `take` or a Put's `at_rows`. A short request can name a
   // long list, and a slow caller keeps it. UNAVAILABLE if other calls have the room for now.
   absl::StatusOr<Charge> HoldRowNumbers(absl::string_view field, int64_t count);
@@ -124,6 +127,7 @@ class Store {
   Budget row_numbers_;  // for the lists of rows of Gets and Puts,
   Budget sent_rows_;    // and for uploads on their way to the database
   Allocator allocator_;
+  DerivedCache derived_;
   std::mutex mutex_;  // guards the next two
   std::vector<std::unique_ptr<device::Workspace>> idle_workspaces_;
   uint64_t last_version_ = 0;

@@ -3,7 +3,9 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "server/device/driver.h"
@@ -15,6 +17,9 @@ namespace vecreduce::test {
 struct Faults {
   // Larger allocations of either kind of memory find no room.
   std::atomic<int64_t> max_allocation_bytes = INT64_MAX;
+  // The device's pool finds no room past this much in all, and now holds that much.
+  std::atomic<int64_t> max_device_bytes = INT64_MAX;
+  std::atomic<int64_t> device_bytes = 0;
   // Cleared, the device is one without virtual memory management.
   std::atomic<bool> has_regions = true;
   // So many more kernel families run, and the next one brings the fault. Negative: never.
@@ -81,9 +86,19 @@ class FaultyDriver final : public device::Driver {
   const Properties& properties() const override { return properties_; }
   std::byte* Allocate(device::Memory memory, size_t bytes) override {
     if (std::cmp_greater(bytes, faults_->max_allocation_bytes.load())) return nullptr;
-    return real_->Allocate(memory, bytes);
+    if (memory != device::Memory::kDevice) return real_->Allocate(memory, bytes);
+    const std::lock_guard lock(mutex_);
+    const auto size = static_cast<int64_t>(bytes);
+    if (faults_->device_bytes + size > faults_->max_device_bytes) return nullptr;
+    std::byte* data = real_->Allocate(memory, bytes);
+    if (data != nullptr) faults_->device_bytes += sizes_[data] = size;
+    return data;
   }
-  void Free(device::Memory memory, std::byte* data) override { real_->Free(memory, data); }
+  void Free(device::Memory memory, std::byte* data) override {
+    const std::lock_guard lock(mutex_);
+    if (const auto size = sizes_.extract(data)) faults_->device_bytes -= size.mapped();
+    real_->Free(memory, data);
+  }
   void FillNow(device::Memory memory, std::byte* data, uint8_t value, size_t bytes) override {
     real_->FillNow(memory, data, value, bytes);
   }
@@ -98,6 +113,8 @@ class FaultyDriver final : public device::Driver {
   const std::unique_ptr<device::Driver> real_;
   const std::shared_ptr<Faults> faults_;
   Properties properties_;
+  std::mutex mutex_;
+  std::map<std::byte*, int64_t> sizes_;  // of device memory; guarded by mutex_
 };
 
 // For DeviceOptions::wrap_driver.

@@ -46,11 +46,12 @@ Allocator::Allocator(device::Device& device, int64_t largest_bytes)
         return Chore::kWhenWoken;
       }) {}
 
-Extent Allocator::Allocate(int64_t bytes) {
+Extent Allocator::Allocate(int64_t bytes, bool will_grow) {
   std::unique_ptr<device::Region> region;
   if (bytes > kMaxPooledBytes) {
-    if (bytes <= whole_range_ && whole_range_ <= spare_addresses_) region = Reserve(whole_range_);
-    if (!region) region = Reserve(bytes * kModestFactor);
+    if (will_grow && bytes <= whole_range_ && whole_range_ <= spare_addresses_)
+      region = Reserve(whole_range_);
+    if (will_grow && !region) region = Reserve(bytes * kModestFactor);
     if (!region) region = Reserve(bytes);
   }
   if (!region) return std::make_shared<PooledRegion>(device_.device_pool().Take(bytes));
@@ -69,7 +70,7 @@ void Allocator::Grow(const Extent& extent, int64_t bytes) {
   } catch (const device::Error& error) {
     if (error.kind() != device::Error::Kind::kOutOfMemory) throw;
     FreeRetired();
-    device_.device_pool().Trim();
+    device_.device_pool().MakeRoom();
     extent->Grow(bytes);
   }
 }

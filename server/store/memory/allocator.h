@@ -29,13 +29,14 @@ class Allocator {
 
   // Addresses for at least `bytes`, of which Grow backs the first with memory. Both throw
   // device::Error.
-  Extent Allocate(int64_t bytes);
+  Extent Allocate(int64_t bytes, bool will_grow = true);
   void Grow(const Extent& extent, int64_t bytes);
+
+  // Returns once the memory of every extent that has been dropped is free.
+  void FreeRetired();
 
  private:
   std::unique_ptr<device::Region> Reserve(int64_t capacity);
-  // Returns once every retired region's memory is free.
-  void FreeRetired();
 
   device::Device& device_;
   const int64_t whole_range_;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -13,6 +14,8 @@
 #include "server/store/pin.h"
 
 namespace vecreduce::store {
+
+struct DerivedBlock;
 
 // How often a wait looks again at what nobody signals, such as a cancellation.
 inline constexpr std::chrono::milliseconds kPollPeriod{10};
@@ -52,6 +55,9 @@ class Storage {
   void Unwatch(Watcher& watcher);
   // Needs the exclusive lock.
   const std::vector<Watcher*>& watchers() const { return watchers_; }
+
+  // The DerivedCache's, by key. Null where it has dropped one.
+  std::map<int, std::shared_ptr<DerivedBlock>> derived;
 
  private:
   friend struct Snapshot;
