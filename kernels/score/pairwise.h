@@ -61,15 +61,24 @@ enum class Pairing : uint8_t {
   kListed,     // entry j of query i's list
 };
 
+// Row numbers in device memory, in any order. An entry that is no row of the corpus, such as a
+// negative one, is padding and scores NaN.
+struct RowLists {
+  const void* entries = nullptr;
+  DType dtype = DType::kInt64;  // or kInt32
+  int64_t stride = 0;           // from one query's list to the next, or 0 if they share one
+  // Optional, one for each list: the entries from its count on are not read, and their scores are
+  // not written. A count may exceed the columns.
+  const uint32_t* counts = nullptr;
+};
+
 struct PairwiseTask {
   Metric metric = Metric::kCosine;
   Pairing pairing = Pairing::kAll;
   Rows queries;
   Rows corpus;  // as wide as `queries`
   int64_t columns = 0;
-
-  const int64_t* listed = nullptr;  // -1 scores NaN
-  int64_t listed_stride = 0;        // `columns`, or 0 if the queries share one list
+  RowLists lists;  // for kListed
 
   // Optional, for queries that lie apart: query i is at query_vectors[i]. Of `queries`, only the
   // dtype then counts.
@@ -83,7 +92,7 @@ struct PairwiseTask {
   bool scores_hold_window = false;  // if so, [query_window.size(), column_window.size()]
 
   VR_HOST_DEVICE bool SharesRows() const {
-    return pairing != Pairing::kRowByRow && (pairing != Pairing::kListed || listed_stride == 0);
+    return pairing != Pairing::kRowByRow && (pairing != Pairing::kListed || lists.stride == 0);
   }
 
   VR_HOST_DEVICE VectorRef Query(int64_t query) const {
@@ -94,13 +103,18 @@ struct PairwiseTask {
   VR_HOST_DEVICE Interval ColumnsOf(int64_t query) const {
     Interval own = column_window;
     if (pairing == Pairing::kCondensed) own.begin = std::max(own.begin, query + 1);
+    if (lists.counts) own.end = std::min<int64_t>(own.end, lists.counts[lists.stride ? query : 0]);
     return own;
   }
 
   // -1 for padding.
   VR_HOST_DEVICE int64_t RowOf(int64_t query, int64_t column) const {
     if (pairing != Pairing::kListed) return pairing == Pairing::kRowByRow ? query : column;
-    return listed[query * listed_stride + column];
+    const int64_t at = query * lists.stride + column;
+    const int64_t row = lists.dtype == DType::kInt32
+                            ? static_cast<const int32_t*>(lists.entries)[at]
+                            : static_cast<const int64_t*>(lists.entries)[at];
+    return row >= 0 && row < corpus.count ? row : -1;
   }
 
   // A query's score for column j is scores[PlaceOf(query) + j].

@@ -1,219 +1,172 @@
-// A block scores either a tile of 64 queries by 64 rows through shared memory, or 32 separate
-// pairs. Both follow pair_score.cuh, so the choice changes no bit.
+// Gives each task the way of scoring that suits its shape, and launches each way once. All follow
+// pair_score.cuh, so the choice changes no bit.
+#include "kernels/score/pairwise.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <vector>
+
 #include "kernels/core/cuda/context.h"
 #include "kernels/core/work_list.h"
 #include "kernels/score/cuda/pair_score.cuh"
-#include "kernels/score/pairwise.h"
+#include "kernels/score/cuda/tile.cuh"
 
 namespace vecreduce::kernels {
 namespace cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kTeams = kThreads / kTeamLanes;
-constexpr int kTile = 64;
-constexpr int kSide = 16;             // threads along each side of a tile
-constexpr int kEach = kTile / kSide;  // queries, and rows, of one thread
-constexpr int kStageChunks = kThreads / (2 * kTile);
-constexpr int kStageTerms = kStageChunks * kChunkTerms;
-// With fewer queries or rows than this, most of a tile would be padding.
-constexpr int kMinTileSide = 6;
+// By rising number of held vectors. The first two are bound by memory, and the last by arithmetic.
+using FloatTiles = std::tuple<Tile<float, 1, 32, 1, 1, 64, 16>, Tile<float, 1, 64, 4, 2, 32, 8>,
+                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 16, 8, 8, 32, 2>>;
+using DoubleTiles = std::tuple<Tile<double, 1, 32, 1, 1, 32, 16>, Tile<double, 1, 64, 4, 1, 32, 8>,
+                               Tile<double, 8, 16, 4, 4, 16, 3>>;
 
-VR_HOST_DEVICE bool IsTiled(const PairwiseTask& task) {
-  return (task.pairing == Pairing::kAll || task.pairing == Pairing::kCondensed) &&
-         task.query_window.size() >= kMinTileSide && task.column_window.size() >= kMinTileSide;
-}
-
-int64_t BlocksOf(const PairwiseTask& task) {
-  const int64_t queries = task.query_window.size();
-  const int64_t columns = task.column_window.size();
-  return IsTiled(task) ? CeilDiv(queries, kTile) * CeilDiv(columns, kTile)
-                       : CeilDiv(queries * columns, kTeams);
-}
-
-template <typename T>
-__device__ void Store(const PairwiseTask& task, int64_t query, int64_t column, T score) {
-  if (column < task.ColumnsOf(query).begin) return;
-  static_cast<T*>(task.scores)[task.PlaceOf(query) + column] = score;
-}
-
-template <typename T>
-__device__ void ScoreSeparatePairs(const PairwiseTask& task, int64_t block) {
-  // Queries vary fastest, so that neighbouring teams read one row.
-  const int64_t pair = block * kTeams + threadIdx.x / kTeamLanes;
-  const int64_t query = task.query_window.begin + pair % task.query_window.size();
-  const int64_t column = task.column_window.begin + pair / task.query_window.size();
-  const bool inside = column < task.column_window.end;
-  const int64_t row = inside ? task.RowOf(query, column) : -1;
-  const T score = ScoreByTeam<T>(task.metric, row >= 0 ? task.Query(query) : VectorRef{},
-                                 row >= 0 ? task.corpus[row] : VectorRef{}, task.corpus.width);
-  if (inside && threadIdx.x % kTeamLanes == 0) {
-    Store(task, query, column, row >= 0 ? score : std::numeric_limits<T>::quiet_NaN());
-  }
-}
-
-template <typename T>
-struct TileMemory {
-  static constexpr int kPerPacket = 16 / sizeof(T);
-  static constexpr int kChunkPackets = kChunkTerms / kPerPacket;
-  struct alignas(16) Packet {
-    T terms[kPerPacket];
-  };
-
-  // The tile's queries and then its rows. One packet of padding spreads them over the banks.
-  Packet stage[2 * kTile][kStageChunks * kChunkPackets + 1];
-  double inverse_norms[2 * kTile];
-  bool extreme[2 * kTile];
+struct TileSize {
+  int held;
+  int swept;
+  int bytes = 0;
 };
 
-// Adds one staged chunk to the runs of this thread's pairs.
-template <typename M, typename T>
-__device__ __forceinline__ void AddTileChunk(const TileMemory<T>& memory, int chunk,
-                                             T (&runs)[kEach][kEach]) {
-  using Memory = TileMemory<T>;
-  T sums[kEach][kEach] = {};
-#pragma unroll
-  for (int p = 0; p < Memory::kChunkPackets; ++p) {
-    const int packet = chunk * Memory::kChunkPackets + p;
-    typename Memory::Packet queries[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      queries[i] = memory.stage[threadIdx.x / kSide + i * kSide][packet];
-    }
-#pragma unroll
-    for (int j = 0; j < kEach; ++j) {
-      const auto row = memory.stage[kTile + threadIdx.x % kSide + j * kSide][packet];
-#pragma unroll
-      for (int t = 0; t < Memory::kPerPacket; ++t) {
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          sums[i][j] = M::Add(queries[i].terms[t], row.terms[t], sums[i][j]);
-        }
-      }
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kEach * kEach; ++i) runs[i / kEach][i % kEach] += sums[i / kEach][i % kEach];
-}
+constexpr int kTeamThreads = 128;
+constexpr int kTeams = kTeamThreads / kTeamLanes;
+// Fewer pairs in a launch, or a shorter list for each query, would leave tiles mostly idle.
+constexpr int64_t kFewestTiledPairs = 1 << 14;
+constexpr int64_t kShortestTiledList = 12;
 
-// Each thread loads every kStageChunks-th chunk of one of the tile's vectors, `own`. If the metric
-// needs norms, it returns that vector's sum of squares.
-template <typename T>
-__device__ __forceinline__ double SumTile(Metric metric, VectorRef own, int64_t width,
-                                          TileMemory<T>& memory, Total<T> (&totals)[kEach][kEach]) {
-  using Memory = TileMemory<T>;
-  const int own_chunk = threadIdx.x % kStageChunks;
-  auto* own_packets = &memory.stage[threadIdx.x / kStageChunks][own_chunk * Memory::kChunkPackets];
-  Total<T> squares;
-  for (int64_t run = 0; run < width; run += kRunTerms) {
-    T runs[kEach][kEach] = {};
-    T run_squares = 0;
-#pragma unroll 1
-    for (int64_t begin = run; begin < run + kRunTerms && begin < width; begin += kStageTerms) {
-      T chunk[kChunkTerms];
-      LoadChunk(own, begin + own_chunk * kChunkTerms, width, chunk);
-      if (TraitsOf(metric).needs_norms) {
-        const T sum = SumChunk<metrics::Dot>(chunk, chunk);
-#pragma unroll
-        for (int i = 0; i < kStageChunks; ++i) {
-          run_squares += __shfl_sync(~0U, sum, i, kStageChunks);
-        }
-      }
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kChunkTerms; ++i) {
-        own_packets[i / Memory::kPerPacket].terms[i % Memory::kPerPacket] = chunk[i];
-      }
-      __syncthreads();
-#pragma unroll 1
-      for (int i = 0; i < kStageChunks; ++i) {
-        VisitTerm(metric, [&]<typename M>(M) { AddTileChunk<M>(memory, i, runs); });
-      }
-    }
-    squares.Add(run_squares);
-#pragma unroll
-    for (int i = 0; i < kEach * kEach; ++i) {
-      totals[i / kEach][i % kEach].Add(runs[i / kEach][i % kEach]);
-    }
-  }
-  return squares.value();
-}
+// How a task's tiles are dealt to blocks. A block keeps one tile's worth of held vectors, and takes
+// every `turns`-th tile of the swept ones, so that tiles past a list's count cost nothing.
+struct Sweep {
+  static constexpr int64_t kBlocks = 1 << 14;  // enough to share a task out evenly
+  static constexpr int64_t kFewRows = 64;
+  static constexpr int64_t kBand = 16;
 
-template <typename T>
-__device__ void ScoreTile(const PairwiseTask& task, int64_t block) {
-  __shared__ TileMemory<T> memory;
-  const int64_t query_tiles = CeilDiv(task.query_window.size(), kTile);
-  const int64_t first_query = task.query_window.begin + block % query_tiles * kTile;
-  const int64_t first_row = task.column_window.begin + block / query_tiles * kTile;
-  if (task.pairing == Pairing::kCondensed && first_row + kTile <= first_query) return;
+  VR_HOST_DEVICE Sweep(const PairwiseTask& task, TileSize size)
+      : holds_rows(task.SharesRows() && task.pairing != Pairing::kCondensed &&
+                   task.column_window.size() <
+                       std::min(task.query_window.size(), int64_t{kFewRows})),
+        held(holds_rows ? task.column_window : task.query_window),
+        swept(holds_rows ? task.query_window : task.column_window),
+        held_tiles(CeilDiv(held.size(), size.held)),
+        swept_tiles(CeilDiv(swept.size(), size.swept)),
+        turns(std::min(swept_tiles, CeilDiv(kBlocks, held_tiles))),
+        band(std::min(held_tiles, int64_t{kBand})) {}
 
-  const int vector = threadIdx.x / kStageChunks;
-  VectorRef own{};
-  if (vector < kTile) {
-    if (first_query + vector < task.query_window.end) own = task.Query(first_query + vector);
-  } else if (first_row + vector - kTile < task.column_window.end) {
-    own = task.corpus[first_row + vector - kTile];
-  }
+  int64_t blocks() const { return RoundUp(held_tiles, band) * turns; }
 
-  const Metric metric = task.metric;
-  const int64_t width = task.corpus.width;
-  Total<T> totals[kEach][kEach];
-  const double squares = SumTile(metric, own, width, memory, totals);
-  if (threadIdx.x % kStageChunks == 0) {
-    memory.inverse_norms[vector] = InverseNorm<T>(sqrt(squares));
-    memory.extreme[vector] = false;
-  }
-  __syncthreads();
+  bool holds_rows;
+  Interval held;
+  Interval swept;
+  int64_t held_tiles;
+  int64_t swept_tiles;
+  int64_t turns;
+  int64_t band;  // held tiles that sweep side by side, and so share what they read in L2
+};
 
-  const auto query_of = [](int i) { return threadIdx.x / kSide + i / kEach * kSide; };
-  const auto row_of = [](int i) { return threadIdx.x % kSide + i % kEach * kSide; };
-  unsigned doubts = 0;
-#pragma unroll
-  for (int i = 0; i < kEach * kEach; ++i) {
-    const int query = query_of(i);
-    const int row = row_of(i);
-    if (first_query + query < task.query_window.end && first_row + row < task.column_window.end) {
-      const FirstTry<T> tried(metric, totals[i / kEach][i % kEach].value(),
-                              memory.inverse_norms[query] * memory.inverse_norms[kTile + row]);
-      Store(task, first_query + query, first_row + row, tried.score);
-      doubts |= tried.in_doubt ? 1U << i : 0;
-    }
-  }
-
-  if (__syncthreads_or(doubts != 0) == 0) return;
-  if (own.data != nullptr && HasExtremes<T>(own, width, threadIdx.x % kStageChunks, kStageChunks)) {
-    memory.extreme[vector] = true;
-  }
-  __syncthreads();
-  for (; doubts != 0; doubts &= doubts - 1) {
-    const int query = query_of(__ffs(doubts) - 1);
-    const int row = row_of(__ffs(doubts) - 1);
-    if (!memory.extreme[query] && !memory.extreme[kTile + row]) continue;
-    Store(task, first_query + query, first_row + row,
-          ScoreWidely<T>(metric, task.Query(first_query + query), task.corpus[first_row + row],
-                         width));
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor)
+    TileKernel(const WorkList<PairwiseTask> blocks) {
+  extern __shared__ uint4 memory[];
+  const auto [task, number] = blocks[blockIdx.x];
+  const Sweep sweep(task, {Tile::kHeld, Tile::kSwept});
+  const auto block = static_cast<uint32_t>(number);
+  const auto band = static_cast<uint32_t>(sweep.band);
+  const auto turns = static_cast<uint32_t>(sweep.turns);
+  const Interval held = sweep.held.Part(block / band / turns * band + block % band, Tile::kHeld);
+  if (held.size() <= 0) return;
+  const Interval wanted = task.ColumnsOf(sweep.holds_rows ? sweep.swept.begin : held.begin);
+  for (int64_t tile = block / band % turns; tile < sweep.swept_tiles; tile += turns) {
+    const Interval swept = sweep.swept.Part(tile, Tile::kSwept);
+    const Interval offered = sweep.holds_rows ? held : swept;
+    if (offered.begin >= wanted.end) return;
+    if (offered.end <= wanted.begin) continue;
+    reinterpret_cast<Tile*>(memory)->Score(task, sweep.holds_rows ? swept : held, offered & wanted,
+                                           sweep.holds_rows);
   }
 }
 
+template <typename Tile>
+void LaunchTiles(std::span<const PairwiseTask> tasks, Context& context) {
+  const WorkList<PairwiseTask> blocks(context.runner, tasks, [](const PairwiseTask& task) {
+    return Sweep(task, {Tile::kHeld, Tile::kSwept}).blocks();
+  });
+  context.Start(TileKernel<Tile>, blocks.items, Tile::kThreads, sizeof(Tile), blocks);
+}
+
+// A team for each pair.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
-    PairwiseKernel(const WorkList<PairwiseTask> blocks) {
+__global__ void __launch_bounds__(kTeamThreads, sizeof(T) == 4 ? 8 : 4)
+    TeamKernel(const WorkList<PairwiseTask> blocks) {
   const auto [task, block] = blocks[blockIdx.x];
-  if (IsTiled(task)) {
-    ScoreTile<T>(task, block);
-  } else {
-    ScoreSeparatePairs<T>(task, block);
+  const int64_t pair = block * kTeams + threadIdx.x / kTeamLanes;
+  const int64_t query = task.query_window.begin + pair / task.column_window.size();
+  const int64_t column = task.column_window.begin + pair % task.column_window.size();
+  const Interval own = query < task.query_window.end ? task.ColumnsOf(query) : Interval{};
+  const bool wanted = column >= own.begin && column < own.end;
+  if (!__any_sync(~0U, wanted)) return;
+  const int64_t row = wanted ? task.RowOf(query, column) : -1;
+  const T score = ScoreByTeam<T>(
+      task.metric, {row >= 0 ? task.Query(query).data : nullptr, task.queries.dtype},
+      {row >= 0 ? task.corpus.row(row) : nullptr, task.corpus.dtype}, task.corpus.width);
+  if (!wanted || threadIdx.x % kTeamLanes != 0) return;
+  static_cast<T*>(task.scores)[task.PlaceOf(query) + column] =
+      row >= 0 ? score : std::numeric_limits<T>::quiet_NaN();
+}
+
+int64_t PairsOf(const PairwiseTask& task) {
+  return task.query_window.size() * task.column_window.size();
+}
+
+template <typename T>
+void LaunchTeams(std::span<const PairwiseTask> tasks, Context& context) {
+  const WorkList<PairwiseTask> blocks(context.runner, tasks, [](const PairwiseTask& task) {
+    return CeilDiv(PairsOf(task), kTeams);
+  });
+  context.Start(TeamKernel<T>, blocks.items, kTeamThreads, 0, blocks);
+}
+
+template <typename T, typename... Tiles>
+void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
+                   std::type_identity<std::tuple<Tiles...>>) {
+  constexpr TileSize kSizes[] = {{Tiles::kHeld, Tiles::kSwept, sizeof(Tiles)}...};
+  int64_t pairs = 0;
+  for (const PairwiseTask& task : tasks) pairs += PairsOf(task);
+
+  std::vector<PairwiseTask> by_teams;
+  std::array<std::vector<PairwiseTask>, sizeof...(Tiles)> by_tiles;
+  for (const PairwiseTask& task : tasks) {
+    if (PairsOf(task) == 0) continue;
+    const Sweep sweep(task, kSizes[0]);
+    if (pairs < kFewestTiledPairs || sweep.swept.size() < kShortestTiledList ||
+        task.corpus.count == 0 || task.pairing == Pairing::kRowByRow) {
+      by_teams.push_back(task);
+      continue;
+    }
+    // The largest tile that is worth its padding, fits the card, and leaves work for all of it.
+    size_t way = 0;
+    for (size_t next = 1; next < by_tiles.size() && task.SharesRows(); ++next) {
+      const auto [held, swept, bytes] = kSizes[next];
+      if (sweep.held.size() > (next == 1 ? 1 : held / 2) && 2 * sweep.swept.size() >= swept &&
+          bytes <= context.max_shared_bytes && pairs >= context.multiprocessors * held * swept) {
+        way = next;
+      }
+    }
+    by_tiles[way].push_back(task);
   }
+  LaunchTeams<T>(by_teams, context);
+  size_t way = 0;
+  (LaunchTiles<Tiles>(by_tiles[way++], context), ...);
 }
 
 }  // namespace
 }  // namespace cuda
 
 void Launch(const Pairwise& args, cuda::Context& context) {
-  const WorkList<PairwiseTask> blocks(context.runner, args.tasks, cuda::BlocksOf);
-  context.Start(args.score_dtype == DType::kFloat64 ? cuda::PairwiseKernel<double>
-                                                    : cuda::PairwiseKernel<float>,
-                blocks.items, cuda::kThreads, 0, blocks);
+  if (args.score_dtype == DType::kFloat64) {
+    cuda::LaunchEachWay<double>(args.tasks, context, std::type_identity<cuda::DoubleTiles>());
+  } else {
+    cuda::LaunchEachWay<float>(args.tasks, context, std::type_identity<cuda::FloatTiles>());
+  }
 }
 
 }  // namespace vecreduce::kernels

@@ -130,7 +130,7 @@ class WindowPlan {
     for (int64_t begin = 0, end = 1; begin < count; begin = end++) {
       task.queries.dtype = scan.queries[begin].dtype;
       while (end < count && !scan.listed && scan.queries[end].dtype == task.queries.dtype) ++end;
-      task.listed = scan.queries[begin].candidates;
+      task.lists.entries = scan.queries[begin].candidates;
       task.query_window = {begin, end};
       task.scores = scores + begin * scan.window.size();
       score_tasks_.push_back(task);

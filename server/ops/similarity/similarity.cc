@@ -71,9 +71,9 @@ void RunScores(Batch& batch, DType score_dtype) {
     const auto [queries, corpus] = job->Load(inputs);
     wholes.push_back({job->metric, job->pairing, queries, corpus, job->columns()});
     if (!job->candidates) continue;
-    wholes.back().listed =
+    wholes.back().lists.entries =
         inputs.Indices(*job, *job->candidates, IndexRule::Range(-1, corpus.count));
-    wholes.back().listed_stride = job->candidates->rank() == 2 ? job->columns() : 0;
+    wholes.back().lists.stride = job->candidates->rank() == 2 ? job->columns() : 0;
   }
   inputs.Prepare();
 
