@@ -20,8 +20,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr int kChainTerms = 24;
 constexpr int kChains = 4;
 
-constexpr int kCacheLineBytes = 64;
-
 // A register, as metric.h computes with it. A metric's Add belongs to no instruction set, so it
 // could not call functions that must be inlined; SumTile flattens these instead.
 template <typename V>

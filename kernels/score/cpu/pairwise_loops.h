@@ -14,6 +14,7 @@ namespace vecreduce::kernels::cpu {
 
 inline constexpr int kTileRows = 4;
 inline constexpr int kMaxSliceBytes = 3072;
+inline constexpr int kCacheLineBytes = 64;
 
 // The same stretch of several vectors.
 template <typename T>

@@ -54,12 +54,19 @@ Slices<T> Panel<T>::Slice(int64_t begin) {
   if (presented_ == begin) return {slices_, padded_count(), upcoming_};
   const int padded = PaddedLength(loops_, width_ - begin);
   const int64_t length = std::min<int64_t>(padded, width_ - begin);
+  constexpr int kAhead = 4;
   bool copied = false;
   for (int i = 0; i < count_; ++i) {
     const VectorRef source = vector(i);
     if (!reused_ && source.dtype == kDTypeOf<T> && length == padded) {
       slices_[i] = reinterpret_cast<const T*>(source.data) + begin;
       continue;
+    }
+    // Listed rows lie anywhere, so the processor cannot guess which comes next.
+    if (i + kAhead < count_) {
+      const std::byte* next = vector(i + kAhead).data + begin * SizeOf(source.dtype);
+      for (int64_t at = 0; at < length * SizeOf(source.dtype); at += kCacheLineBytes)
+        __builtin_prefetch(next + at);
     }
     T* copy = copies_ + i * padded;
     ReadExactly(source, begin, length, copy);
