@@ -74,8 +74,9 @@ struct FirstTry {
       in_doubt = !(inverse_norms > 0);
     } else {
       score = Finished<T>(metric, sum);
-      in_doubt =
-          !((Abs(sum) >= SafeRange<T>::kLeastSum) & (Abs(sum) <= std::numeric_limits<Sum>::max()));
+      const Sum size = Abs(sum);
+      constexpr Sum kMost = std::numeric_limits<Sum>::max();
+      in_doubt = !((size >= SafeRange<T>::kLeastSum) & (size <= kMost));
     }
   }
 };
