@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from vecreduce.v1 import tensor_pb2 as vecreduce_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cvecreduce/v1/reduction.proto\x12\x0cvecreduce.v1\x1a\x19vecreduce/v1/tensor.proto\"W\n\x05\x41long\x12\x0e\n\x04\x61xis\x18\x01 \x01(\x11H\x00\x12\r\n\x03\x61ll\x18\x02 \x01(\x08H\x00\x12\'\n\x07offsets\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x42\x06\n\x04kind\"\xde\x01\n\x10NormalizeRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12 \n\x04norm\x18\x02 \x01(\x0e\x32\x12.vecreduce.v1.Norm\x12\"\n\x05\x61long\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12%\n\x07weights\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x12\n\nnorms_only\x18\x05 \x01(\x08\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"b\n\x11NormalizeResponse\x12(\n\nnormalized\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12#\n\x05norms\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xf2\x02\n\x12ReduceByKeyRequest\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x1c\n\x02op\x18\x02 \x01(\x0e\x32\x10.vecreduce.v1.Op\x12$\n\x04keys\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12(\n\x08run_keys\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12\'\n\x07offsets\x18\x05 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12\x14\n\ngroup_size\x18\x06 \x01(\x03H\x00\x12\x12\n\nnum_groups\x18\x07 \x01(\x03\x12%\n\x07weights\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x10\n\x08skip_nan\x18\t \x01(\x08\x12\x0c\n\x04\x64\x64of\x18\n \x01(\x05\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x08\n\x06groups\"\x85\x01\n\x13ReduceByKeyResponse\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x04keys\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06\x63ounts\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xe3\x01\n\rReduceRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x1c\n\x02op\x18\x02 \x01(\x0e\x32\x10.vecreduce.v1.Op\x12\"\n\x05\x61long\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12%\n\x07weights\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x10\n\x08skip_nan\x18\x05 \x01(\x08\x12\x0c\n\x04\x64\x64of\x18\x06 \x01(\x05\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"6\n\x0eReduceResponse\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xd4\x01\n\rArgMaxRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x05\x61long\x18\x02 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12\t\n\x01k\x18\x03 \x01(\x05\x12\x10\n\x08smallest\x18\x04 \x01(\x08\x12\x10\n\x08skip_nan\x18\x05 \x01(\x08\x12%\n\x07weights\x18\x06 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"]\n\x0e\x41rgMaxResponse\x12%\n\x07indices\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06values\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xe2\x02\n\x11SimilarityRequest\x12%\n\x07queries\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06\x63orpus\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06metric\x18\x03 \x01(\x0e\x32\x14.vecreduce.v1.Metric\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\tthreshold\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\"\n\x05pairs\x18\x06 \x01(\x0e\x32\x13.vecreduce.v1.Pairs\x12\"\n\x04mask\x18\x07 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12(\n\ncandidates\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x08\n\x06_top_kB\x0c\n\n_threshold\"\x88\x01\n\x12SimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07indices\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07offsets\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xe0\x01\n\x0e\x43lusterRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06metric\x18\x02 \x01(\x0e\x32\x14.vecreduce.v1.Metric\x12&\n\x07linkage\x18\x03 \x01(\x0e\x32\x15.vecreduce.v1.Linkage\x12\x16\n\x0cnum_clusters\x18\x04 \x01(\x03H\x00\x12\x16\n\x0cmax_distance\x18\x05 \x01(\x01H\x00\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x05\n\x03\x63ut\"]\n\x0f\x43lusterResponse\x12$\n\x06merges\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xf7\x01\n\x14ScoreFeaturesRequest\x12%\n\x07samples\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x04high\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12!\n\x03low\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07weights\x18\x05 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"=\n\x15ScoreFeaturesResponse\x12$\n\x06\x65rrors\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xc2\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x33\n\tnormalize\x18\x02 \x01(\x0b\x32\x1e.vecreduce.v1.NormalizeRequestH\x00\x12\x39\n\rreduce_by_key\x18\x03 \x01(\x0b\x32 .vecreduce.v1.ReduceByKeyRequestH\x00\x12.\n\x07\x61rg_max\x18\x04 \x01(\x0b\x32\x1b.vecreduce.v1.ArgMaxRequestH\x00\x12\x35\n\nsimilarity\x18\x05 \x01(\x0b\x32\x1f.vecreduce.v1.SimilarityRequestH\x00\x12-\n\x06reduce\x18\x06 \x01(\x0b\x32\x1b.vecreduce.v1.ReduceRequestH\x00\x12\x17\n\x0fmax_reply_bytes\x18\x0f \x01(\x03\x42\x06\n\x04\x63\x61ll\"\xdb\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x34\n\tnormalize\x18\x02 \x01(\x0b\x32\x1f.vecreduce.v1.NormalizeResponseH\x00\x12:\n\rreduce_by_key\x18\x03 \x01(\x0b\x32!.vecreduce.v1.ReduceByKeyResponseH\x00\x12/\n\x07\x61rg_max\x18\x04 \x01(\x0b\x32\x1c.vecreduce.v1.ArgMaxResponseH\x00\x12\x36\n\nsimilarity\x18\x05 \x01(\x0b\x32 .vecreduce.v1.SimilarityResponseH\x00\x12.\n\x06reduce\x18\x06 \x01(\x0b\x32\x1c.vecreduce.v1.ReduceResponseH\x00\x12(\n\x05\x65rror\x18\x0f \x01(\x0b\x32\x17.vecreduce.v1.CallErrorH\x00\x42\x08\n\x06result\"*\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x10\n\x0eGetInfoRequest\"\xbf\x01\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x39\n\x06limits\x18\x04 \x03(\x0b\x32).vecreduce.v1.GetInfoResponse.LimitsEntry\x12\x10\n\x08store_id\x18\x05 \x01(\t\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*D\n\x04Norm\x12\x14\n\x10NORM_UNSPECIFIED\x10\x00\x12\x0b\n\x07NORM_L2\x10\x01\x12\x0b\n\x07NORM_L1\x10\x02\x12\x0c\n\x08NORM_MAX\x10\x03*\x80\x01\n\x02Op\x12\x12\n\x0eOP_UNSPECIFIED\x10\x00\x12\n\n\x06OP_SUM\x10\x01\x12\x0b\n\x07OP_MEAN\x10\x02\x12\n\n\x06OP_MIN\x10\x03\x12\n\n\x06OP_MAX\x10\x04\x12\x0e\n\nOP_PRODUCT\x10\x05\x12\x14\n\x10OP_COUNT_NONZERO\x10\x06\x12\x0f\n\x0bOP_VARIANCE\x10\x07*w\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x11\n\rMETRIC_COSINE\x10\x01\x12\x0e\n\nMETRIC_DOT\x10\x02\x12\x14\n\x10METRIC_EUCLIDEAN\x10\x03\x12\x1c\n\x18METRIC_SQUARED_EUCLIDEAN\x10\x04*X\n\x05Pairs\x12\x15\n\x11PAIRS_UNSPECIFIED\x10\x00\x12\r\n\tPAIRS_ALL\x10\x01\x12\x14\n\x10PAIRS_ROW_BY_ROW\x10\x02\x12\x13\n\x0fPAIRS_CONDENSED\x10\x03*s\n\x07Linkage\x12\x17\n\x13LINKAGE_UNSPECIFIED\x10\x00\x12\x13\n\x0fLINKAGE_AVERAGE\x10\x01\x12\x12\n\x0eLINKAGE_SINGLE\x10\x02\x12\x14\n\x10LINKAGE_COMPLETE\x10\x03\x12\x10\n\x0cLINKAGE_WARD\x10\x04\x32\xc2\x05\n\x10ReductionService\x12L\n\tNormalize\x12\x1e.vecreduce.v1.NormalizeRequest\x1a\x1f.vecreduce.v1.NormalizeResponse\x12R\n\x0bReduceByKey\x12 .vecreduce.v1.ReduceByKeyRequest\x1a!.vecreduce.v1.ReduceByKeyResponse\x12\x43\n\x06\x41rgMax\x12\x1b.vecreduce.v1.ArgMaxRequest\x1a\x1c.vecreduce.v1.ArgMaxResponse\x12O\n\nSimilarity\x12\x1f.vecreduce.v1.SimilarityRequest\x1a .vecreduce.v1.SimilarityResponse\x12\x43\n\x06Reduce\x12\x1b.vecreduce.v1.ReduceRequest\x1a\x1c.vecreduce.v1.ReduceResponse\x12\x46\n\x07\x43luster\x12\x1c.vecreduce.v1.ClusterRequest\x1a\x1d.vecreduce.v1.ClusterResponse\x12X\n\rScoreFeatures\x12\".vecreduce.v1.ScoreFeaturesRequest\x1a#.vecreduce.v1.ScoreFeaturesResponse\x12G\n\x06Stream\x12\x1b.vecreduce.v1.StreamRequest\x1a\x1c.vecreduce.v1.StreamResponse(\x01\x30\x01\x12\x46\n\x07GetInfo\x12\x1c.vecreduce.v1.GetInfoRequest\x1a\x1d.vecreduce.v1.GetInfoResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cvecreduce/v1/reduction.proto\x12\x0cvecreduce.v1\x1a\x19vecreduce/v1/tensor.proto\"W\n\x05\x41long\x12\x0e\n\x04\x61xis\x18\x01 \x01(\x11H\x00\x12\r\n\x03\x61ll\x18\x02 \x01(\x08H\x00\x12\'\n\x07offsets\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x42\x06\n\x04kind\"\xde\x01\n\x10NormalizeRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12 \n\x04norm\x18\x02 \x01(\x0e\x32\x12.vecreduce.v1.Norm\x12\"\n\x05\x61long\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12%\n\x07weights\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x12\n\nnorms_only\x18\x05 \x01(\x08\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"b\n\x11NormalizeResponse\x12(\n\nnormalized\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12#\n\x05norms\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xcf\x03\n\x12ReduceByKeyRequest\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x1c\n\x02op\x18\x02 \x01(\x0e\x32\x10.vecreduce.v1.Op\x12\x1d\n\x03ops\x18\x0b \x03(\x0e\x32\x10.vecreduce.v1.Op\x12\x11\n\tquantiles\x18\x0c \x03(\x01\x12$\n\x04keys\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12(\n\x08run_keys\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12\'\n\x07offsets\x18\x05 \x01(\x0b\x32\x14.vecreduce.v1.TensorH\x00\x12\x14\n\ngroup_size\x18\x06 \x01(\x03H\x00\x12)\n\x0bkey_columns\x18\r \x03(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x12\n\nnum_groups\x18\x07 \x01(\x03\x12%\n\x07weights\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x10\n\x08skip_nan\x18\t \x01(\x08\x12\x0c\n\x04\x64\x64of\x18\n \x01(\x05\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x08\n\x06groups\"\x95\x02\n\x13ReduceByKeyResponse\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x04keys\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06\x63ounts\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x45\n\naggregates\x18\x04 \x03(\x0b\x32\x31.vecreduce.v1.ReduceByKeyResponse.AggregatesEntry\x1aG\n\x0f\x41ggregatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor:\x02\x38\x01\"\x95\x02\n\rReduceRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x1c\n\x02op\x18\x02 \x01(\x0e\x32\x10.vecreduce.v1.Op\x12\"\n\x05\x61long\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12%\n\x07weights\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x10\n\x08skip_nan\x18\x05 \x01(\x08\x12\x0c\n\x04\x64\x64of\x18\x06 \x01(\x05\x12\x1d\n\x03ops\x18\x07 \x03(\x0e\x32\x10.vecreduce.v1.Op\x12\x11\n\tquantiles\x18\x08 \x03(\x01\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"\xc1\x01\n\x0eReduceResponse\x12$\n\x06values\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12@\n\naggregates\x18\x02 \x03(\x0b\x32,.vecreduce.v1.ReduceResponse.AggregatesEntry\x1aG\n\x0f\x41ggregatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor:\x02\x38\x01\"\xd4\x01\n\rArgMaxRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x05\x61long\x18\x02 \x01(\x0b\x32\x13.vecreduce.v1.Along\x12\t\n\x01k\x18\x03 \x01(\x05\x12\x10\n\x08smallest\x18\x04 \x01(\x08\x12\x10\n\x08skip_nan\x18\x05 \x01(\x08\x12%\n\x07weights\x18\x06 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"]\n\x0e\x41rgMaxResponse\x12%\n\x07indices\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06values\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xe2\x02\n\x11SimilarityRequest\x12%\n\x07queries\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06\x63orpus\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06metric\x18\x03 \x01(\x0e\x32\x14.vecreduce.v1.Metric\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x16\n\tthreshold\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\"\n\x05pairs\x18\x06 \x01(\x0e\x32\x13.vecreduce.v1.Pairs\x12\"\n\x04mask\x18\x07 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12(\n\ncandidates\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x08\n\x06_top_kB\x0c\n\n_threshold\"\x88\x01\n\x12SimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07indices\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07offsets\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xe0\x01\n\x0e\x43lusterRequest\x12#\n\x05input\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06metric\x18\x02 \x01(\x0e\x32\x14.vecreduce.v1.Metric\x12&\n\x07linkage\x18\x03 \x01(\x0e\x32\x15.vecreduce.v1.Linkage\x12\x16\n\x0cnum_clusters\x18\x04 \x01(\x03H\x00\x12\x16\n\x0cmax_distance\x18\x05 \x01(\x01H\x00\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.OutputB\x05\n\x03\x63ut\"]\n\x0f\x43lusterResponse\x12$\n\x06merges\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xf7\x01\n\x14ScoreFeaturesRequest\x12%\n\x07samples\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\"\n\x04high\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12!\n\x03low\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12%\n\x07weights\x18\x05 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12$\n\x06output\x18\x0f \x01(\x0b\x32\x14.vecreduce.v1.Output\"=\n\x15ScoreFeaturesResponse\x12$\n\x06\x65rrors\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\xc2\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x33\n\tnormalize\x18\x02 \x01(\x0b\x32\x1e.vecreduce.v1.NormalizeRequestH\x00\x12\x39\n\rreduce_by_key\x18\x03 \x01(\x0b\x32 .vecreduce.v1.ReduceByKeyRequestH\x00\x12.\n\x07\x61rg_max\x18\x04 \x01(\x0b\x32\x1b.vecreduce.v1.ArgMaxRequestH\x00\x12\x35\n\nsimilarity\x18\x05 \x01(\x0b\x32\x1f.vecreduce.v1.SimilarityRequestH\x00\x12-\n\x06reduce\x18\x06 \x01(\x0b\x32\x1b.vecreduce.v1.ReduceRequestH\x00\x12\x17\n\x0fmax_reply_bytes\x18\x0f \x01(\x03\x42\x06\n\x04\x63\x61ll\"\xdb\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x34\n\tnormalize\x18\x02 \x01(\x0b\x32\x1f.vecreduce.v1.NormalizeResponseH\x00\x12:\n\rreduce_by_key\x18\x03 \x01(\x0b\x32!.vecreduce.v1.ReduceByKeyResponseH\x00\x12/\n\x07\x61rg_max\x18\x04 \x01(\x0b\x32\x1c.vecreduce.v1.ArgMaxResponseH\x00\x12\x36\n\nsimilarity\x18\x05 \x01(\x0b\x32 .vecreduce.v1.SimilarityResponseH\x00\x12.\n\x06reduce\x18\x06 \x01(\x0b\x32\x1c.vecreduce.v1.ReduceResponseH\x00\x12(\n\x05\x65rror\x18\x0f \x01(\x0b\x32\x17.vecreduce.v1.CallErrorH\x00\x42\x08\n\x06result\"*\n\tCallError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x10\n\x0eGetInfoRequest\"\xbf\x01\n\x0fGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x39\n\x06limits\x18\x04 \x03(\x0b\x32).vecreduce.v1.GetInfoResponse.LimitsEntry\x12\x10\n\x08store_id\x18\x05 \x01(\t\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*D\n\x04Norm\x12\x14\n\x10NORM_UNSPECIFIED\x10\x00\x12\x0b\n\x07NORM_L2\x10\x01\x12\x0b\n\x07NORM_L1\x10\x02\x12\x0c\n\x08NORM_MAX\x10\x03*\xd8\x01\n\x02Op\x12\x12\n\x0eOP_UNSPECIFIED\x10\x00\x12\n\n\x06OP_SUM\x10\x01\x12\x0b\n\x07OP_MEAN\x10\x02\x12\n\n\x06OP_MIN\x10\x03\x12\n\n\x06OP_MAX\x10\x04\x12\x0e\n\nOP_PRODUCT\x10\x05\x12\x14\n\x10OP_COUNT_NONZERO\x10\x06\x12\x0f\n\x0bOP_VARIANCE\x10\x07\x12\n\n\x06OP_STD\x10\x08\x12\x0c\n\x08OP_COUNT\x10\t\x12\r\n\tOP_ARGMAX\x10\n\x12\r\n\tOP_ARGMIN\x10\x0b\x12\r\n\tOP_MEDIAN\x10\x0c\x12\x0f\n\x0bOP_QUANTILE\x10\r*w\n\x06Metric\x12\x16\n\x12METRIC_UNSPECIFIED\x10\x00\x12\x11\n\rMETRIC_COSINE\x10\x01\x12\x0e\n\nMETRIC_DOT\x10\x02\x12\x14\n\x10METRIC_EUCLIDEAN\x10\x03\x12\x1c\n\x18METRIC_SQUARED_EUCLIDEAN\x10\x04*X\n\x05Pairs\x12\x15\n\x11PAIRS_UNSPECIFIED\x10\x00\x12\r\n\tPAIRS_ALL\x10\x01\x12\x14\n\x10PAIRS_ROW_BY_ROW\x10\x02\x12\x13\n\x0fPAIRS_CONDENSED\x10\x03*s\n\x07Linkage\x12\x17\n\x13LINKAGE_UNSPECIFIED\x10\x00\x12\x13\n\x0fLINKAGE_AVERAGE\x10\x01\x12\x12\n\x0eLINKAGE_SINGLE\x10\x02\x12\x14\n\x10LINKAGE_COMPLETE\x10\x03\x12\x10\n\x0cLINKAGE_WARD\x10\x04\x32\xc2\x05\n\x10ReductionService\x12L\n\tNormalize\x12\x1e.vecreduce.v1.NormalizeRequest\x1a\x1f.vecreduce.v1.NormalizeResponse\x12R\n\x0bReduceByKey\x12 .vecreduce.v1.ReduceByKeyRequest\x1a!.vecreduce.v1.ReduceByKeyResponse\x12\x43\n\x06\x41rgMax\x12\x1b.vecreduce.v1.ArgMaxRequest\x1a\x1c.vecreduce.v1.ArgMaxResponse\x12O\n\nSimilarity\x12\x1f.vecreduce.v1.SimilarityRequest\x1a .vecreduce.v1.SimilarityResponse\x12\x43\n\x06Reduce\x12\x1b.vecreduce.v1.ReduceRequest\x1a\x1c.vecreduce.v1.ReduceResponse\x12\x46\n\x07\x43luster\x12\x1c.vecreduce.v1.ClusterRequest\x1a\x1d.vecreduce.v1.ClusterResponse\x12X\n\rScoreFeatures\x12\".vecreduce.v1.ScoreFeaturesRequest\x1a#.vecreduce.v1.ScoreFeaturesResponse\x12G\n\x06Stream\x12\x1b.vecreduce.v1.StreamRequest\x1a\x1c.vecreduce.v1.StreamResponse(\x01\x30\x01\x12\x46\n\x07GetInfo\x12\x1c.vecreduce.v1.GetInfoRequest\x1a\x1d.vecreduce.v1.GetInfoResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vecreduce.v1.reduction_pb2', globals())
@@ -22,18 +22,22 @@ if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
   DESCRIPTOR._serialized_options = b'P\001Z\030vecreduce/v1;vecreducev1'
+  _REDUCEBYKEYRESPONSE_AGGREGATESENTRY._options = None
+  _REDUCEBYKEYRESPONSE_AGGREGATESENTRY._serialized_options = b'8\001'
+  _REDUCERESPONSE_AGGREGATESENTRY._options = None
+  _REDUCERESPONSE_AGGREGATESENTRY._serialized_options = b'8\001'
   _GETINFORESPONSE_LIMITSENTRY._options = None
   _GETINFORESPONSE_LIMITSENTRY._serialized_options = b'8\001'
-  _NORM._serialized_start=3654
-  _NORM._serialized_end=3722
-  _OP._serialized_start=3725
-  _OP._serialized_end=3853
-  _METRIC._serialized_start=3855
-  _METRIC._serialized_end=3974
-  _PAIRS._serialized_start=3976
-  _PAIRS._serialized_end=4064
-  _LINKAGE._serialized_start=4066
-  _LINKAGE._serialized_end=4181
+  _NORM._serialized_start=4081
+  _NORM._serialized_end=4149
+  _OP._serialized_start=4152
+  _OP._serialized_end=4368
+  _METRIC._serialized_start=4370
+  _METRIC._serialized_end=4489
+  _PAIRS._serialized_start=4491
+  _PAIRS._serialized_end=4579
+  _LINKAGE._serialized_start=4581
+  _LINKAGE._serialized_end=4696
   _ALONG._serialized_start=73
   _ALONG._serialized_end=160
   _NORMALIZEREQUEST._serialized_start=163
@@ -41,41 +45,45 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _NORMALIZERESPONSE._serialized_start=387
   _NORMALIZERESPONSE._serialized_end=485
   _REDUCEBYKEYREQUEST._serialized_start=488
-  _REDUCEBYKEYREQUEST._serialized_end=858
-  _REDUCEBYKEYRESPONSE._serialized_start=861
-  _REDUCEBYKEYRESPONSE._serialized_end=994
-  _REDUCEREQUEST._serialized_start=997
-  _REDUCEREQUEST._serialized_end=1224
-  _REDUCERESPONSE._serialized_start=1226
-  _REDUCERESPONSE._serialized_end=1280
-  _ARGMAXREQUEST._serialized_start=1283
-  _ARGMAXREQUEST._serialized_end=1495
-  _ARGMAXRESPONSE._serialized_start=1497
-  _ARGMAXRESPONSE._serialized_end=1590
-  _SIMILARITYREQUEST._serialized_start=1593
-  _SIMILARITYREQUEST._serialized_end=1947
-  _SIMILARITYRESPONSE._serialized_start=1950
-  _SIMILARITYRESPONSE._serialized_end=2086
-  _CLUSTERREQUEST._serialized_start=2089
-  _CLUSTERREQUEST._serialized_end=2313
-  _CLUSTERRESPONSE._serialized_start=2315
-  _CLUSTERRESPONSE._serialized_end=2408
-  _SCOREFEATURESREQUEST._serialized_start=2411
-  _SCOREFEATURESREQUEST._serialized_end=2658
-  _SCOREFEATURESRESPONSE._serialized_start=2660
-  _SCOREFEATURESRESPONSE._serialized_end=2721
-  _STREAMREQUEST._serialized_start=2724
-  _STREAMREQUEST._serialized_end=3046
-  _STREAMRESPONSE._serialized_start=3049
-  _STREAMRESPONSE._serialized_end=3396
-  _CALLERROR._serialized_start=3398
-  _CALLERROR._serialized_end=3440
-  _GETINFOREQUEST._serialized_start=3442
-  _GETINFOREQUEST._serialized_end=3458
-  _GETINFORESPONSE._serialized_start=3461
-  _GETINFORESPONSE._serialized_end=3652
-  _GETINFORESPONSE_LIMITSENTRY._serialized_start=3607
-  _GETINFORESPONSE_LIMITSENTRY._serialized_end=3652
-  _REDUCTIONSERVICE._serialized_start=4184
-  _REDUCTIONSERVICE._serialized_end=4890
+  _REDUCEBYKEYREQUEST._serialized_end=951
+  _REDUCEBYKEYRESPONSE._serialized_start=954
+  _REDUCEBYKEYRESPONSE._serialized_end=1231
+  _REDUCEBYKEYRESPONSE_AGGREGATESENTRY._serialized_start=1160
+  _REDUCEBYKEYRESPONSE_AGGREGATESENTRY._serialized_end=1231
+  _REDUCEREQUEST._serialized_start=1234
+  _REDUCEREQUEST._serialized_end=1511
+  _REDUCERESPONSE._serialized_start=1514
+  _REDUCERESPONSE._serialized_end=1707
+  _REDUCERESPONSE_AGGREGATESENTRY._serialized_start=1160
+  _REDUCERESPONSE_AGGREGATESENTRY._serialized_end=1231
+  _ARGMAXREQUEST._serialized_start=1710
+  _ARGMAXREQUEST._serialized_end=1922
+  _ARGMAXRESPONSE._serialized_start=1924
+  _ARGMAXRESPONSE._serialized_end=2017
+  _SIMILARITYREQUEST._serialized_start=2020
+  _SIMILARITYREQUEST._serialized_end=2374
+  _SIMILARITYRESPONSE._serialized_start=2377
+  _SIMILARITYRESPONSE._serialized_end=2513
+  _CLUSTERREQUEST._serialized_start=2516
+  _CLUSTERREQUEST._serialized_end=2740
+  _CLUSTERRESPONSE._serialized_start=2742
+  _CLUSTERRESPONSE._serialized_end=2835
+  _SCOREFEATURESREQUEST._serialized_start=2838
+  _SCOREFEATURESREQUEST._serialized_end=3085
+  _SCOREFEATURESRESPONSE._serialized_start=3087
+  _SCOREFEATURESRESPONSE._serialized_end=3148
+  _STREAMREQUEST._serialized_start=3151
+  _STREAMREQUEST._serialized_end=3473
+  _STREAMRESPONSE._serialized_start=3476
+  _STREAMRESPONSE._serialized_end=3823
+  _CALLERROR._serialized_start=3825
+  _CALLERROR._serialized_end=3867
+  _GETINFOREQUEST._serialized_start=3869
+  _GETINFOREQUEST._serialized_end=3885
+  _GETINFORESPONSE._serialized_start=3888
+  _GETINFORESPONSE._serialized_end=4079
+  _GETINFORESPONSE_LIMITSENTRY._serialized_start=4034
+  _GETINFORESPONSE_LIMITSENTRY._serialized_end=4079
+  _REDUCTIONSERVICE._serialized_start=4699
+  _REDUCTIONSERVICE._serialized_end=5405
 # @@protoc_insertion_point(module_scope)

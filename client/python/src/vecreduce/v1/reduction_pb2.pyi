@@ -3,7 +3,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 LINKAGE_AVERAGE: Linkage
@@ -20,11 +20,17 @@ NORM_L1: Norm
 NORM_L2: Norm
 NORM_MAX: Norm
 NORM_UNSPECIFIED: Norm
+OP_ARGMAX: Op
+OP_ARGMIN: Op
+OP_COUNT: Op
 OP_COUNT_NONZERO: Op
 OP_MAX: Op
 OP_MEAN: Op
+OP_MEDIAN: Op
 OP_MIN: Op
 OP_PRODUCT: Op
+OP_QUANTILE: Op
+OP_STD: Op
 OP_SUM: Op
 OP_UNSPECIFIED: Op
 OP_VARIANCE: Op
@@ -151,64 +157,92 @@ class NormalizeResponse(_message.Message):
     def __init__(self, normalized: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norms: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ReduceByKeyRequest(_message.Message):
-    __slots__ = ["ddof", "group_size", "keys", "num_groups", "offsets", "op", "output", "run_keys", "skip_nan", "values", "weights"]
+    __slots__ = ["ddof", "group_size", "key_columns", "keys", "num_groups", "offsets", "op", "ops", "output", "quantiles", "run_keys", "skip_nan", "values", "weights"]
     DDOF_FIELD_NUMBER: _ClassVar[int]
     GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEY_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     NUM_GROUPS_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    QUANTILES_FIELD_NUMBER: _ClassVar[int]
     RUN_KEYS_FIELD_NUMBER: _ClassVar[int]
     SKIP_NAN_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     ddof: int
     group_size: int
+    key_columns: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     keys: _tensor_pb2.Tensor
     num_groups: int
     offsets: _tensor_pb2.Tensor
     op: Op
+    ops: _containers.RepeatedScalarFieldContainer[Op]
     output: _tensor_pb2.Output
+    quantiles: _containers.RepeatedScalarFieldContainer[float]
     run_keys: _tensor_pb2.Tensor
     skip_nan: bool
     values: _tensor_pb2.Tensor
     weights: _tensor_pb2.Tensor
-    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., op: _Optional[_Union[Op, str]] = ..., keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run_keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offsets: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., group_size: _Optional[int] = ..., num_groups: _Optional[int] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_nan: bool = ..., ddof: _Optional[int] = ..., output: _Optional[_Union[_tensor_pb2.Output, _Mapping]] = ...) -> None: ...
+    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., op: _Optional[_Union[Op, str]] = ..., ops: _Optional[_Iterable[_Union[Op, str]]] = ..., quantiles: _Optional[_Iterable[float]] = ..., keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run_keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offsets: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., group_size: _Optional[int] = ..., key_columns: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., num_groups: _Optional[int] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_nan: bool = ..., ddof: _Optional[int] = ..., output: _Optional[_Union[_tensor_pb2.Output, _Mapping]] = ...) -> None: ...
 
 class ReduceByKeyResponse(_message.Message):
-    __slots__ = ["counts", "keys", "values"]
+    __slots__ = ["aggregates", "counts", "keys", "values"]
+    class AggregatesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    AGGREGATES_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    aggregates: _containers.MessageMap[str, _tensor_pb2.Tensor]
     counts: _tensor_pb2.Tensor
     keys: _tensor_pb2.Tensor
     values: _tensor_pb2.Tensor
-    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., keys: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., aggregates: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...
 
 class ReduceRequest(_message.Message):
-    __slots__ = ["along", "ddof", "input", "op", "output", "skip_nan", "weights"]
+    __slots__ = ["along", "ddof", "input", "op", "ops", "output", "quantiles", "skip_nan", "weights"]
     ALONG_FIELD_NUMBER: _ClassVar[int]
     DDOF_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
+    OPS_FIELD_NUMBER: _ClassVar[int]
     OP_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    QUANTILES_FIELD_NUMBER: _ClassVar[int]
     SKIP_NAN_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     along: Along
     ddof: int
     input: _tensor_pb2.Tensor
     op: Op
+    ops: _containers.RepeatedScalarFieldContainer[Op]
     output: _tensor_pb2.Output
+    quantiles: _containers.RepeatedScalarFieldContainer[float]
     skip_nan: bool
     weights: _tensor_pb2.Tensor
-    def __init__(self, input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., op: _Optional[_Union[Op, str]] = ..., along: _Optional[_Union[Along, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_nan: bool = ..., ddof: _Optional[int] = ..., output: _Optional[_Union[_tensor_pb2.Output, _Mapping]] = ...) -> None: ...
+    def __init__(self, input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., op: _Optional[_Union[Op, str]] = ..., along: _Optional[_Union[Along, _Mapping]] = ..., weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_nan: bool = ..., ddof: _Optional[int] = ..., ops: _Optional[_Iterable[_Union[Op, str]]] = ..., quantiles: _Optional[_Iterable[float]] = ..., output: _Optional[_Union[_tensor_pb2.Output, _Mapping]] = ...) -> None: ...
 
 class ReduceResponse(_message.Message):
-    __slots__ = ["values"]
+    __slots__ = ["aggregates", "values"]
+    class AggregatesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    AGGREGATES_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    aggregates: _containers.MessageMap[str, _tensor_pb2.Tensor]
     values: _tensor_pb2.Tensor
-    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    def __init__(self, values: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., aggregates: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...
 
 class ScoreFeaturesRequest(_message.Message):
     __slots__ = ["high", "labels", "low", "output", "samples", "weights"]
