@@ -9,6 +9,7 @@ Usage: ./run bench SET [flags of the set's program]
   SET      What                                    python3 needs
   kernels  Normalize, ArgMax and sums on the GPU   torch
   keys     ReduceByKey, top-k and ScoreFeatures    torch, numpy
+  shapes   Calls of random shapes                  torch, numpy, grpcio, protobuf
   search   Similarity on the GPU                   torch
   cluster  Cluster                                 numpy, scipy, grpcio, protobuf
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
@@ -38,6 +39,7 @@ case $set in
   keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
   search) beside bench/search/torch_peer.py $bin/bench-search "$@" ;;
   cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
+  shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   store) $bin/bench-store "$@" | tee "$out.json" ;;
   python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
