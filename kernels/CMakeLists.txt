@@ -15,6 +15,7 @@ endif()
 set_source_files_properties(
   cluster/cpu/cluster.cc
   core/cpu/convert.cc
+  group/cpu/segments.cc group/cpu/simd_tallies.cc group/cpu/table_rows.cc
   reduce/cpu/block.cc reduce/cpu/segmented.cc reduce/cpu/tiles.cc
   score/cpu/pairwise.cc score/cpu/scorer.cc
   search/cpu/search.cc
@@ -23,6 +24,6 @@ set_source_files_properties(
 # Optimizing forces these files' loops inline, and with a sanitizer's checks in every copy they take
 # longer to compile than all the rest of the server.
 if(VECREDUCE_SANITIZER)
-  set_source_files_properties(reduce/cpu/columns.cc reduce/cpu/loops.cc
+  set_source_files_properties(group/cpu/simd_tallies.cc reduce/cpu/columns.cc reduce/cpu/loops.cc
     PROPERTIES COMPILE_OPTIONS -O0)
 endif()

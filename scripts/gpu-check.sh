@@ -15,6 +15,8 @@ small_conformance=(
   ClusterTest.{RepliesWithALinkageMatrix,ResidentAndTransposedInputsGiveTheSameBits}
   Each/{Normalize,Reduce}DTypeTest.Ragged/FLOAT{16,64}
   Each/VectorBitsTest.{Normalize,Reduce}WhereverTheVectorLies/FLOAT32
+  AggregatesTest.{KnownAnswers,OrderStatisticsOfUnequalGroups}
+  ExactSumTest.{IntegerSumsInATableAreTrueOrRefused,KnownAnswers}
   ReduceByKeyTest.{KeysOfAnyRange,SortedAndEqualKeys}
   ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WideSamplesOfBytes,WeighsMissesAndFalseAlarms}
   SearchTest.{CandidatesCountOnce,KnownResults,ThresholdsAreInclusiveAndInDoublePrecision}

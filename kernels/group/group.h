@@ -15,6 +15,11 @@ struct Keys {
   const void* data = nullptr;
   DType dtype = DType::kInt64;  // or kInt32
   int64_t rows = 0;
+
+  VR_HOST_DEVICE int64_t At(int64_t row) const {
+    if (dtype == DType::kInt32) return static_cast<const int32_t*>(data)[row];
+    return static_cast<const int64_t*>(data)[row];
+  }
 };
 
 // Calls `visit` with a pointer to the keys in their own type.
@@ -64,10 +69,10 @@ struct GroupTask {
   // With `sort`: the least and the greatest key. Only the bits that tell them apart are sorted.
   int64_t low = 0;
   int64_t high = 0;
-  // Optional: one value for each row. Some sizes can ride through the sort in place of the rows'
+  // Optional: one value for each row. Some dtypes can ride through the sort in place of the rows'
   // numbers, which saves gathering them afterwards.
   const void* values = nullptr;
-  int value_bytes = 0;
+  DType value_dtype = DType::kFloat32;
 
   uint64_t span() const { return static_cast<uint64_t>(high) - static_cast<uint64_t>(low); }
   int64_t max_groups() const {
@@ -83,6 +88,7 @@ struct Groups {
   // With `sort`, one of these: the values in sorted order, or the row behind each sorted row.
   const void* values = nullptr;
   const int64_t* order = nullptr;
+  DType value_dtype = DType::kFloat32;  // the task's, or a wider one
 };
 
 struct GroupRows {

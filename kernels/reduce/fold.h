@@ -16,9 +16,13 @@ enum class Fold : uint8_t {
   kProduct = 5,
   kCountNonzero = 6,
   kVariance = 7,  // sum(w (x - mean)^2) / (sum(w) - ddof)
+  kStd = 8,
+  kCount = 9,
   // The first NaN wins and ties go to the lowest index. An empty vector gives -1 and NaN, or 0.
   kArgMax = 10,
   kArgMin = 11,
+  kMedian = 12,
+  kQuantile = 13,
 
   // No Op asks for these.
   kCountNotNan = 100,
@@ -32,6 +36,7 @@ enum class Family : uint8_t {
   kReduction,  // writes `values`
   kRanking,    // also `indices`
   kNorm,       // also `normalized`, if that is set, which takes float input
+  kOrder,      // no fold of segmented.h: see kernels/group/quantiles.h
 };
 
 // The dtype of `values`.
@@ -60,6 +65,10 @@ inline constexpr FoldTraits kFoldTraits[] = {
     {Fold::kProduct, Family::kReduction, Yields::kTerm},
     {Fold::kCountNonzero, Family::kReduction, Yields::kCount},
     {Fold::kVariance, Family::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
+    {Fold::kStd, Family::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
+    {Fold::kCount, Family::kReduction, Yields::kCount},
+    {Fold::kMedian, Family::kOrder, Yields::kFraction},
+    {Fold::kQuantile, Family::kOrder, Yields::kFraction},
     {Fold::kCountNotNan, Family::kReduction, Yields::kCount},
     {Fold::kArgMax, Family::kRanking, Yields::kTerm, Loop::kMax},
     {Fold::kArgMin, Family::kRanking, Yields::kTerm, Loop::kMin},

@@ -96,6 +96,7 @@ class Estimator {
     if (!in_.ReadVarintSizeAsInt(&length)) return false;
     const auto outer = in_.PushLimit(std::min(length, in_.BytesUntilLimit()));
     if (field.message == nullptr) {
+      if (field.values != nullptr) cost_.known = false;  // a packed list of an enum
       cost_.bytes += ContentBytes(field);
     } else {
       if (in_.IncrementRecursionDepth()) {

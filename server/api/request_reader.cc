@@ -88,7 +88,7 @@ int64_t RoomForElements(const ops::Fields& fields, const ops::OutputOptions& opt
                         int64_t limit) {
   if (options.store.empty()) return limit;
   constexpr int64_t kEnvelopeBytes = 20;  // a stream's id, tag and length
-  constexpr int64_t kFieldBytes = 40;     // tags, lengths, the dtype, and a shape within 2^48
+  constexpr int64_t kFieldBytes = 64;     // tags, lengths, a map's key, the dtype and the shape
   int64_t room = limit - kEnvelopeBytes - (std::ssize(fields) * kFieldBytes);
   constexpr int64_t kVersionBytes = 11;
   for (const auto& [field, name] : options.store) room -= std::ssize(name) + kVersionBytes;
@@ -265,17 +265,6 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   job->demand = job->Describe();
   job->bytes += sent_bytes_ + job->demand.scratch_bytes;
   return job;
-}
-
-absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddof,
-                                           const ops::Operand& values,
-                                           const std::optional<ops::Operand>& weights) {
-  const auto fold = static_cast<kernels::Fold>(op == v1::OP_UNSPECIFIED ? v1::OP_SUM : op);
-  if (ddof != 0 && !kernels::TraitsOf(fold)->takes_ddof) {
-    return absl::InvalidArgumentError(absl::StrCat("ddof is ", ddof, " and op is ", v1::Op_Name(op),
-                                                   "; ddof applies only to OP_VARIANCE"));
-  }
-  return ops::Folding{fold, skip_nan, ddof, ops::AccumulatorFor(fold, values, weights)};
 }
 
 }  // namespace vecreduce::api

@@ -8,7 +8,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
@@ -16,7 +15,6 @@
 #include "absl/strings/string_view.h"
 #include "server/api/decode.h"
 #include "server/api/tensor_codec.h"
-#include "server/plan/folding.h"
 #include "server/plan/operand.h"
 #include "server/plan/vectors.h"
 
@@ -64,10 +62,5 @@ class RequestReader {
   int64_t data_ = 0;  // the elements read, without those that `take` repeats
   double steps_ = 0;  // the job's work, at least
 };
-
-// The `op`, `skip_nan` and `ddof` of Reduce and ReduceByKey.
-absl::StatusOr<ops::Folding> DecodeFolding(v1::Op op, bool skip_nan, int32_t ddof,
-                                           const ops::Operand& values,
-                                           const std::optional<ops::Operand>& weights);
 
 }  // namespace vecreduce::api

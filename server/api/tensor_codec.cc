@@ -12,14 +12,15 @@
 #include "google/protobuf/unknown_field_set.h"
 #include "kernels/core/materialize.h"
 #include "server/plan/inputs.h"
+#include "vecreduce/v1/reduction.pb.h"
 
 namespace vecreduce::api {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensor.data is read in place");
 
-// Such as ".input.take has field number 9", or empty. The API's repeated fields hold only numbers
-// and strings, so this never loops over data.
+// Such as ".input.take has field number 9", or empty. It never loops over numbers or strings, which
+// is what data are.
 std::string FirstUnknown(const google::protobuf::Message& message) {
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
@@ -28,16 +29,23 @@ std::string FirstUnknown(const google::protobuf::Message& message) {
   const google::protobuf::Descriptor& type = *message.GetDescriptor();
   for (int i = 0; i < type.field_count(); ++i) {
     const google::protobuf::FieldDescriptor* field = type.field(i);
-    if (field->is_repeated()) continue;
-    std::string found;
-    if (const google::protobuf::EnumDescriptor* values = field->enum_type()) {
-      const int value = reflection.GetEnumValue(message, field);
-      if (values->FindValueByNumber(value) == nullptr)
+    const google::protobuf::EnumDescriptor* values = field->enum_type();
+    if (values == nullptr && (field->message_type() == nullptr || field->is_map())) continue;
+    const bool list = field->is_repeated();
+    const int count =
+        list ? reflection.FieldSize(message, field) : int{reflection.HasField(message, field)};
+    for (int j = 0; j < count; ++j) {
+      std::string found;
+      if (values == nullptr) {
+        found = FirstUnknown(list ? reflection.GetRepeatedMessage(message, field, j)
+                                  : reflection.GetMessage(message, field));
+      } else if (const int value = list ? reflection.GetRepeatedEnumValue(message, field, j)
+                                        : reflection.GetEnumValue(message, field);
+                 values->FindValueByNumber(value) == nullptr) {
         found = absl::StrCat(" has the value ", value);
-    } else if (field->message_type() != nullptr && reflection.HasField(message, field)) {
-      found = FirstUnknown(reflection.GetMessage(message, field));
+      }
+      if (!found.empty()) return absl::StrCat(".", field->name(), found);
     }
-    if (!found.empty()) return absl::StrCat(".", field->name(), found);
   }
   return "";
 }
@@ -131,6 +139,18 @@ void FillList(DType dtype, const std::byte* elements, int64_t count, DType list_
 }
 
 }  // namespace
+
+v1::Tensor& TensorNamed(google::protobuf::Message& response, absl::string_view name) {
+  const google::protobuf::Descriptor* type = response.GetDescriptor();
+  const std::string key(name);
+  if (const auto* field = type->FindFieldByName(key)) {
+    return static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(&response, field));
+  }
+  auto* aggregates = type == v1::ReduceResponse::descriptor()
+                         ? static_cast<v1::ReduceResponse&>(response).mutable_aggregates()
+                         : static_cast<v1::ReduceByKeyResponse&>(response).mutable_aggregates();
+  return (*aggregates)[key];
+}
 
 absl::Status CheckKnown(const google::protobuf::Message& message) {
   const std::string found = FirstUnknown(message);

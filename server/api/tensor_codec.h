@@ -26,6 +26,9 @@ absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... arg
 // does not know. Whatever reads a request makes sure of this first, and may then trust every enum.
 absl::Status CheckKnown(const google::protobuf::Message& message);
 
+// Where a job's result goes: the field of its name, or if there is none, into `aggregates`.
+v1::Tensor& TensorNamed(google::protobuf::Message& response, absl::string_view name);
+
 // A tensor that has no `name`. The operand points into it unless a list had to be converted.
 // `if_empty` is its dtype when nothing tells.
 absl::StatusOr<ops::Operand> DecodeSent(const v1::Tensor& tensor, absl::string_view field,

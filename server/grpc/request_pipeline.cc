@@ -39,11 +39,14 @@ grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& s
 }
 
 // Takes the elements of the large raw results out of the job, to be sent from where they lie.
-// Small ones are copied, since they share their memory with the rest of their batch.
-TensorData LendLargeResults(ops::Job& job, Shared& shared) {
+// Small ones are copied, since they share their memory with the rest of their batch, and so are
+// those that go into a map.
+TensorData LendLargeResults(ops::Job& job, const google::protobuf::Message& response,
+                            Shared& shared) {
   TensorData lent;
   for (ops::Result& result : job.results) {
     if (!job.output.raw || !IsLarge(result)) continue;
+    if (response.GetDescriptor()->FindFieldByName(std::string(result.field)) == nullptr) continue;
     lent.emplace(result.field, Lend(std::move(result.host), BytesOf(result), shared));
   }
   return lent;
@@ -157,7 +160,7 @@ absl::Status RequestPipeline::EncodeStep() {
   std::unique_ptr<ops::Job> job = std::move(job_);
   service::Service& service = call_.service();
   const auto start = Clock::now();
-  const TensorData lent = LendLargeResults(*job, call_.loop().shared());
+  const TensorData lent = LendLargeResults(*job, *plan_.response, call_.loop().shared());
   VR_RETURN_IF_ERROR(service::Service::Encode(*job, call_.caller(), *plan_.response));
   job.reset();
   Serialize(*std::exchange(plan_.reply, nullptr), bytes_, lent);

@@ -223,9 +223,7 @@ absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message&
   VR_RETURN_IF_ERROR(job.status);
   VR_RETURN_IF_ERROR(caller.Wanted());
   for (const ops::Result& result : job.results) {
-    // Every field that a job emits is a Tensor.
-    auto& tensor = static_cast<v1::Tensor&>(*response.GetReflection()->MutableMessage(
-        &response, response.GetDescriptor()->FindFieldByName(std::string(result.field))));
+    v1::Tensor& tensor = api::TensorNamed(response, result.field);
     api::EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
     if (!result.stored_as.empty()) tensor.set_name(result.stored_as);
     tensor.set_version(result.version);

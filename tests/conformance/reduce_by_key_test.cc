@@ -12,94 +12,14 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::by_key {
 namespace {
 
 using ::testing::ElementsAre;
-using Request = v1::ReduceByKeyRequest;
 
 constexpr auto kInvalid = absl::StatusCode::kInvalidArgument;
 constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
 constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
-constexpr v1::Op kOps[] = {v1::OP_SUM,     v1::OP_MEAN,          v1::OP_MIN,     v1::OP_MAX,
-                           v1::OP_PRODUCT, v1::OP_COUNT_NONZERO, v1::OP_VARIANCE};
-
-Request Of(const v1::Tensor& values) {
-  Request request;
-  *request.mutable_values() = values;
-  request.mutable_output()->set_raw(true);
-  return request;
-}
-
-Request ByKeys(const v1::Tensor& values, const std::vector<int64_t>& keys,
-               DType dtype = DType::kInt64) {
-  Request request = Of(values);
-  *request.mutable_keys() = RawInts(dtype, {std::ssize(keys)}, keys);
-  return request;
-}
-
-Request ByRuns(const v1::Tensor& values, const std::vector<int64_t>& keys) {
-  Request request = Of(values);
-  *request.mutable_run_keys() = Ints(keys);
-  return request;
-}
-
-Request ByOffsets(const v1::Tensor& values, const std::vector<int64_t>& offsets) {
-  Request request = Of(values);
-  *request.mutable_offsets() = Ints(offsets);
-  return request;
-}
-
-Request BySize(const v1::Tensor& values, int64_t size) {
-  Request request = Of(values);
-  request.set_group_size(size);
-  return request;
-}
-
-// Each way to describe groups, with empty ones where it can have them.
-std::vector<Request> EachGrouping(const v1::Tensor& values, int64_t groups) {
-  const int64_t rows = ShapeOf(values)[0];
-  std::vector<int64_t> offsets = RandomInts(groups, 0, rows + 1, 1);
-  offsets.insert(offsets.end(), {0, 0, rows, rows});
-  std::ranges::sort(offsets);
-  Request dense = ByKeys(values, RandomInts(rows, 2, groups + 2, 2), DType::kInt32);
-  dense.set_num_groups(groups + 13);
-  return {ByKeys(values, RandomInts(rows, -groups / 2, groups / 2, 3)), dense,
-          ByRuns(values, RandomInts(rows, -1, 1, 4)), ByOffsets(values, offsets),
-          BySize(values, rows / groups + 1)};
-}
-
-void ExpectRight(const Request& request, const Reply<Request>& reply) {
-  SCOPED_TRACE(absl::StrCat(Describe(request.values()), " ", v1::Op_Name(request.op()), " groups ",
-                            static_cast<int>(request.groups_case()), " num_groups ",
-                            request.num_groups(), " weights ", request.has_weights()));
-  ASSERT_TRUE(IsOk(reply));
-  const Grouped expected = ReferenceGroups(request);
-  EXPECT_EQ(DTypeOf(reply->values()), expected.dtype);
-  ASSERT_EQ(ShapeOf(reply->values()), expected.shape);
-  EXPECT_TRUE(Within(reply->values(), expected.values, expected.tolerances));
-  const Shape groups = {expected.shape[0]};
-  EXPECT_TRUE(SameBits(
-      reply->counts(),
-      RawInts(DType::kInt64, request.skip_nan() ? expected.shape : groups, expected.counts)));
-  ASSERT_EQ(reply->has_keys(), request.has_keys() || request.has_run_keys());
-  if (reply->has_keys()) {
-    EXPECT_TRUE(SameBits(reply->keys(), RawInts(DType::kInt64, groups, expected.keys)));
-  }
-}
-
-void Check(const Request& request) { ExpectRight(request, TestServer::Shared().Call(request)); }
-
-void CheckTogether(const std::vector<Request>& requests) {
-  const auto replies = TestServer::Shared().CallTogether(requests);
-  for (size_t i = 0; i < requests.size(); ++i) ExpectRight(requests[i], replies[i]);
-}
-
-double LaunchesFor(const std::vector<Request>& requests) {
-  const double before = TestServer::Shared().Metric("vecreduce_kernel_launches_total");
-  CheckTogether(requests);
-  return TestServer::Shared().Metric("vecreduce_kernel_launches_total") - before;
-}
 
 TEST(ReduceByKeyTest, KeysSortAndRunsDoNot) {
   const v1::Tensor values = Floats({1, 2, 4, 8, 16});
@@ -118,11 +38,10 @@ TEST(ReduceByKeyTest, EveryOpDTypeAndGrouping) {
   for (const DType dtype : kAllDTypes) {
     for (const Shape& shape : {Shape{61}, Shape{61, 3}}) {
       for (Request& request : EachGrouping(Random(dtype, shape, 1), 30)) {
-        for (const v1::Op op : kOps) {
+        for (const v1::Op op : EveryOp()) {
           // These would overflow: IntegersAreExact has integer products.
           if (op == v1::OP_PRODUCT && !IsFloat(dtype)) continue;
-          request.set_op(op);
-          Check(request);
+          Check(With({op}, request));
         }
       }
     }
@@ -155,15 +74,22 @@ TEST(ReduceByKeyTest, Weights) {
                                         {DType::kFloat16, DType::kUint8},
                                         {DType::kInt32, DType::kUint8},
                                         {DType::kInt8, DType::kFloat64}}) {
-    for (const auto& [shape, weights_shape] :
-         {std::pair<Shape, Shape>{{200}, {200}}, {{200, 3}, {200}}, {{200, 3}, {200, 3}}}) {
+    for (const auto& [shape, weights_shape] : {std::pair<Shape, Shape>{{200}, {200}},
+                                               {{200}, {1}},
+                                               {{200, 3}, {200}},
+                                               {{200, 3}, {200, 3}},
+                                               {{200, 3}, {200, 1}},
+                                               {{200, 4}, {200}},
+                                               {{200, 4}, {4}},
+                                               {{200, 3}, {1, 3}},
+                                               {{200, 3}, {1, 1}},
+                                               {{8, 8}, {8}}}) {
       for (Request& request : EachGrouping(Random(values, shape, 1), 8)) {
         *request.mutable_weights() = Random(weights, weights_shape, 2, /*mean=*/8);
-        for (const v1::Op op : {v1::OP_SUM, v1::OP_MEAN, v1::OP_MAX, v1::OP_VARIANCE}) {
-          request.set_op(op);
-          request.set_ddof(op == v1::OP_VARIANCE ? 1 : 0);
-          Check(request);
-        }
+        request.set_ddof(1);
+        Check(With({v1::OP_SUM, v1::OP_MEAN, v1::OP_MAX, v1::OP_VARIANCE, v1::OP_STD, v1::OP_COUNT,
+                    v1::OP_ARGMIN},
+                   request));
       }
     }
   }
@@ -175,8 +101,8 @@ TEST(ReduceByKeyTest, NanPropagatesOrIsSkipped) {
     values[at] = std::numeric_limits<double>::quiet_NaN();
   for (const Shape& shape : {Shape{120}, Shape{60, 2}}) {
     for (Request& request : EachGrouping(Raw(DType::kFloat32, shape, values), 30)) {
-      for (const v1::Op op : kOps) {
-        request.set_op(op);
+      for (const v1::Op op : EveryOp()) {
+        request = With({op}, request);
         for (const bool skip_nan : {false, true}) {
           request.set_skip_nan(skip_nan);
           Check(request);
@@ -298,7 +224,7 @@ TEST(ReduceByKeyTest, ResidentInputsAndBatchesChangeNoBits) {
   });
 }
 
-TEST(ReduceByKeyTest, OffsetsAndSizesShareOneLaunch) {
+TEST(ReduceByKeyTest, LaunchesForOffsetsAndSizesDoNotGrowWithRequests) {
   std::vector<Request> requests;
   for (int i = 0; i < 64; ++i) {
     const int64_t rows = 5 + 7 * i;
@@ -306,12 +232,16 @@ TEST(ReduceByKeyTest, OffsetsAndSizesShareOneLaunch) {
     requests.push_back(i % 2 == 0 ? BySize(values, 25) : ByOffsets(values, {0, 3, 3, rows}));
     requests.back().set_skip_nan(i % 5 == 0);
   }
-  EXPECT_EQ(LaunchesFor(requests), 1);
+  // The first six have one of each kind: narrow or wide, and skipping NaN or not.
+  EXPECT_EQ(LaunchesFor(requests), LaunchesFor({requests.begin(), requests.begin() + 6}));
 }
 
 TEST(ReduceByKeyTest, LaunchesForKeysDoNotGrowWithRequests) {
   const Request request = ByKeys(Random(DType::kFloat32, {100}, 1), RandomInts(100, 0, 9, 2));
   EXPECT_EQ(LaunchesFor(std::vector(64, request)), LaunchesFor({request}));
+  const Request everything = With(
+      EveryOp(), ByColumns(request.values(), {RandomInts(100, 0, 3, 3), RandomInts(100, 0, 4, 4)}));
+  EXPECT_EQ(LaunchesFor(std::vector(64, everything)), LaunchesFor({everything}));
 }
 
 TEST(ReduceByKeyTest, RefusesBadRequests) {
@@ -363,4 +293,4 @@ TEST(ReduceByKeyTest, KeysOutOfRangeFailOnlyTheirOwnCall) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::by_key

@@ -42,7 +42,7 @@ v1::Tensor RandomCalls::Offsets(int64_t total) {
 }
 
 template <typename Request>
-void RandomCalls::FillVectors(Request& request) {
+DType RandomCalls::FillVectors(Request& request) {
   Shape shape = {Between(1, 5), Length()};
   if (Between(0, 3) == 0) {
     shape = {shape[1]};
@@ -53,8 +53,10 @@ void RandomCalls::FillVectors(Request& request) {
   } else if (Sometimes()) {
     request.mutable_along()->set_all(true);
   }
-  *request.mutable_input() = Values(AnyDType(), shape);
+  const DType dtype = AnyDType();
+  *request.mutable_input() = Values(dtype, shape);
   if (Sometimes()) *request.mutable_weights() = Values(DType::kFloat32, shape);
+  return dtype;
 }
 
 void RandomCalls::Fill(v1::NormalizeRequest& request) {
@@ -64,8 +66,9 @@ void RandomCalls::Fill(v1::NormalizeRequest& request) {
 }
 
 void RandomCalls::Fill(v1::ReduceRequest& request) {
-  FillVectors(request);
+  const DType dtype = FillVectors(request);
   request.set_op(static_cast<v1::Op>(Between(0, v1::OP_VARIANCE)));
+  if (request.op() == v1::OP_PRODUCT && !IsFloat(dtype)) request.clear_op();  // it would overflow
   request.set_skip_nan(Sometimes());
 }
 
@@ -79,10 +82,15 @@ void RandomCalls::Fill(v1::ArgMaxRequest& request) {
 void RandomCalls::Fill(v1::ReduceByKeyRequest& request) {
   const int64_t rows = Length();
   const Shape shape = Coin() ? Shape{rows} : Shape{rows, Between(1, 6)};
-  *request.mutable_values() = Values(AnyDType(), shape);
-  request.set_op(static_cast<v1::Op>(Between(0, v1::OP_VARIANCE)));
+  const DType dtype = AnyDType();
+  *request.mutable_values() = Values(dtype, shape);
+  request.set_op(
+      static_cast<v1::Op>(Between(0, options_.one_launch ? v1::OP_MEAN : v1::OP_MEDIAN)));
+  if (request.op() == v1::OP_PRODUCT && !IsFloat(dtype)) request.clear_op();  // it would overflow
   request.set_skip_nan(Sometimes());
-  if (Sometimes()) *request.mutable_weights() = Values(DType::kFloat32, {rows});
+  if (Sometimes() && request.op() != v1::OP_MEDIAN) {
+    *request.mutable_weights() = Values(DType::kFloat32, {rows});
+  }
   if (Sometimes()) {
     *request.mutable_keys() = Indices({rows}, 0, 19);
     if (Coin()) request.set_num_groups(25);

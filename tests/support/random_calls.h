@@ -44,7 +44,7 @@ class RandomCalls {
 
   // Sets `input`, `along` and perhaps `weights`.
   template <typename Request>
-  void FillVectors(Request& request);
+  DType FillVectors(Request& request);  // returns the input's
   void FillSelection(v1::SimilarityRequest& request, int64_t rows);
 
   // Both ends included.

@@ -15,6 +15,7 @@ struct FoldOptions {
   v1::Op op = v1::OP_SUM;
   bool skip_nan = false;
   int ddof = 0;
+  double quantile = 0.5;
 };
 
 struct Expected {
@@ -26,6 +27,9 @@ struct Expected {
 // answer, which sets the tolerance.
 Expected ReferenceFold(const FoldOptions& options, std::span<const double> values,
                        std::span<const double> weights, DType result);
+
+// The true sum, rounded once to FLOAT32 or FLOAT64. No partial sum may overflow a double.
+double RoundedSum(std::span<const double> terms, DType result);
 
 // The dtype of a reduction's answer.
 DType ResultDType(v1::Op op, DType values, bool float_weights = false);

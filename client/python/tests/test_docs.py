@@ -65,16 +65,19 @@ def test_shell(client, tmp_path, page):
     )
 
 
-def test_the_api_reference_shows_the_real_replies(client):
+@pytest.mark.parametrize(("page", "least"), [("docs/api.md", 10), ("docs/groups.md", 7)])
+def test_the_references_show_the_real_replies(client, page, least):
     need("grpcurl")
-    define, *rest = commands(snippets("docs/api.md", "sh", client.address))
+    define = next(commands(snippets("docs/api.md", "sh", client.address)))
     checked = 0
-    for command in rest:
+    for command in commands(snippets(page, "sh", client.address)):
         if command.startswith("call "):
             out = run("bash", "-c", define + command)
-        elif shown := re.fullmatch(r"# (\w+): (\[.*\])\n", command):
-            tensor = json.loads(out)[shown[1]]
+        elif shown := re.fullmatch(r"# ([\w.]+): (\[.*\])\n", command):
+            tensor = json.loads(out)
+            for field in shown[1].split("."):
+                tensor = tensor[field]
             elements = tensor.get("floats") or tensor.get("doubles") or tensor["ints"]
             assert list(map(float, elements)) == pytest.approx(json.loads(shown[2]))
             checked += 1
-    assert checked > 10
+    assert checked >= least

@@ -61,7 +61,9 @@ struct Sort {
   }
 };
 
-bool Carries(const GroupTask& task) { return task.value_bytes >= 4; }
+bool Carries(const GroupTask& task) {
+  return task.values != nullptr && SizeOf(task.value_dtype) >= 4;
+}
 
 std::byte* BuffersIfWorthwhile(const cpu::Scatter& scatter, cpu::Context& context) {
   const int64_t threads = context.pool.threads();
@@ -85,7 +87,7 @@ Sort PlanSort(const GroupTask& task, size_t task_number, cpu::Context& context) 
       .scatter = {.keys = task.keys,
                   .digit = {task.low, 0, static_cast<int>(CeilDiv(bits, passes))},
                   .payloads = Carries(task) ? task.values : nullptr,
-                  .payload_bytes = Carries(task) ? task.value_bytes : 8,
+                  .payload_bytes = Carries(task) ? SizeOf(task.value_dtype) : 8,
                   .to_key_dtype = narrow ? DType::kInt32 : DType::kInt64},
       .passes = passes,
       .tiles = std::min(CeilDiv(rows, kShortestTile), kTilesPerThread * context.pool.threads())};
@@ -191,6 +193,7 @@ void Launch(const GroupRows& args, cpu::Context& context) {
     const size_t i = sort.task_number;
     if (Carries(args.tasks[i])) {
       args.groups[i].values = sort.scatter.payloads;
+      args.groups[i].value_dtype = args.tasks[i].value_dtype;
     } else {
       args.groups[i].order = static_cast<const int64_t*>(sort.scatter.payloads);
     }

@@ -28,15 +28,24 @@ struct SortTask {
   Keys keys;
   int64_t low;
   int64_t high;
-  const uint32_t* values;  // the payload; if null, it is the row's number among all tasks' rows
-  int64_t* order;          // unless `values`
-  int64_t* sorted_keys;    // if the last word sorted does not hold all of the key
+  const void* values;  // the payload; if null, it is the row's number among all tasks' rows
+  DType value_dtype;
+  int64_t* order;        // unless `values`
+  int64_t* sorted_keys;  // if the last word sorted does not hold all of the key
 
   __device__ int64_t KeyAt(int64_t row) const {
     const int64_t last = keys.rows - 1;
     const int64_t key =
         VisitKeys(keys, [&](auto* data) -> int64_t { return __ldg(data + min(row, last)); });
     return row > last ? high : key;
+  }
+
+  // As FLOAT32 or INT32.
+  __device__ uint32_t ValueAt(int64_t row) const {
+    return VisitDType(value_dtype, [&]<typename Stored>(Stored /*type*/) {
+      using Word = std::conditional_t<std::is_integral_v<Stored>, int32_t, float>;
+      return std::bit_cast<uint32_t>(Cast<Word>(static_cast<const Stored*>(values)[row]));
+    });
   }
 };
 
@@ -65,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) PackFirstWord(Rows rows, Pairs pairs
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
     const int64_t row = found.number * kQuad + i;
-    payloads[i] = task.values != nullptr ? __ldg(task.values + min(row, task.keys.rows - 1))
+    payloads[i] = task.values != nullptr ? task.ValueAt(min(row, task.keys.rows - 1))
                                          : static_cast<uint32_t>(quad * kQuad + i);
     keys[i] = task.KeyAt(row);
   }
@@ -123,11 +132,11 @@ void SortTogether(const GroupRows& args, const std::vector<size_t>& chosen,
   std::vector<SortTask> tasks;
   for (size_t i : chosen) {
     const GroupTask& task = args.tasks[i];
-    const bool carries = one_word && task.value_bytes == sizeof(uint32_t);
+    const bool carries = one_word && task.values != nullptr && SizeOf(task.value_dtype) <= 4;
     const auto column = [&] { return context.runner.Scratch<int64_t>(task.keys.rows); };
-    tasks.push_back({task.keys, task.low, task.high,
-                     carries ? static_cast<const uint32_t*>(task.values) : nullptr,
-                     carries ? nullptr : column(), one_word ? nullptr : column()});
+    tasks.push_back({task.keys, task.low, task.high, carries ? task.values : nullptr,
+                     task.value_dtype, carries ? nullptr : column(),
+                     one_word ? nullptr : column()});
   }
   const auto quads_of = [](const SortTask& task) { return CeilDiv(task.keys.rows, kQuad); };
   const Rows rows = {WorkList<SortTask>(context.runner, tasks, quads_of), key_bits};
@@ -141,6 +150,8 @@ void SortTogether(const GroupRows& args, const std::vector<size_t>& chosen,
     const SortTask& task = tasks[t];
     args.groups[chosen[t]].order = task.order;
     args.groups[chosen[t]].values = task.values != nullptr ? sorted.payloads : nullptr;
+    args.groups[chosen[t]].value_dtype =
+        IsFloat(task.value_dtype) ? DType::kFloat32 : DType::kInt32;
     RunsTask& run = runs[chosen[t]];
     run.keys = {task.sorted_keys, DType::kInt64, task.keys.rows};
     if (one_word) {

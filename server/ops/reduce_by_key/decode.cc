@@ -6,6 +6,8 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "kernels/group/group.h"
+#include "kernels/group/quantiles.h"
+#include "server/api/aggregates.h"
 #include "server/api/decode.h"
 #include "server/api/request_reader.h"
 #include "server/ops/reduce_by_key/reduce_by_key.h"
@@ -16,6 +18,23 @@ namespace {
 using Grouping = ops::ReduceByKeyJob::Grouping;
 using Request = v1::ReduceByKeyRequest;
 
+constexpr int kMaxKeyColumns = 32;
+
+// Gives the weights two axes, each of which is that of the values or 1.
+absl::Status ShapeWeights(ops::ReduceByKeyJob& job) {
+  const Shape given = job.weights->shape;
+  Shape& shape = job.weights->shape;
+  if (given.size() == 1) shape = given[0] == job.rows() ? Shape{given[0], 1} : Shape{1, given[0]};
+  if (shape.size() == 2 && (shape[0] == job.rows() || shape[0] == 1) &&
+      (shape[1] == job.columns() || shape[1] == 1)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "weights has shape %s; it must have one for each row, [%d], or broadcast to the shape of "
+      "values, %s",
+      ToString(given), job.rows(), ToString(job.values.shape)));
+}
+
 absl::Status ReadValues(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job) {
   VR_ASSIGN_OR_RETURN(job.values, reader.Tensor(request.values(), "values"));
   if (job.values.rank() > 2) {
@@ -24,33 +43,47 @@ absl::Status ReadValues(const Request& request, RequestReader& reader, ops::Redu
   }
   if (!request.has_weights()) return absl::OkStatus();
   VR_ASSIGN_OR_RETURN(job.weights, reader.Tensor(request.weights(), "weights"));
-  const Shape& shape = job.weights->shape;
-  if (shape != job.values.shape && shape != Shape{job.rows()} && shape != Shape{job.rows(), 1}) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("weights has shape %s; it must be shaped like values, %s, or have one for "
-                        "each row, [%d]",
-                        ToString(shape), ToString(job.values.shape), job.rows()));
-  }
-  return absl::OkStatus();
+  return ShapeWeights(job);
 }
 
-absl::Status ReadKeys(const v1::Tensor& keys, absl::string_view field, RequestReader& reader,
+absl::Status ReadKeys(const v1::Tensor& tensor, absl::string_view field, RequestReader& reader,
                       ops::ReduceByKeyJob& job) {
-  VR_ASSIGN_OR_RETURN(job.groups, reader.IntegerVector(keys, field));
-  if (job.groups.elements() != job.rows()) {
+  VR_ASSIGN_OR_RETURN(ops::Operand keys, reader.IntegerVector(tensor, field));
+  if (keys.elements() != job.rows()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d entries; it needs one for each of the %d rows of values", field,
-                        job.groups.elements(), job.rows()));
+                        keys.elements(), job.rows()));
   }
-  if (job.grouping == Grouping::kKeys && job.rows() > kernels::kMaxSortedRows) {
+  job.keys.push_back(std::move(keys));
+  if (job.may_sort() && job.rows() > kernels::kMaxSortedRows) {
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "keys has %d entries; one call can sort at most %d. Split the call, or use run_keys",
+        "%s has %d entries; one call can sort at most %d. Split the call, or use run_keys", field,
         job.rows(), kernels::kMaxSortedRows));
   }
   return absl::OkStatus();
 }
 
+absl::Status ReadKeyColumns(const Request& request, RequestReader& reader,
+                            ops::ReduceByKeyJob& job) {
+  if (request.groups_case() != Request::GROUPS_NOT_SET) {
+    return absl::InvalidArgumentError(
+        "key_columns is set beside keys, run_keys, offsets or group_size; set only one of them");
+  }
+  if (request.key_columns_size() > kMaxKeyColumns) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("key_columns has %d columns; it may have at most %d",
+                        request.key_columns_size(), kMaxKeyColumns));
+  }
+  job.grouping = Grouping::kKeyColumns;
+  for (int i = 0; i < request.key_columns_size(); ++i) {
+    VR_RETURN_IF_ERROR(
+        ReadKeys(request.key_columns(i), absl::StrFormat("key_columns[%d]", i), reader, job));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ReadGroups(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job) {
+  if (request.key_columns_size() > 0) return ReadKeyColumns(request, reader, job);
   switch (request.groups_case()) {
     case Request::kKeys:
       job.grouping = Grouping::kKeys;
@@ -60,7 +93,7 @@ absl::Status ReadGroups(const Request& request, RequestReader& reader, ops::Redu
       return ReadKeys(request.run_keys(), "run_keys", reader, job);
     case Request::kOffsets: {
       job.grouping = Grouping::kOffsets;
-      VR_ASSIGN_OR_RETURN(job.groups, reader.Offsets(request.offsets(), "offsets"));
+      VR_ASSIGN_OR_RETURN(job.offsets, reader.Offsets(request.offsets(), "offsets"));
       return absl::OkStatus();
     }
     case Request::kGroupSize:
@@ -75,7 +108,20 @@ absl::Status ReadGroups(const Request& request, RequestReader& reader, ops::Redu
       break;
   }
   return absl::InvalidArgumentError(
-      "the request has no groups; set one of keys, run_keys, offsets and group_size");
+      "the request has no groups; set one of keys, key_columns, run_keys, offsets and group_size");
+}
+
+absl::Status CheckQuantileSize(const ops::ReduceByKeyJob& job) {
+  const int64_t size =
+      std::max(job.values.elements(), CappedProduct(job.KnownGroups(), job.columns()));
+  const bool selects = std::ranges::any_of(job.aggregates.list, [](const auto& aggregate) {
+    return aggregate.family() == kernels::Family::kOrder;
+  });
+  if (!selects || size <= kernels::kMaxQuantileElements) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "medians and quantiles take at most %d elements or results in one call, and this has %d; "
+      "split it by columns or by groups",
+      kernels::kMaxQuantileElements, size));
 }
 
 absl::Status CheckNumGroups(const Request& request) {
@@ -101,8 +147,10 @@ Decoded Decode(const Request& request, const DecodeContext& context) {
   VR_RETURN_IF_ERROR(CheckNumGroups(request));
   // So many groups are past every limit, and Finish says which. More could overflow sizes.
   job->num_groups = std::min(request.num_groups(), kMaxElements);
-  VR_ASSIGN_OR_RETURN(job->folding, DecodeFolding(request.op(), request.skip_nan(), request.ddof(),
-                                                  job->values, job->weights));
+  job->skip_nan = request.skip_nan();
+  VR_ASSIGN_OR_RETURN(job->aggregates,
+                      DecodeAggregates(OperatorFields::Of(request), job->values, job->weights));
+  VR_RETURN_IF_ERROR(CheckQuantileSize(*job));
   return reader.Finish(std::move(job), request.output());
 }
 

@@ -1,247 +1,197 @@
-// However a request describes its groups, they end as segments of consecutive rows, in the rows'
-// own order, for the segmented kernel. That is why a group has the same bits in every description.
 #include "server/ops/reduce_by_key/reduce_by_key.h"
 
 #include <algorithm>
-#include <span>
 #include <vector>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_format.h"
-#include "kernels/core/for_each.h"
 #include "kernels/core/materialize.h"
-#include "kernels/group/group.h"
-#include "kernels/group/lists.h"
-#include "kernels/reduce/segmented.h"
+#include "kernels/group/quantiles.h"
 #include "server/engine/batch.h"
+#include "server/ops/reduce_by_key/plan.h"
 #include "server/plan/inputs.h"
 #include "server/plan/overflow.h"
 
 namespace vecreduce::ops {
 namespace {
 
+using by_key::Plan;
 using Grouping = ReduceByKeyJob::Grouping;
-using Weights = kernels::SegmentedTask::Weights;
+
+constexpr int64_t kWordBytes = sizeof(int64_t);
 
 // A sort this large fills the device, and alone it has more bits to spare for its keys.
 constexpr int64_t kRowsSortedAlone = 1 << 22;
 
-// A job as far as it has been worked out.
-struct Planned {
-  ReduceByKeyJob* job;
-  kernels::SegmentedTask task;
-  kernels::GroupTask grouping;  // with keys
-};
-using Plans = std::vector<Planned>;
-
-void DropFailed(Plans& plans) {
-  std::erase_if(plans, [](const Planned& plan) { return !plan.job->ok(); });
+DType KeysDType(const Operand& keys) {
+  return keys.dtype == DType::kInt64 ? DType::kInt64 : DType::kInt32;
 }
 
-DType KeysDType(const ReduceByKeyJob& job) {
-  return job.groups.dtype == DType::kInt64 ? DType::kInt64 : DType::kInt32;
+// As in kernels::Summands.
+DType NumberOf(const ReduceByKeyJob& job) {
+  if (IsFloat(job.values.dtype)) return job.aggregates.list.front().folding.accumulator;
+  return job.weights ? DType::kFloat64 : DType::kInt64;
 }
 
-// 0 where the keys decide.
-int64_t KnownGroups(const ReduceByKeyJob& job) {
-  if (job.has_keys()) return job.num_groups;
-  if (job.grouping == Grouping::kOffsets) return job.groups.elements() - 1;
-  return kernels::CeilDiv(job.rows(), job.group_size);
+template <typename Predicate>
+bool AsksFor(const ReduceByKeyJob& job, const Predicate& predicate) {
+  return std::ranges::any_of(job.aggregates.list, predicate);
 }
 
-Planned Read(ReduceByKeyJob& job, Inputs& inputs) {
-  Planned plan = {&job};
-  kernels::SegmentedTask& task = plan.task;
-  job.folding.ApplyTo(task);
-  task.input = inputs.RowMajor(job, job.values, job.values.dtype);
-  task.dtype = job.values.dtype;
-  task.rows = job.rows();
-  task.inner = job.columns();
-  task.segments = KnownGroups(job);
-  if (job.weights) {
-    task.weights = inputs.RowMajor(job, *job.weights, job.folding.accumulator);
-    const bool per_element = job.weights->elements() == job.values.elements();
-    task.weights_layout = per_element ? Weights::kPerElement : Weights::kPerRow;
-  }
-  if (job.has_keys()) {
-    plan.grouping.keys = {inputs.RowMajor(job, job.groups, KeysDType(job)), KeysDType(job),
-                          task.rows};
-  } else if (job.grouping == Grouping::kOffsets) {
-    task.offsets = inputs.Indices(job, job.groups, IndexRule::Offsets(task.rows));
+bool Selects(const Aggregate& aggregate) { return aggregate.family() == kernels::Family::kOrder; }
+
+bool WorksInIntegers(const ReduceByKeyJob& job) {
+  return AsksFor(job, [](const Aggregate& one) { return !IsFloat(one.folding.accumulator); });
+}
+
+// Whether the rows that `take` names can be read where they are stored.
+bool TakesInPlace(const ReduceByKeyJob& job) {
+  const Operand& values = job.values;
+  if (!values.take || values.column_major || values.take->elements() != job.rows()) return false;
+  return job.columns() > 1 && !AsksFor(job, [&](const Aggregate& aggregate) {
+           return !by_key::IsTallied(aggregate, job) && !Selects(aggregate);
+         });
+}
+
+bool RowsShareWeights(const ReduceByKeyJob& job) { return job.weights->shape[0] != job.rows(); }
+
+// Weights that all rows share are written out for each, by `repeats`.
+const void* ReadWeights(ReduceByKeyJob& job, DType dtype, Inputs& inputs,
+                        std::vector<kernels::MaterializeTask>& repeats,
+                        device::Workspace& workspace) {
+  const void* weights = inputs.RowMajor(job, *job.weights, dtype);
+  const int64_t elements = job.rows() * job.weights->shape[1];
+  if (!RowsShareWeights(job) || elements == 0 || !job.ok()) return weights;
+  repeats.push_back({.from = weights,
+                     .from_dtype = dtype,
+                     .to = workspace.ScratchBytes(elements * SizeOf(dtype)),
+                     .to_dtype = dtype,
+                     .elements = elements,
+                     .take = workspace.ZeroedScratch<int64_t>(job.rows()),
+                     .row_elements = job.weights->shape[1],
+                     .from_rows = 1});
+  return repeats.back().to;
+}
+
+Plan Read(ReduceByKeyJob& job, Inputs& inputs) {
+  Plan plan = {&job};
+  kernels::Summands& summands = plan.grouped.summands;
+  summands = {.number = NumberOf(job),
+              .dtype = job.values.dtype,
+              .rows = job.rows(),
+              .width = job.columns(),
+              .weights_per_row = job.weights && job.weights->shape[1] != job.columns(),
+              .skip_nan = job.skip_nan};
+  if (TakesInPlace(job)) {
+    const auto& stored = *job.values.resident;
+    summands.values = stored.data;
+    summands.take = inputs.Indices(job, *job.values.take, IndexRule::Range(0, stored.shape[0]));
   } else {
-    task.length = job.group_size;
+    summands.values = inputs.RowMajor(job, job.values, job.values.dtype);
+  }
+  kernels::Segments& segments = plan.grouped.segments;
+  segments.rows = job.rows();
+  if (job.grouping == Grouping::kGroupSize) segments.length = job.group_size;
+  if (job.grouping == Grouping::kOffsets) {
+    segments.offsets = inputs.Indices(job, job.offsets, IndexRule::Offsets(job.rows()));
+  }
+  for (const Operand& keys : job.keys) {
+    plan.key_columns.push_back(
+        {inputs.RowMajor(job, keys, KeysDType(keys)), KeysDType(keys), job.rows()});
   }
   return plan;
 }
 
-// Checks `keys` against `num_groups`, and finds which need sorting and on how many bits.
-void InspectKeys(Plans& plans, device::Workspace& workspace) {
-  std::vector<Planned*> inspected;
-  std::vector<kernels::Keys> keys;
-  for (Planned& plan : plans) {
-    if (plan.job->grouping != Grouping::kKeys || plan.task.rows == 0) continue;
-    inspected.push_back(&plan);
-    keys.push_back(plan.grouping.keys);
+int64_t InputScratchBytes(const ReduceByKeyJob& job) {
+  int64_t bytes = TakesInPlace(job) ? Inputs::ScratchBytes(*job.values.take, DType::kInt64)
+                                    : Inputs::ScratchBytes(job.values, job.values.dtype);
+  if (job.weights) {
+    const int64_t repeated = RowsShareWeights(job) ? job.weights->shape[1] + 1 : 0;
+    const int64_t sorted = job.may_sort() && job.columns() == 1 ? 1 : 0;
+    const int64_t copy = Inputs::ScratchBytes(*job.weights, NumberOf(job)) +
+                         job.rows() * (repeated + sorted) * kWordBytes;
+    bytes += WorksInIntegers(job) ? 2 * copy : copy;
   }
-  if (keys.empty()) return;
-  auto* on_device = workspace.Scratch<kernels::KeySummary>(std::ssize(keys));
-  workspace.Launch(kernels::SummarizeKeys{keys, on_device});
-  const auto summaries = workspace.Read(on_device, std::ssize(keys));
-  workspace.Wait();
-
-  for (size_t i = 0; i < inspected.size(); ++i) {
-    auto& [job, task, grouping] = *inspected[i];
-    grouping.sort = summaries[i].falls != 0;
-    grouping.low = summaries[i].low();
-    grouping.high = summaries[i].high();
-    if (task.inner == 1 && task.weights == nullptr) {
-      grouping.values = task.input;
-      grouping.value_bytes = SizeOf(task.dtype);
-    }
-    if (job->num_groups > 0 && (grouping.low < 0 || grouping.high >= job->num_groups)) {
-      job->Fail(absl::InvalidArgumentError(absl::StrFormat(
-          "keys holds %d; with num_groups %d, every key must be from 0 to %d",
-          grouping.low < 0 ? grouping.low : grouping.high, job->num_groups, job->num_groups - 1)));
-    }
-  }
-  DropFailed(plans);
+  if (job.grouping == Grouping::kOffsets) bytes += Inputs::ScratchBytes(job.offsets, DType::kInt64);
+  for (const Operand& keys : job.keys) bytes += Inputs::ScratchBytes(keys, KeysDType(keys));
+  return bytes;
 }
 
-// Makes `task` read its rows in sorted order. Wide rows are read where they lie; single values are
-// gathered first, or each would cost the walk a cache line.
-void FollowSort(const kernels::Groups& groups, DType accumulator, kernels::SegmentedTask& task,
-                std::vector<kernels::MaterializeTask>& gathers, device::Workspace& workspace) {
-  if (groups.values != nullptr) task.input = groups.values;
-  if (task.inner > 1) task.order = groups.order;
-  if (task.inner != 1 || groups.order == nullptr) return;
-  const auto gather = [&](const void* from, DType dtype) {
-    void* to = workspace.ScratchBytes(task.rows * SizeOf(dtype));
-    gathers.push_back({.from = from,
-                       .from_dtype = dtype,
-                       .to = to,
-                       .to_dtype = dtype,
-                       .elements = task.rows,
-                       .take = groups.order,
-                       .from_rows = task.rows});
-    return to;
-  };
-  task.input = gather(task.input, task.dtype);
-  if (task.weights != nullptr) task.weights = gather(task.weights, accumulator);
-}
-
-// Turns each job's keys into offsets, and emits the keys of its groups.
-void GroupByKeys(Plans& plans, DType accumulator, Batch& batch) {
-  device::Workspace& workspace = batch.workspace();
-  std::vector<kernels::GroupTask> tasks;
-  for (const Planned& plan : plans) tasks.push_back(plan.grouping);
-  std::vector<kernels::Groups> groups(plans.size());
-  auto* on_device = workspace.Scratch<int64_t>(std::ssize(plans));
-  workspace.Launch(kernels::GroupRows{tasks, groups, on_device});
-  const std::span<const int64_t> found = workspace.Read(on_device, std::ssize(plans));
-  if (!batch.Continue()) return plans.clear();
-
-  std::vector<kernels::ListGroupsTask> lists;
-  std::vector<kernels::MaterializeTask> gathers;
-  for (size_t i = 0; i < plans.size(); ++i) {
-    auto& [job, task, grouping] = plans[i];
-    if (!job->ok()) continue;
-    const bool with_empty = job->num_groups > 0;
-    task.segments = with_empty ? job->num_groups : found[i];
-    auto* keys =
-        reinterpret_cast<int64_t*>(batch.Emit(*job, "keys", DType::kInt64, {task.segments}));
-    if (!job->ok()) continue;
-    int64_t* offsets = with_empty ? workspace.Scratch<int64_t>(task.segments + 1) : nullptr;
-    lists.push_back({found[i], groups[i].keys, groups[i].offsets, task.segments, keys, offsets});
-    task.offsets = with_empty ? offsets : groups[i].offsets;
-    FollowSort(groups[i], accumulator, task, gathers, workspace);
-  }
-  workspace.Launch(kernels::ForEach<kernels::ListGroupsTask>{lists});
-  if (!gathers.empty()) workspace.Launch(kernels::Materialize{gathers});
-  DropFailed(plans);
-}
-
-void FoldGroups(Plans& plans, DType accumulator, Batch& batch) {
-  std::vector<kernels::SegmentedTask> folds;
-  std::vector<kernels::CountRowsTask> without_columns;
-  folds.reserve(plans.size());
-  OverflowCheck overflow(batch.workspace(), std::ssize(plans));
-  for (auto& [job, task, grouping] : plans) {
-    Shape shape = job->values.shape;
-    shape[0] = task.segments;
-    task.values = batch.Emit(*job, "values", job->folding.result(), shape);
-    if (!job->ok()) continue;
-    if (!task.skip_nan) shape.resize(1);
-    auto* counts = reinterpret_cast<int64_t*>(batch.Emit(*job, "counts", DType::kInt64, shape));
-    if (!job->ok() || ElementsOf(shape) == 0) continue;
-
-    task.overflow = overflow.Watch(*job, accumulator);
-    if (task.skip_nan) {
-      kernels::SegmentedTask counting = task;
-      counting.fold = kernels::Fold::kCountNotNan;
-      counting.values = counts;
-      folds.push_back(counting);
-    } else {
-      task.lengths = counts;
-    }
-    if (task.inner > 0) {
-      folds.push_back(task);
-    } else {
-      without_columns.push_back({task});
-    }
-  }
-  if (!folds.empty()) batch.workspace().Launch(kernels::Segmented{accumulator, folds});
-  batch.workspace().Launch(kernels::ForEach<kernels::CountRowsTask>{without_columns});
-  overflow.FailJobs();
+// A table takes less than the sort.
+int64_t GroupingScratchBytes(const ReduceByKeyJob& job) {
+  if (!job.may_sort()) return job.has_keys() ? 2 * (job.rows() + 1) * kWordBytes : 0;
+  // With key columns, the joined key, and a second sort beside the first if both sides need ranks.
+  const int64_t joining = job.keys.size() > 1 ? kWordBytes + kernels::kGroupScratchBytesPerRow : 0;
+  const int64_t ranks = by_key::IsLarge(job) ? 12 : 0;
+  return job.rows() * (kernels::kGroupScratchBytesPerRow + joining + ranks) +
+         (job.columns() == 1 ? job.values.bytes() : 0) + (job.num_groups + 1) * kWordBytes;
 }
 
 }  // namespace
 
+int64_t ReduceByKeyJob::KnownGroups() const {
+  if (has_keys()) return num_groups;
+  if (grouping == Grouping::kOffsets) return offsets.elements() - 1;
+  return kernels::CeilDiv(rows(), group_size);
+}
+
 batch::Demand ReduceByKeyJob::Describe() const {
-  int64_t read = values.bytes();
-  int64_t scratch = Inputs::ScratchBytes(values, values.dtype);
-  if (weights) {
-    read += weights->elements() * SizeOf(folding.accumulator);
-    scratch += Inputs::ScratchBytes(*weights, folding.accumulator);
-  }
-  if (grouping == Grouping::kOffsets) scratch += Inputs::ScratchBytes(groups, DType::kInt64);
-  if (has_keys()) scratch += Inputs::ScratchBytes(groups, KeysDType(*this));
-  if (grouping == Grouping::kRunKeys) scratch += 2 * (rows() + 1) * SizeOf(DType::kInt64);
-  if (grouping == Grouping::kKeys) {
-    scratch += rows() * kernels::kGroupScratchBytesPerRow + (columns() == 1 ? read : 0) +
-               (num_groups + 1) * SizeOf(DType::kInt64);
-  }
-  // Long groups keep a few partial results for each of their chunks.
+  const int64_t read =
+      values.bytes() + (weights ? weights->elements() * SizeOf(NumberOf(*this)) : 0);
+  const int64_t walks = std::ssize(aggregates.list);
+  const int64_t cells = CappedProduct(KnownGroups(), columns());
+  int64_t scratch = InputScratchBytes(*this) + GroupingScratchBytes(*this);
+  if (AsksFor(*this, Selects))
+    scratch += values.elements() * kernels::kQuantileScratchBytesPerElement;
+  // Long groups keep a few partial results for each of their parts.
   constexpr int64_t kBytesReadPerPartialByte = 32;
-  const int64_t results = CappedProduct(KnownGroups(*this), columns() + 1) * SizeOf(DType::kInt64);
-  // Jobs with keys wait for the device twice, which the others need not.
-  const uint32_t variant = 2 * static_cast<uint32_t>(folding.accumulator) + (has_keys() ? 1 : 0);
-  return {.key = {variant},
-          .scratch_bytes = scratch + read / kBytesReadPerPartialByte,
-          .work_bytes = read + 2 * scratch + results,
-          .alone = grouping == Grouping::kKeys && rows() >= kRowsSortedAlone};
+  const int64_t partials =
+      walks * read / kBytesReadPerPartialByte +
+      kernels::SegmentsScratchBytes(values.elements(), cells > 0 ? cells : values.elements());
+  // Jobs with keys wait for the device on the way, which the others need not.
+  const uint32_t variant = 2 * static_cast<uint32_t>(NumberOf(*this)) + (has_keys() ? 1 : 0);
+  return {
+      .key = {variant},
+      .scratch_bytes = scratch + partials,
+      .work_bytes = walks * (read + cells * kWordBytes) + 2 * scratch + KnownGroups() * kWordBytes,
+      .alone = may_sort() && rows() >= kRowsSortedAlone};
 }
 
 Fields ReduceByKeyJob::ReplyFields() const {
-  const int64_t count = KnownGroups(*this);
-  const int64_t results = CappedProduct(count, columns());
-  Fields fields = {{"values", folding.result(), results},
-                   {"counts", DType::kInt64, folding.skip_nan ? results : count}};
-  if (has_keys()) fields.push_back({"keys", DType::kInt64, count});
+  const int64_t cells = CappedProduct(KnownGroups(), columns());
+  Fields fields = aggregates.ReplyFields(cells);
+  fields.push_back({"counts", DType::kInt64, skip_nan ? cells : KnownGroups()});
+  if (has_keys()) fields.push_back({"keys", DType::kInt64, KnownGroups()});
   return fields;
 }
 
 void ReduceByKeyJob::RunBatch(Batch& batch) const {
-  Inputs inputs(batch.workspace());
-  Plans plans;
-  for (ReduceByKeyJob* job : batch.Live<ReduceByKeyJob>()) plans.push_back(Read(*job, inputs));
+  device::Workspace& workspace = batch.workspace();
+  const std::vector<ReduceByKeyJob*> jobs = batch.Live<ReduceByKeyJob>();
+  Inputs inputs(workspace);
+  OverflowCheck overflow(workspace, std::ssize(jobs));
+  by_key::Plans plans;
+  plans.reserve(jobs.size());
+  std::vector<kernels::MaterializeTask> repeats;
+  for (ReduceByKeyJob* job : jobs) {
+    Plan& plan = plans.emplace_back(Read(*job, inputs));
+    const auto weights_as = [&](DType dtype) {
+      return job->weights ? ReadWeights(*job, dtype, inputs, repeats, workspace) : nullptr;
+    };
+    plan.grouped.summands.weights = weights_as(NumberOf(*job));
+    if (!WorksInIntegers(*job)) continue;
+    plan.whole_weights = static_cast<const int64_t*>(weights_as(DType::kInt64));
+    plan.overflow = overflow.Watch(*job, DType::kInt64);
+  }
   inputs.Prepare();
-  DropFailed(plans);
+  if (!repeats.empty()) workspace.Launch(kernels::Materialize{repeats});
+  by_key::DropFailed(plans);
 
   if (has_keys()) {
-    InspectKeys(plans, batch.workspace());
-    if (!plans.empty()) GroupByKeys(plans, folding.accumulator, batch);
+    by_key::JoinKeyColumns(plans, batch);
+    by_key::TallyInTables(plans, batch);
+    by_key::SortByKeys(plans, batch);
   }
-  FoldGroups(plans, folding.accumulator, batch);
+  by_key::ReduceSegments(plans, batch);
+  overflow.FailJobs();
 }
 
 }  // namespace vecreduce::ops
