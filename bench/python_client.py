@@ -103,7 +103,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="for each comparison")
     args = parser.parse_args()
 
-    flags = [f"--backend={args.backend}", "--in_memory", "--listen=127.0.0.1:0", "--metrics_listen="]
+    flags = [
+        f"--backend={args.backend}",
+        "--in_memory",
+        "--listen=127.0.0.1:0",
+        "--metrics_listen=",
+    ]
     with subprocess.Popen([args.program, *flags], stderr=subprocess.PIPE, text=True) as server:
         try:
             ready = (re.search(r"ready: listen=(\S+)", line) for line in server.stderr or ())

@@ -18,7 +18,7 @@ set_source_files_properties(
   group/cpu/segments.cc group/cpu/simd_tallies.cc group/cpu/table_rows.cc
   reduce/cpu/block.cc reduce/cpu/segmented.cc reduce/cpu/tiles.cc
   score/cpu/pairwise.cc score/cpu/scorer.cc
-  search/cpu/search.cc
+  search/cpu/quantize.cc search/cpu/scan.cc
   PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math")
 
 # Optimizing forces these files' loops inline, and with a sanitizer's checks in every copy they take

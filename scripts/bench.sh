@@ -10,11 +10,10 @@ Usage: ./run bench SET [flags of the set's program]
   kernels  Normalize, ArgMax and sums on the GPU   torch
   keys     ReduceByKey, top-k and ScoreFeatures    torch, numpy
   shapes   Calls of random shapes                  torch, numpy, grpcio, protobuf
-  search   Similarity on the GPU                   torch
   cluster  Cluster                                 numpy, scipy, grpcio, protobuf
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
   store    Writes to resident tensors
-  cpu      The CPU backend                         numpy, faiss-cpu, threadpoolctl, grpcio, protobuf
+  cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
 
 Results go to build/bench. bench/charts.py draws the charts of docs/performance.md.
@@ -37,7 +36,6 @@ beside() {
 case $set in
   kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
   keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
-  search) beside bench/search/torch_peer.py $bin/bench-search "$@" ;;
   cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;

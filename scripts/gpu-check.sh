@@ -19,12 +19,13 @@ small_conformance=(
   ExactSumTest.{IntegerSumsInATableAreTrueOrRefused,KnownAnswers}
   ReduceByKeyTest.{KeysOfAnyRange,SortedAndEqualKeys}
   ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WideSamplesOfBytes,WeighsMissesAndFalseAlarms}
+  PrunedSearchTest.UnusualRowsAndQueries
   SearchTest.{CandidatesCountOnce,KnownResults,ThresholdsAreInclusiveAndInDoublePrecision}
   SimilarityTest.{Candidates,KnownScores,MixedRequestsMakeOneLaunch}
   TensorServiceTest.RowsOfAnySizeAreOverwrittenAndTaken
   TensorViewTest.{ShapeAndOrderReadTheStoredElementsAnew,TakeMayBeResidentNestedOrEmpty}
 )
-small_unit=('Paths/SearchFilterTest.'{AWidePass,UnusualRows}'*')
+small_unit=(SketchTest.{EveryDType,ZerosInfinitiesAndNans})
 filter() { IFS=: && echo "--gtest_filter=$*"; }
 
 logs=$root/build/gpu-check
@@ -45,7 +46,7 @@ check() {
 sanitize() {
   local under=(env VECREDUCE_TEST_POISON=0 compute-sanitizer --tool "$1" --error-exitcode 1)
   check "$1" "${under[@]}" "$bin/conformance_test" "$(filter "${small_conformance[@]}")" &&
-    check "$1-filter" "${under[@]}" "$bin/unit_test" "$(filter "${small_unit[@]}")"
+    check "$1-sketch" "${under[@]}" "$bin/unit_test" "$(filter "${small_unit[@]}")"
 }
 
 # Processes take turns on a card, so only those that mostly wait for the host run side by side.

@@ -12,15 +12,13 @@
 #include "absl/flags/parse.h"
 #include "kernels/core/cpu/context.h"
 #include "kernels/reduce/segmented.h"
-#include "kernels/search/search.h"
 #include "server/device/device.h"
 #include "server/device/workspace.h"
 
-ABSL_FLAG(std::string, job, "sum", "normalize, argmax, sum or search");
+ABSL_FLAG(std::string, job, "sum", "normalize, argmax or sum");
 ABSL_FLAG(std::string, folder, ".", "holds `input` and, if needed, `offsets` or `queries`");
 ABSL_FLAG(int64_t, length, 0, "of each vector; 0 reads `offsets`");
 ABSL_FLAG(int64_t, inner, 1, "columns, to fold down them");
-ABSL_FLAG(int64_t, k, 10, "rows to find for each query");
 ABSL_FLAG(int, threads, 1, "that work on the job");
 ABSL_FLAG(int, repeats, 10, "times to run it");
 
@@ -96,33 +94,7 @@ double TimeFold(Workspace& workspace, kernels::Fold fold) {
   return seconds;
 }
 
-double TimeSearch(Workspace& workspace) {
-  const int64_t width = absl::GetFlag(FLAGS_length);
-  const int64_t k = absl::GetFlag(FLAGS_k);
-  const std::span corpus = Read<float>(workspace, "input");
-  const std::span vectors = Read<float>(workspace, "queries");
-  const int64_t count = std::ssize(vectors) / width;
-  const std::span scores = Allocate<float>(workspace, count * k);
-  const std::span indices = Allocate<int64_t>(workspace, count * k);
-  std::vector<kernels::SearchQuery> queries;
-  for (int64_t q = 0; q < count; ++q) {
-    queries.push_back({.vector = std::as_bytes(vectors.subspan(q * width)).data(),
-                       .k = k,
-                       .scores = &scores[q * k],
-                       .indices = &indices[q * k]});
-  }
-  const int64_t rows = std::ssize(corpus) / width;
-  const kernels::Scan scan{.metric = kernels::Metric::kDot,
-                           .corpus = {std::as_bytes(corpus).data(), DType::kFloat32, rows, width},
-                           .queries = queries,
-                           .window = {0, rows}};
-  const double seconds = BestSeconds(workspace, kernels::Search{DType::kFloat32, {&scan, 1}});
-  Write("output", indices);
-  return seconds;
-}
-
 double TimeJob(Workspace& workspace, const std::string& job) {
-  if (job == "search") return TimeSearch(workspace);
   if (job == "normalize") return TimeFold(workspace, kernels::Fold::kNormL2);
   return TimeFold(workspace, job == "argmax" ? kernels::Fold::kArgMax : kernels::Fold::kSum);
 }

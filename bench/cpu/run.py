@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Times the CPU backend beside NumPy and faiss-cpu, and writes the figures as JSON.
+"""Times the CPU backend beside NumPy, and writes the figures as JSON.
 
 Each pair works on the same data with the same number of threads, and their answers are compared
 before a time is kept. NumPy's reductions use one thread, so ours do too. Times are the best of
 several runs, into outputs that already exist.
 
-Needs numpy, faiss-cpu, threadpoolctl, grpcio and protobuf.
+Needs numpy, threadpoolctl, grpcio and protobuf.
 """
 
 import argparse
@@ -28,7 +28,6 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 sys.path.extend(str(Path(__file__).parents[2] / p) for p in ("bench/serving", "client/python/src"))
 
-import faiss
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
@@ -183,31 +182,6 @@ def search_data() -> tuple[Array, Array]:
     )
 
 
-def searches(bench: Bench) -> Iterator[Figure]:
-    corpus, all_queries = search_data()
-    corpus.tofile(bench.folder / "input")
-    index = faiss.IndexFlatIP(WIDTH)
-    index.add(corpus)
-
-    def search(queries: Array, blas_threshold: int) -> Array:
-        faiss.cvar.distance_compute_blas_threshold = blas_threshold
-        scores: Array = index.search(queries, K)[0]
-        return scores
-
-    for count in (1, 64):
-        queries = all_queries[:count]
-        queries.tofile(bench.folder / "queries")
-        # Faiss chooses between BLAS and direct loops by a threshold. The faster counts.
-        peer = min((partial(search, queries, t) for t in (0, 1 << 30)), key=bench.best_ms)
-        rows, peer_ms, ms = bench.compare(
-            peer, np.int64, job="search", length=WIDTH, k=K, threads=bench.threads
-        )
-        scores = np.einsum("qkd,qd->qk", corpus[rows.reshape(count, K)], queries)
-        if not np.allclose(scores, peer(), rtol=1e-5):
-            raise BenchmarkError(f"wrong answer for a search of {count} queries")
-        yield Figure("search", f"{count} queries", bench.threads, "faiss", peer_ms, ms)
-
-
 def served(bench: Bench) -> Iterator[Figure]:
     corpus, queries = search_data()
 
@@ -242,7 +216,7 @@ def served(bench: Bench) -> Iterator[Figure]:
     yield Figure("served", f"{CALLERS} callers", bench.threads, "numpy", peer_ms, ms)
 
 
-SETS = {"folds": folds, "columns": columns, "search": searches, "served": served}
+SETS = {"folds": folds, "columns": columns, "served": served}
 
 
 def main() -> None:
@@ -269,7 +243,7 @@ def main() -> None:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     report = {
         "processor": model[1] if model else platform.machine(),
-        "versions": {"numpy": np.__version__, "faiss": faiss.__version__},
+        "versions": {"numpy": np.__version__},
         "figures": figures,
     }
     args.json.write_text(json.dumps(report, indent=1) + "\n")

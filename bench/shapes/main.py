@@ -25,6 +25,9 @@ FAMILIES = {
     "groups": "random group-bys, poolings, top-k and reductions down columns, beside PyTorch",
     "targets": "fixed large cases of the same kinds, beside PyTorch",
     "frames": "group-bys beside pandas, for the CPU backend",
+    "searches": "random searches, beside PyTorch",
+    "search_targets": "fixed large searches, beside PyTorch",
+    "beside_faiss": "searches beside Faiss, for the CPU backend",
 }
 
 

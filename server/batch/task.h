@@ -9,6 +9,9 @@ namespace vecreduce::batch {
 
 using Clock = std::chrono::steady_clock;
 
+// On a GPU, at most this many queries share a scan of a tensor.
+inline constexpr int64_t kMaxScanQueries = 256;
+
 // Tasks with equal keys may share a batch.
 struct Key {
   // Whatever the operation's plan wants equal, such as a dtype.

@@ -12,6 +12,10 @@
 #include "server/engine/job.h"
 #include "server/store/derived.h"
 
+namespace vecreduce::metrics {
+class Metrics;
+}
+
 namespace vecreduce::ops {
 
 // What a plan works with. The engine implements it, and when the plan returns it downloads or
@@ -19,6 +23,7 @@ namespace vecreduce::ops {
 class Batch {
  public:
   virtual device::Workspace& workspace() = 0;
+  virtual metrics::Metrics& metrics() = 0;
 
   // Device memory for a field of the job's reply, which the plan must write whole, row-major. If
   // that is past a limit, the job fails and gets none: check job.ok() before using it.

@@ -35,8 +35,8 @@ bool Foreseen(const ops::Job& job, absl::string_view name) {
 }  // namespace
 
 BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace,
-                   store::Store& store)
-    : workspace_(workspace), store_(store), jobs_(jobs), lease_(PinsOf(jobs)) {
+                   store::Store& store, metrics::Metrics& metrics)
+    : workspace_(workspace), store_(store), metrics_(metrics), jobs_(jobs), lease_(PinsOf(jobs)) {
   members_.reserve(jobs.size());
   for (ops::Job* job : jobs) {
     store::Write write{.id = job->output.write_id};

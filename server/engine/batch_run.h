@@ -15,7 +15,8 @@ namespace vecreduce::engine {
 class BatchRun final : public ops::Batch {
  public:
   // Waits until the jobs' resident tensors may be read.
-  BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace, store::Store& store);
+  BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace, store::Store& store,
+           metrics::Metrics& metrics);
   // Unless Execute returned, puts the jobs' results and tickets back as they were.
   ~BatchRun();
 
@@ -23,6 +24,7 @@ class BatchRun final : public ops::Batch {
   void Execute();
 
   device::Workspace& workspace() override { return workspace_; }
+  metrics::Metrics& metrics() override { return metrics_; }
   std::byte* Emit(ops::Job& job, absl::string_view field, DType dtype, Shape shape) override;
   bool Charge(ops::Job& job, int64_t bytes) override;
   store::Derived Derive(const store::Pin& tensor, const store::DerivedKind& kind) override;
@@ -43,6 +45,7 @@ class BatchRun final : public ops::Batch {
 
   device::Workspace& workspace_;
   store::Store& store_;
+  metrics::Metrics& metrics_;
   const std::span<ops::Job* const> jobs_;
   std::vector<Member> members_;  // one for each job
   store::ReadLease lease_;

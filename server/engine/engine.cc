@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/search/search_filter.h"
 #include "server/device/arena.h"
 #include "server/device/error.h"
 #include "server/store/store.h"
@@ -29,7 +28,7 @@ batch::Policy PolicyFor(const device::Device& device, const EngineOptions& optio
                        .max_delay = options.max_batch_delay,
                        .slots = options.slots};
   if (device.on_gpu()) {
-    policy.max_scan_queries = kernels::kFilterMaxColumns;
+    policy.max_scan_queries = batch::kMaxScanQueries;
     policy.min_overlapped_requests = 16;
   } else {  // which takes much longer over the same work
     policy.max_work_bytes /= 8;

@@ -67,7 +67,7 @@ absl::Status Slot::Try(std::span<ops::Job* const> jobs, device::Workspace& works
 
 void Slot::Execute(std::span<ops::Job* const> jobs, device::Workspace& workspace) {
   metrics::Operation& operation = *jobs.front()->submission.operation;
-  BatchRun run(jobs, workspace, store_);
+  BatchRun run(jobs, workspace, store_, metrics_);
 
   const batch::Clock::time_point start = batch::Clock::now();
   ++executions_;

@@ -118,6 +118,16 @@ Metrics::Metrics(device::Device& device, const std::string& version)
     exporter_->Add("vecreduce_rejected_total", "Calls turned away, by reason.",
                    {{"reason", reason}}, *counter);
   }
+  for (const auto& [path, counter] : {std::pair{"pruned", &searches.pruned},
+                                      {"exact", &searches.exact},
+                                      {"fallback", &searches.fell_back}}) {
+    exporter_->Add("vecreduce_search_queries_total",
+                   "Queries of searches, by how they were answered.", {{"path", path}}, *counter);
+  }
+  exporter_->Add("vecreduce_search_retries_total", "Queries pruned again with more room.", {},
+                 searches.retried);
+  exporter_->Add("vecreduce_search_survivors_total", "Rows that pruned queries scored exactly.", {},
+                 searches.survivors);
   const auto add_pool = [this](const char* name, const device::Pool& pool) {
     const char* const help = "Pooled memory, in use or kept for reuse.";
     AddGauge("vecreduce_pool_bytes", help, {{"pool", name}, {"state", "used"}},

@@ -49,6 +49,12 @@ struct Rejections {
   Counter out_of_memory, device_lost;
 };
 
+// The queries of searches, by how they were answered, and what pruning them took.
+struct Searches {
+  Counter pruned, exact, fell_back;
+  Counter retried, survivors;
+};
+
 // Any thread may count and observe. Series are added at start-up, and live as long as this.
 class Metrics {
  public:
@@ -73,6 +79,7 @@ class Metrics {
   std::string Text() const;
 
   Rejections rejected;
+  Searches searches;
 
  private:
   class Exporter;

@@ -1,4 +1,4 @@
-// Cluster and ScoreFeatures beside other calls, and when their caller gives up.
+// Long calls beside other calls, and when their caller gives up.
 #include <gtest/gtest.h>
 
 #include <chrono>
@@ -101,6 +101,16 @@ TEST_F(LongCallsTest, SmallCallsPassAScoreFeaturesWhichStopsWhenCancelledLarge) 
   *request.mutable_samples() = zeros(20'000'000);
   *request.mutable_high() = *request.mutable_low() = zeros(500'000);
   PassAndCancel("ScoreFeatures", request, &Stub::ScoreFeatures);
+}
+
+TEST_F(LongCallsTest, SmallCallsPassASearchWhichStopsWhenCancelledLarge) {
+  // All rows are zero, so none is pruned, and 10^11 pairs take minutes.
+  v1::SimilarityRequest request;
+  *request.mutable_queries() = Raw(DType::kUint8, {0, 8}, {});
+  request.mutable_queries()->set_shape(0, 320'000);
+  request.mutable_queries()->mutable_data()->resize(320'000 * 8);
+  request.set_top_k(1);
+  PassAndCancel("Similarity", request, &Stub::Similarity);
 }
 
 }  // namespace

@@ -115,9 +115,9 @@ TEST(SearchTest, TooManyMatchesForTheReplyAreRefused) {
 
 TEST(SearchTest, MasksOfAnyDType) {
   Request request = RandomSearch(DType::kFloat16, 2, 5, 9);
-  for (const v1::Tensor& mask :
-       {Ints({256, 0, -1, 0, int64_t{1} << 32}), Ints({0, 0, 0, 0, 0}),
-        Doubles({1e-300, -0.0, 0.5, 0, 0}, {5, 1}), Raw(DType::kBFloat16, {5}, {0, 1, 0, 1, 0})}) {
+  for (const v1::Tensor& mask : {Ints({256, 0, -1, 0, int64_t{1} << 32}), Ints({0, 0, 0, 0, 0}),
+                                 Doubles({1e-300, -0.0, 0.5, NAN, 0}, {5, 1}),
+                                 Raw(DType::kBFloat16, {5}, {0, 1, 0, 1, 0})}) {
     *request.mutable_mask() = mask;
     EXPECT_TRUE(AnswersRight(Top(4, request)));
     EXPECT_TRUE(AnswersRight(AtLeast(-1, request)));
@@ -145,8 +145,6 @@ TEST(SearchTest, SelfSearchLeavesOutTheRowButNotItsTwin) {
   *request.mutable_candidates() = Ints({0, 1, 2});
   EXPECT_TRUE(AnswersRight(Top(3, request)));
 }
-
-// The corpora from here on are large enough for the GPU to filter them when they are resident.
 
 TEST(SearchTest, RandomAndUncentredRowsLarge) {
   int turn = 0;
@@ -215,7 +213,7 @@ TEST(SearchTest, LaunchesDoNotGrowWithTheSearchesOfOneCorpusLarge) {
 TEST(SearchTest, RealEmbeddingsLarge) {
   const char* path = std::getenv("VECREDUCE_TEST_EMBEDDINGS");
   if (path == nullptr) {
-    GTEST_SKIP() << "set VECREDUCE_TEST_EMBEDDINGS to a file from bench/search/embed_text.py";
+    GTEST_SKIP() << "set VECREDUCE_TEST_EMBEDDINGS to a file from bench/shapes/embed_text.py";
   }
   std::ifstream file(path, std::ios::binary);
   const std::string bytes(std::istreambuf_iterator<char>(file), {});

@@ -61,7 +61,7 @@ std::vector<long double> AsScored(const v1::Tensor& tensor, DType dtype) {
   return values;
 }
 
-AssertionResult FetchTable(const v1::SimilarityRequest& request, Table& table) {
+AssertionResult FetchTable(const v1::SimilarityRequest& request, Table& table, bool check = true) {
   const v1::Tensor& corpus = request.has_corpus() ? request.corpus() : request.queries();
   const Shape shape = ShapeOf(request.queries());
   const int64_t width = shape.back();
@@ -71,9 +71,11 @@ AssertionResult FetchTable(const v1::SimilarityRequest& request, Table& table) {
 
   v1::SimilarityRequest all = SimilarityOf(request.queries(), corpus, request.metric());
   if (!request.has_corpus()) all.clear_corpus();
+  all.mutable_output()->set_raw(true);
   const auto reply = TestServer::Shared().Call(all);
   if (!reply.ok()) return testing::AssertionFailure() << reply.status();
   table.scores = ToDoubles(reply->scores());
+  if (!check) return testing::AssertionSuccess();
 
   const std::vector<long double> queries = AsScored(request.queries(), table.dtype);
   const std::vector<long double> rows = AsScored(corpus, table.dtype);
@@ -121,13 +123,18 @@ void Select(const v1::SimilarityRequest& request, const Table& table,
   const double sign = IsDistance(request.metric()) ? -1 : 1;
   std::erase_if(rows, [&](int64_t row) {
     const double score = table.at(query, row);
-    return std::isnan(score) || (request.has_mask() && mask[row] == 0) ||
+    return std::isnan(score) || (request.has_mask() && !(std::abs(mask[row]) > 0)) ||
            (!request.has_corpus() && row == query) ||
            (request.has_threshold() && sign * score < sign * request.threshold());
   });
-  std::ranges::sort(rows, {},
-                    [&](int64_t row) { return std::pair(-sign * table.at(query, row), row); });
-  rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  if (request.has_candidates()) {
+    std::ranges::sort(rows);
+    rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+  }
+  const int64_t kept = request.has_top_k() ? request.top_k() : table.rows;
+  std::ranges::partial_sort(
+      rows, rows.begin() + std::min(kept, std::ssize(rows)), {},
+      [&](int64_t row) { return std::pair(-sign * table.at(query, row), row); });
   if (request.has_top_k() && (!request.has_threshold() || std::ssize(rows) > request.top_k())) {
     rows.resize(request.top_k(), -1);
   }
@@ -211,6 +218,19 @@ AssertionResult SameReply(const v1::SimilarityResponse& actual,
       return same << " in indices";
   }
   return SameBits(actual.scores(), expected.scores()) << " in scores";
+}
+
+AssertionResult RanksRight(const v1::SimilarityRequest& request, bool resident) {
+  Table table;
+  if (AssertionResult fetched = FetchTable(request, table, /*check=*/false); !fetched)
+    return fetched;
+  v1::SimilarityRequest asked = request;
+  v1::Tensor& corpus = request.has_corpus() ? *asked.mutable_corpus() : *asked.mutable_queries();
+  const std::string about = "; " + v1::Metric_Name(request.metric()) + " of " + Describe(corpus);
+  if (resident) corpus = Resident(corpus);
+  const auto reply = TestServer::Shared().Call(asked);
+  return (reply.ok() ? SameReply(*reply, ExpectedReply(request, table)) : IsOk(reply.status()))
+         << about;
 }
 
 AssertionResult AnswersRight(const v1::SimilarityRequest& request) {

@@ -29,6 +29,10 @@ v1::SimilarityRequest AllResident(v1::SimilarityRequest request);
 // which must come back both as it is and with all its tensors resident.
 testing::AssertionResult AnswersRight(const v1::SimilarityRequest& request);
 
+// The same for searches too large for the brute force, which takes the server's scores as right.
+// Only the corpus is made resident, and only if `resident`.
+testing::AssertionResult RanksRight(const v1::SimilarityRequest& request, bool resident = true);
+
 testing::AssertionResult SameReply(const v1::SimilarityResponse& actual,
                                    const v1::SimilarityResponse& expected);
 

@@ -1,39 +1,61 @@
-// Finds the best k of queries from many jobs, reading each corpus once for as many as it can.
+// The searches of a batch, gathered by what they scan.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "kernels/search/search.h"
-#include "server/engine/batch.h"
+#include "kernels/core/for_each.h"
+#include "kernels/search/queries.h"
+#include "server/device/workspace.h"
+#include "server/ops/similarity/costs.h"
 #include "server/ops/similarity/similarity.h"
-#include "server/ops/similarity/slices.h"
 
 namespace vecreduce::ops {
 
-// Roughly, the memory behind each score of a slice, and behind each query.
-inline constexpr int64_t kScanBytesPerPair = 24;
-inline constexpr int64_t kScanBytesPerQuery = 512;
-
-// Queries of one corpus.
-struct ScanGroup {
+// Queries of one dtype that look at the same columns of one corpus.
+struct Scan {
   kernels::Metric metric;
   kernels::Rows corpus;
-  bool listed;  // as in kernels::Scan
-  int64_t columns;
+  const store::Pin* stored;  // the corpus, if it is a resident tensor as it was written
+  // The row behind each column. With `listed`, each query has that many candidates instead.
+  kernels::Numbers columns;
+  bool listed;
 
-  std::vector<kernels::SearchQuery> queries;
-  std::vector<SimilarityJob*> owners;  // one for each query
+  std::span<const kernels::Search> searches;  // on the host
+  std::span<SimilarityJob* const> jobs;       // one for each of them
+  kernels::Queries queries;                   // those that are still to be answered
+  int64_t k;                                  // none of them has more results
 
-  void Add(const kernels::SearchQuery& query, SimilarityJob* owner) {
-    queries.push_back(query);
-    owners.push_back(owner);
+  Pairs pairs() const {
+    return {queries.count(), columns.count, corpus.width, corpus.dtype, !listed};
   }
+  DType query_dtype() const { return searches.front().queries.dtype; }
+  bool HasThresholds() const {
+    return std::ranges::any_of(searches,
+                               [](const auto& each) { return !std::isnan(each.threshold); });
+  }
+  bool Wanted() const { return std::ranges::any_of(jobs, &Job::ok); }
 };
 
-// Enqueues what is needed to write the queries' results, unless their job fails meanwhile. It may
-// wait for the device.
-void Scan(Batch& batch, Pacer& pacer, DType score_dtype, SearchPath path,
-          std::vector<ScanGroup> groups);
+// One launch, if there is any task.
+template <typename Task>
+void LaunchEach(device::Workspace& workspace, const std::vector<Task>& tasks) {
+  if (!tasks.empty()) workspace.Launch(kernels::ForEach<Task>{tasks});
+}
+
+template <typename Task>
+void LaunchOne(device::Workspace& workspace, const Task& task) {
+  workspace.Launch(kernels::ForEach<Task>{{&task, 1}});
+}
+
+// Answers the queries that are faster to prune, and leaves the others in `scan.queries`. It waits
+// for the device if it prunes any.
+void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan);
+
+// Scores every column. Small scans share their launches.
+void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Scan> scans);
 
 }  // namespace vecreduce::ops

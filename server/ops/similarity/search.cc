@@ -10,251 +10,303 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "kernels/core/materialize.h"
+#include "kernels/core/running_sums.h"
+#include "kernels/search/allowed.h"
+#include "kernels/search/steps.h"
 #include "server/ops/similarity/scan.h"
 
 namespace vecreduce::ops {
 namespace {
 
+using kernels::Bitmap;
+using kernels::Search;
+
 // A job with its inputs on the device.
-struct Search {
+struct Loaded {
   SimilarityJob* job;
-  SimilarityJob::Matrices matrices;
+  kernels::Rows corpus;
+  Search search;
   const std::byte* mask = nullptr;
-  const int64_t* candidates = nullptr;
-
-  // Where the first scan leaves k results for each query, and with a threshold, its count.
-  int64_t k = 0;
-  std::byte* scores = nullptr;
-  int64_t* indices = nullptr;
-  int64_t* matches = nullptr;
-
-  kernels::SearchQuery Query(int64_t i) const {
-    kernels::SearchQuery query;
-    query.vector = matrices.queries.row(i);
-    query.dtype = matrices.queries.dtype;
-    query.has_threshold = job->threshold.has_value();
-    query.threshold = job->threshold.value_or(0);
-    if (job->mask) {
-      query.mask = mask;
-      query.mask_dtype = job->mask->dtype;
-    }
-    if (!job->corpus) query.skipped_row = i;
-    if (job->candidates) {
-      query.candidates = candidates + (job->candidates->rank() == 2 ? i * job->columns() : 0);
-    }
-    return query;
-  }
+  Bitmap allowed;
 };
 
-// Gathers queries by what they scan.
-class Groups {
- public:
-  // Valid until the next call.
-  ScanGroup& For(const Search& search) {
-    const SimilarityJob& job = *search.job;
-    const kernels::Rows& corpus = search.matrices.corpus;
-    const bool listed = job.candidates.has_value();
-    const Key key = {corpus.data, corpus.dtype, corpus.count, corpus.width,
-                     job.metric,  listed,       job.columns()};
-    const auto [entry, added] = places_.try_emplace(key, groups_.size());
-    if (added) groups_.push_back({job.metric, corpus, listed, job.columns()});
-    return groups_[entry->second];
-  }
-
-  std::vector<ScanGroup> Take() && { return std::move(groups_); }
-
- private:
-  using Key = std::tuple<const void*, DType, int64_t, int64_t, kernels::Metric, bool, int64_t>;
-  absl::flat_hash_map<Key, size_t> places_;
-  std::vector<ScanGroup> groups_;
-};
-
-// Uploads lists of `length` candidates as kernels::SearchQuery wants them.
-const int64_t* UploadDistinct(std::vector<int64_t> rows, int64_t length,
-                              device::Workspace& workspace) {
-  for (auto list = rows.begin(); list != rows.end(); list += length) {
-    const auto end = list + length;
-    const auto used = std::remove(list, end, -1);
-    std::sort(list, used);
-    std::fill(std::unique(list, used), end, -1);
-  }
-  return workspace.Upload(rows);
-}
-
-void LoadCandidates(Search& search, Inputs& inputs, device::Workspace& workspace) {
-  SimilarityJob& job = *search.job;
-  const IndexRule rule = IndexRule::Range(-1, job.row_count());
-  if (job.candidates->resident != nullptr) {
-    search.candidates = inputs.Indices(job, *job.candidates, rule);
-  } else if (auto rows = ReadIndices(*job.candidates, rule); rows.ok()) {
-    search.candidates = UploadDistinct(*std::move(rows), job.columns(), workspace);
-  } else {
-    job.Fail(rows.status());
-  }
-}
-
-// Resident candidates make a round trip, to be sorted like sent ones.
-void SortResidentCandidates(std::span<Search> searches, device::Workspace& workspace) {
-  std::vector<std::pair<Search*, std::span<const int64_t>>> lists;
-  for (Search& search : searches) {
-    const std::optional<Operand>& candidates = search.job->candidates;
-    if (!candidates || candidates->resident == nullptr) continue;
-    lists.emplace_back(&search, workspace.Read(search.candidates, candidates->elements()));
-  }
-  if (!lists.empty()) workspace.Wait();
-  for (const auto& [search, rows] : lists) {
-    search->candidates =
-        UploadDistinct({rows.begin(), rows.end()}, search->job->columns(), workspace);
-  }
-}
-
-// Of the jobs whose inputs are good.
-std::vector<Search> Load(Batch& batch) {
-  const std::vector<SimilarityJob*> jobs = batch.Live<SimilarityJob>();
+// Searches that share a scan.
+struct Group {
+  const Loaded* first;
   std::vector<Search> searches;
-  searches.reserve(jobs.size());
-  Inputs inputs(batch.workspace());
-  for (SimilarityJob* job : jobs) {
-    job->report = {};
-    Search& search = searches.emplace_back(Search{job, job->Load(inputs)});
-    if (job->mask) search.mask = inputs.RowMajor(*job, *job->mask, job->mask->dtype);
-    if (job->candidates) LoadCandidates(search, inputs, batch.workspace());
-  }
-  inputs.Prepare();
-  std::erase_if(searches, [](const Search& search) { return !search.job->ok(); });
-  SortResidentCandidates(searches, batch.workspace());
-  return searches;
-}
+  std::vector<SimilarityJob*> jobs;
+};
+
+// A search with a threshold, after its first scan.
+struct Counted {
+  Scan scan;
+  Search search;
+  SimilarityJob* job;
+  kernels::OffsetsTask::Tally tally{};
+};
 
 class Plan {
  public:
-  Plan(Batch& batch, DType score_dtype, SearchPath path)
-      : batch_(batch),
-        workspace_(batch.workspace()),
-        pacer_(batch),
-        dtype_(score_dtype),
-        score_bytes_(SizeOf(score_dtype)),
-        path_(path) {}
+  Plan(Batch& batch, DType score_dtype)
+      : batch_(batch), workspace_(batch.workspace()), pacer_(batch), dtype_(score_dtype) {}
 
   void Run() {
-    std::vector<Search> searches = Load(batch_);
-    int64_t counted = 0;
-    for (const Search& search : searches) {
-      if (search.job->threshold) counted += search.job->query_count();
-    }
-    int64_t* const matches = workspace_.ZeroedScratch<int64_t>(counted);
-
-    Groups first;
-    int64_t* next_matches = matches;
-    for (Search& search : searches) {
-      if (search.job->threshold) {
-        search.matches = std::exchange(next_matches, next_matches + search.job->query_count());
-      }
-      PlanFirstScan(search, first);
-    }
-    Scan(batch_, pacer_, dtype_, path_, std::move(first).Take());
-
-    std::span<const int64_t> counts;
-    if (counted > 0) {
-      counts = workspace_.Read(matches, counted);
-      workspace_.Wait();
-    }
-    Groups second;
-    for (const Search& search : searches) {
-      if (!search.job->threshold || !search.job->ok()) continue;
-      PlanMatches(search, counts.subspan(search.matches - matches, search.job->query_count()),
-                  second);
-    }
-    if (!pieces_.empty()) workspace_.Launch(kernels::Materialize{pieces_});
-    Scan(batch_, pacer_, dtype_, path_, std::move(second).Take());
+    std::vector<Loaded> loaded = Load();
+    MakeBitmaps(loaded);
+    PlaceResults(loaded);
+    std::vector<Group> groups = Gather(loaded);
+    std::vector<Scan> scans;
+    scans.reserve(groups.size());
+    for (Group& group : groups) scans.push_back(ScanOf(group));
+    Answer(scans);
+    FinishThresholds(scans);
   }
 
  private:
-  void PlanFirstScan(Search& search, Groups& groups) {
-    SimilarityJob& job = *search.job;
-    if (job.threshold) {
-      search.k = job.FirstScanMatches();
-      search.scores = workspace_.ScratchBytes(job.query_count() * search.k * score_bytes_);
-      search.indices = workspace_.Scratch<int64_t>(job.query_count() * search.k);
-    } else {
-      search.k = job.top_k;
-      search.scores = batch_.Emit(job, "scores", dtype_, job.ResultShape());
-      search.indices = EmitIntegers(job, "indices", job.ResultShape());
-      if (!job.ok()) return;
-    }
-    ScanGroup& group = groups.For(search);
-    for (int64_t i = 0; i < job.query_count(); ++i) {
-      kernels::SearchQuery query = search.Query(i);
-      query.k = search.k;
-      query.scores = search.scores + i * search.k * score_bytes_;
-      query.indices = search.indices + i * search.k;
-      if (job.threshold) {
-        query.matches = search.matches + i;
-        query.count_past_k = job.MatchLimit() > search.k;
+  // Of the jobs whose inputs are good.
+  std::vector<Loaded> Load() {
+    std::vector<Loaded> loaded;
+    Inputs inputs(workspace_);
+    for (SimilarityJob* job : batch_.Live<SimilarityJob>()) {
+      const auto [queries, corpus] = job->Load(inputs);
+      Loaded one = {job, corpus, {.queries = queries, .skips_self = !job->corpus}};
+      if (job->mask) one.mask = inputs.RowMajor(*job, *job->mask, job->mask->dtype);
+      if (job->candidates) {
+        one.search.candidates =
+            inputs.Indices(*job, *job->candidates, IndexRule::Range(-1, corpus.count));
+        one.search.candidate_stride = job->candidates->rank() == 2 ? job->columns() : 0;
       }
-      group.Add(query, &job);
+      loaded.push_back(one);
+    }
+    inputs.Prepare();
+    std::erase_if(loaded, [](const Loaded& one) { return !one.job->ok(); });
+    return loaded;
+  }
+
+  // Masks become bitmaps, and so do candidates that many queries share.
+  void MakeBitmaps(std::span<Loaded> loaded) {
+    absl::flat_hash_map<std::tuple<const std::byte*, DType, int64_t>, Bitmap> by_mask;
+    std::vector<kernels::MaskBitsTask> masks;
+    std::vector<kernels::CandidateBitsTask> lists;
+    for (Loaded& one : loaded) {
+      const SimilarityJob& job = *one.job;
+      const int64_t rows = one.corpus.count;
+      if (job.mask) {
+        const auto [entry, added] = by_mask.try_emplace({one.mask, job.mask->dtype, rows});
+        if (added) {
+          entry->second = {workspace_.Scratch<uint32_t>(Bitmap::WordsFor(rows)), rows};
+          masks.push_back({one.mask, job.mask->dtype, entry->second});
+        }
+        one.allowed = entry->second;
+      }
+      if (job.candidates && !job.Listed()) {
+        const Bitmap bitmap = {workspace_.ZeroedScratch<uint32_t>(Bitmap::WordsFor(rows)), rows};
+        lists.push_back({one.search.candidates, job.columns(), one.allowed, bitmap});
+        one.allowed = bitmap;
+      }
+      one.search.allowed = one.allowed.allowed();
+    }
+    LaunchEach(workspace_, masks);
+    LaunchEach(workspace_, lists);
+  }
+
+  // A job with a threshold gets scratch for its first scan, and the others their replies.
+  void PlaceResults(std::vector<Loaded>& loaded) {
+    int64_t counts = 0;
+    for (const Loaded& one : loaded) counts += one.job->threshold ? one.job->query_count() + 1 : 0;
+    if (counts > 0)
+      matches_ = {workspace_.ZeroedScratch<int64_t>(counts), static_cast<size_t>(counts)};
+    int64_t* matches = matches_.data();
+    for (Loaded& one : loaded) {
+      SimilarityJob& job = *one.job;
+      Search& search = one.search;
+      search.k = job.FirstScanK();
+      if (!job.threshold) {
+        Emit(job, job.ResultShape(), search);
+        continue;
+      }
+      const auto kept =
+          kernels::Ranking::In(workspace_, dtype_, job.query_count(), search.k, search.k);
+      search.threshold = *job.threshold;
+      search.scores = kept.scores;
+      search.indices = kept.indices;
+      search.matches = std::exchange(matches, matches + job.query_count() + 1) + 1;
+      search.max_matches = job.MatchLimit();
+    }
+    std::erase_if(loaded, [](const Loaded& one) { return !one.job->ok(); });
+  }
+
+  // The wider field comes first, so that most replies past the limit get no memory at all.
+  void Emit(Job& job, const Shape& shape, Search& search) {
+    search.indices = reinterpret_cast<int64_t*>(batch_.Emit(job, "indices", DType::kInt64, shape));
+    if (job.ok()) search.scores = {batch_.Emit(job, "scores", dtype_, shape), dtype_};
+  }
+
+  static std::vector<Group> Gather(std::span<const Loaded> loaded) {
+    // Beyond this k, a search would slow the others of its scan by more than it saves.
+    constexpr int64_t kSmallK = 256;
+    using Key = std::tuple<const void*, DType, int64_t, int64_t, kernels::Metric, DType, bool,
+                           int64_t, const void*>;
+    absl::flat_hash_map<Key, size_t> places;
+    std::vector<Group> groups;
+    for (const Loaded& one : loaded) {
+      const SimilarityJob& job = *one.job;
+      const Key key = {one.corpus.data,
+                       one.corpus.dtype,
+                       one.corpus.count,
+                       one.corpus.width,
+                       job.metric,
+                       one.search.queries.dtype,
+                       one.search.k > kSmallK,
+                       job.Listed() ? job.columns() : -1,
+                       job.Listed() || job.SharesScan() ? nullptr : &job};
+      const auto [entry, added] = places.try_emplace(key, groups.size());
+      if (added) groups.push_back({&one});
+      groups[entry->second].searches.push_back(one.search);
+      groups[entry->second].jobs.push_back(one.job);
+    }
+    return groups;
+  }
+
+  Scan ScanOf(Group& group) {
+    const auto& [job, corpus, search, mask, allowed] = *group.first;
+    Scan scan = {.metric = job->metric,
+                 .corpus = corpus,
+                 .stored = job->StoredCorpus(),
+                 .columns = {.count = job->Listed() ? job->columns() : corpus.count},
+                 .listed = job->Listed(),
+                 .searches = group.searches,
+                 .jobs = group.jobs};
+    for (Search& each : group.searches) {
+      each.first =
+          std::exchange(scan.queries.numbers.count, scan.queries.count() + each.queries.count);
+      scan.k = std::max(scan.k, each.k);
+    }
+    const auto same_rows = [&](const Search& each) {
+      return each.allowed == scan.searches[0].allowed;
+    };
+    if (allowed.words && !scan.listed && std::ranges::all_of(group.searches, same_rows) &&
+        SkipRows(allowed, scan)) {
+      for (Search& each : group.searches) each.allowed = nullptr;
+    }
+    scan.queries.searches = workspace_.Upload(group.searches);
+    scan.queries.search_count = std::ssize(group.searches);
+    return scan;
+  }
+
+  // Makes the allowed rows the scan's only columns, if that is worth waiting for their count.
+  bool SkipRows(const Bitmap& allowed, Scan& scan) {
+    const Pairs pairs = scan.pairs();
+    const double least_cost = static_cast<double>(pairs.columns) * pairs.row_bytes() / 2 +
+                              pairs.count() * (2 + pairs.row_bytes() / 200);
+    if (least_cost < (workspace_.on_gpu() ? kSliceBytes / 30 : kSliceBytes / 3000)) return false;
+    const int64_t words = Bitmap::WordsFor(allowed.rows);
+    kernels::ListBitsTask task = {allowed, workspace_.Scratch<int64_t>(words)};
+    LaunchOne(workspace_, task);
+    workspace_.Launch(kernels::RunningSums{task.counts, words});
+    const std::span<const int64_t> kept = workspace_.Read(task.counts + words - 1, 1);
+    workspace_.Wait();
+    task.rows = workspace_.Scratch<int64_t>(kept[0] + 1);
+    LaunchOne(workspace_, task);
+    scan.columns = {.count = kept[0], .list = task.rows};
+    return true;
+  }
+
+  void Answer(std::span<const Scan> scans) {
+    std::vector<Scan> rest(scans.begin(), scans.end());
+    for (Scan& scan : rest) ScanPruned(batch_, pacer_, scan);
+    ScanExactly(workspace_, pacer_, rest);
+  }
+
+  // Lays out the replies of the searches with a threshold, and fills in what their first scan kept.
+  void FinishThresholds(std::span<const Scan> scans) {
+    if (matches_.empty()) return;
+    workspace_.Launch(kernels::RunningSums{matches_.data(), std::ssize(matches_)});
+    std::vector<Counted> counted = EmitOffsets(scans);
+    std::vector<kernels::DeliverTask> deliveries;
+    for (auto& [scan, search, job, tally] : counted) {
+      const kernels::Ranking kept = {search.scores, search.indices, search.k, search.k};
+      Emit(*job, {tally.total}, search);
+      if (!job->ok()) continue;
+      search.first = 0;
+      search.matches = nullptr;
+      scan.searches = {&search, 1};
+      scan.jobs = {&job, 1};
+      scan.queries = {workspace_.Upload(scan.searches), 1, {.count = search.queries.count}};
+      deliveries.push_back({scan.queries, kept.k, kept});
+    }
+    LaunchEach(workspace_, deliveries);
+    for (const Counted& each : counted) {
+      if (each.tally.with_more > 0) Rescan(each);
     }
   }
 
-  // Lays out the reply of a job with a threshold, given each query's count.
-  void PlanMatches(const Search& search, std::span<const int64_t> counts, Groups& rescans) {
-    SimilarityJob& job = *search.job;
-    std::vector<int64_t> offsets = {0};
-    offsets.reserve(counts.size() + 1);
-    int64_t longest = 0;
-    for (const int64_t count : counts) {
-      const int64_t kept = std::min(count, job.MatchLimit());
-      offsets.push_back(offsets.back() + kept);
-      longest = std::max(longest, kept);
-    }
-    const int64_t total = offsets.back();
-    // The widest field comes first, so that most replies past the limit get no memory at all.
-    int64_t* indices = EmitIntegers(job, "indices", {total});
-    std::byte* scores = job.ok() ? batch_.Emit(job, "scores", dtype_, {total}) : nullptr;
-    int64_t* bounds = EmitIntegers(job, "offsets", {std::ssize(offsets)});
-    if (!job.ok()) return;
-    const int64_t in_a_slice = std::min(total, std::max(kSlicePairs, kTileQueries * longest));
-    if (longest > search.k && !batch_.Charge(job, in_a_slice * kScanBytesPerPair)) return;
-
-    constexpr int64_t kIndexBytes = sizeof(int64_t);
-    Copy(bounds, workspace_.Upload(offsets), std::ssize(offsets) * kIndexBytes);
-    for (int64_t i = 0; i < std::ssize(counts); ++i) {
-      kernels::SearchQuery query = search.Query(i);
-      query.k = offsets[i + 1] - offsets[i];
-      query.scores = scores + offsets[i] * score_bytes_;
-      query.indices = indices + offsets[i];
-      if (query.k > search.k) {
-        rescans.For(search).Add(query, &job);
-      } else if (query.k > 0) {
-        Copy(query.scores, search.scores + i * search.k * score_bytes_, query.k * score_bytes_);
-        Copy(query.indices, search.indices + i * search.k, query.k * kIndexBytes);
+  // Waits for the device, to learn how many matches each search has.
+  std::vector<Counted> EmitOffsets(std::span<const Scan> scans) {
+    using Task = kernels::OffsetsTask;
+    std::vector<Counted> counted;
+    std::vector<Task> tasks;
+    for (const Scan& scan : scans) {
+      for (size_t i = 0; i < scan.searches.size(); ++i) {
+        Search search = scan.searches[i];
+        SimilarityJob& job = *scan.jobs[i];
+        if (search.matches == nullptr || !job.ok()) continue;
+        const int64_t queries = job.query_count();
+        auto* offsets =
+            reinterpret_cast<int64_t*>(batch_.Emit(job, "offsets", DType::kInt64, {queries + 1}));
+        if (!job.ok()) continue;
+        search.offsets = offsets;
+        tasks.push_back({search.matches - 1, queries, search.k, offsets});
+        counted.push_back({scan, search, &job});
       }
     }
+    if (tasks.empty()) return {};
+    auto* on_device = workspace_.ZeroedScratch<Task::Tally>(std::ssize(tasks));
+    for (size_t i = 0; i < tasks.size(); ++i) tasks[i].tally = on_device + i;
+    LaunchEach(workspace_, tasks);
+    const std::span<const Task::Tally> tallies = workspace_.Read(on_device, std::ssize(tasks));
+    workspace_.Wait();
+    for (size_t i = 0; i < tasks.size(); ++i) counted[i].tally = tallies[i];
+    return counted;
   }
 
-  void Copy(void* to, const void* from, int64_t bytes) {
-    pieces_.push_back({from, DType::kUint8, to, DType::kUint8, bytes});
-  }
-
-  int64_t* EmitIntegers(Job& job, absl::string_view field, Shape shape) {
-    if (!job.ok()) return nullptr;
-    return reinterpret_cast<int64_t*>(batch_.Emit(job, field, DType::kInt64, std::move(shape)));
+  // Answers the queries with more matches than were kept, together with those of about as many.
+  void Rescan(const Counted& counted) {
+    using Tally = kernels::ChooseQueriesTask::Tally;
+    SimilarityJob& job = *counted.job;
+    const kernels::Queries all = counted.scan.queries;
+    const int64_t longest = std::min(counted.tally.total, job.MatchLimit());
+    Scan scan = counted.scan;
+    int64_t charged = job.demand.scratch_bytes;
+    for (int64_t fewest = counted.search.k; fewest < longest && job.ok(); fewest = scan.k) {
+      const device::Workspace::ScratchScope scope(workspace_);
+      scan.k = std::min(4 * fewest, longest);
+      const kernels::ChooseQueriesTask choose = {all, fewest, scan.k,
+                                                 workspace_.Scratch<int64_t>(all.count()),
+                                                 workspace_.ZeroedScratch<Tally>(1)};
+      LaunchOne(workspace_, choose);
+      const Tally& tally = workspace_.Read(choose.tally, 1).front();
+      workspace_.Wait();
+      scan.queries.numbers = {.count = tally.chosen, .list = choose.chosen};
+      const int64_t more =
+          tally.chosen == 0 ? 0 : ExactPlan(scan.pairs(), scan.k).scratch_bytes - charged;
+      if (more > 0 && !batch_.Charge(job, more)) return;
+      charged += std::max<int64_t>(more, 0);
+      Answer({&scan, 1});
+      if (tally.with_more == 0) return;
+    }
   }
 
   Batch& batch_;
   device::Workspace& workspace_;
   Pacer pacer_;
   const DType dtype_;
-  const int64_t score_bytes_;
-  const SearchPath path_;
-  std::vector<kernels::MaterializeTask> pieces_;
+  std::span<int64_t>
+      matches_;  // on the device: for each job with a threshold, a zero and its counts
 };
 
 }  // namespace
 
-void RunSearches(Batch& batch, DType score_dtype, SearchPath path) {
-  Plan(batch, score_dtype, path).Run();
-}
+void RunSearches(Batch& batch, DType score_dtype) { Plan(batch, score_dtype).Run(); }
 
 }  // namespace vecreduce::ops

@@ -2,11 +2,10 @@
 
 #include "base/dtype.h"
 #include "server/engine/batch.h"
-#include "server/ops/similarity/similarity.h"
 
 namespace vecreduce::ops {
 
 // The plan of Similarity with `top_k` or `threshold`.
-void RunSearches(Batch& batch, DType score_dtype, SearchPath path);
+void RunSearches(Batch& batch, DType score_dtype);
 
 }  // namespace vecreduce::ops

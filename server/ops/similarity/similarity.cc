@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/search/search_filter.h"
 #include "server/engine/batch.h"
-#include "server/ops/similarity/scan.h"
+#include "server/ops/similarity/costs.h"
 #include "server/ops/similarity/search.h"
-#include "server/ops/similarity/slices.h"
 
 namespace vecreduce::ops {
 namespace {
 
-using kernels::Interval;
 using kernels::Pairing;
 
 // Kernels read operands as they are, but FLOAT64 queries are rounded to the scores' dtype.
@@ -22,21 +19,24 @@ DType DeviceDType(const Operand& operand, DType score_dtype) {
 
 // Whether kernels read `operand` where it is stored, with the rows that it was stored with.
 bool IsStoredMatrix(const Operand& operand) {
-  return operand.resident != nullptr && operand.resident->row_stats != nullptr &&
-         operand.take == nullptr && !operand.column_major &&
+  return operand.resident != nullptr && operand.take == nullptr && !operand.column_major &&
          operand.shape == operand.resident->shape;
 }
 
 kernels::Rows LoadRows(SimilarityJob& job, const Operand& operand, int64_t count, Inputs& inputs) {
   const DType dtype = DeviceDType(operand, job.score_dtype());
-  const bool stored = IsStoredMatrix(operand) && dtype == operand.dtype;
+  // Stored norms have the precision of their own dtype's scores.
+  const bool stored =
+      IsStoredMatrix(operand) && kernels::ScoreDTypeFor(operand.dtype) == job.score_dtype();
   return {inputs.RowMajor(job, operand, dtype), dtype, count, job.width(),
           stored ? operand.resident->row_stats : nullptr};
 }
 
-ExactWork WorkOf(const SimilarityJob& job) {
-  return {job.query_count(), job.columns(), job.width(), job.score_dtype(),
-          job.pairing == Pairing::kAll || job.pairing == Pairing::kCondensed};
+Pairs PairsOf(const SimilarityJob& job) {
+  const bool own_rows =
+      job.pairing == Pairing::kRowByRow ||
+      (job.searches() ? job.Listed() : job.candidates && job.candidates->rank() == 2);
+  return {job.query_count(), job.columns(), job.width(), job.scanned().dtype, !own_rows};
 }
 
 int64_t InputScratchBytes(const SimilarityJob& job) {
@@ -49,16 +49,35 @@ int64_t InputScratchBytes(const SimilarityJob& job) {
   return bytes;
 }
 
-// A batch scans one slice at a time, so its jobs need not each bring the scratch of a whole one.
-int64_t SearchScratchBytes(const SimilarityJob& job, bool shares_scan) {
-  const int64_t queries = job.query_count();
-  const int64_t pairs = CappedProduct(queries, job.columns());
-  int64_t bytes = std::min(pairs, kSlicePairs) * kScanBytesPerPair;
-  if (shares_scan) bytes = std::min(bytes, queries * kernels::kFilterBytesPerQuery);
-  bytes += CappedProduct(queries, kScanBytesPerQuery);
-  if (job.threshold) bytes += CappedProduct(queries, job.FirstScanMatches()) * kScanBytesPerPair;
-  if (job.candidates) bytes += job.candidates->elements() * 3 * int64_t{sizeof(int64_t)};
-  return bytes;
+// What a job adds to its batch on a GPU. A shared scan counts for nothing, and neither does the
+// scratch that the batch uses for all its jobs in turn.
+struct Weight {
+  double work;
+  int64_t scratch_bytes;
+};
+
+Weight WeightOf(const SimilarityJob& job) {
+  Pairs pairs = PairsOf(job);
+  const int64_t queries = pairs.queries;
+  const double count = pairs.count();
+  if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost, 0};
+
+  const int64_t k = job.FirstScanK();
+  // For the bitmap, its list of rows, and each query's place in the lists of later scans.
+  int64_t scratch_bytes =
+      (job.mask || job.candidates ? job.row_count() / 2 : 0) + CappedProduct(queries, 32);
+  if (job.threshold) scratch_bytes += CappedProduct(queries, 16 * k);
+  if (job.SharesScan()) pairs.queries = batch::kMaxScanQueries;
+  const PrunePlan::Setting setting = {.on_gpu = true, .sketched = job.StoredCorpus() != nullptr};
+  if (const auto plan = PrunePlan::IfFaster(pairs, job.metric, k,
+                                            PrunePlan::LikelySurvivors(pairs, k), setting)) {
+    const double scan = job.SharesScan() ? 0 : plan->ScanCost(queries, pairs.columns);
+    return {scan + plan->query_cost * static_cast<double>(queries),
+            scratch_bytes + plan->bytes_per_query * std::min(queries, plan->height)};
+  }
+  const ExactPlan plan(pairs, k);
+  return {count * plan.pair_cost,
+          scratch_bytes + plan.scratch_bytes / plan.height * std::min(queries, plan.height)};
 }
 
 void RunScores(Batch& batch, DType score_dtype) {
@@ -88,15 +107,19 @@ void RunScores(Batch& batch, DType score_dtype) {
     kernels::PairwiseTask& task = wholes[i];
     if (job.ok()) task.scores = batch.Emit(job, "scores", score_dtype, job.ResultShape());
     if (!job.ok() || task.columns == 0) continue;
-    WorkOf(job).Cut(task.columns, [&](Interval queries, Interval columns, double share) {
-      if (task.pairing == Pairing::kCondensed && columns.end <= queries.begin) return true;
-      if (!pacer.Fits(share)) launch();
-      if (!pacer.Spend(share) || !job.ok()) return false;
-      task.query_window = queries;
-      task.column_window = columns;
-      slice.push_back(task);
-      return true;
-    });
+    const ExactPlan plan(PairsOf(job), 0);
+    for (int64_t query = 0; query < job.query_count() && job.ok(); query += plan.height) {
+      task.query_window = {query, std::min(query + plan.height, job.query_count())};
+      const int64_t first = task.pairing == Pairing::kCondensed ? query : 0;
+      for (int64_t column = first; column < task.columns && job.ok(); column += plan.across) {
+        task.column_window = {column, std::min(column + plan.across, task.columns)};
+        const double cost = plan.pair_cost * static_cast<double>(task.query_window.size() *
+                                                                 task.column_window.size());
+        if (!pacer.Fits(cost)) launch();
+        if (!pacer.Spend(cost)) return;
+        slice.push_back(task);
+      }
+    }
   }
   launch();
 }
@@ -122,12 +145,21 @@ int64_t SimilarityJob::MatchLimit() const {
   return top_k > 0 ? std::min(top_k, columns()) : columns();
 }
 
-int64_t SimilarityJob::FirstScanMatches() const {
+int64_t SimilarityJob::FirstScanK() const {
+  if (!threshold) return top_k;
   constexpr int64_t kRoom = 1 << 20;
-  constexpr int64_t kLeast = 16;
-  const int64_t room =
-      std::clamp(kRoom / std::max<int64_t>(query_count(), 1), kLeast, kernels::kFilterMaxK);
+  const int64_t room = std::clamp<int64_t>(kRoom / std::max<int64_t>(query_count(), 1), 16, 128);
   return std::clamp<int64_t>(MatchLimit(), 1, room);
+}
+
+const store::Pin* SimilarityJob::StoredCorpus() const {
+  return IsStoredMatrix(scanned()) ? &scanned().resident : nullptr;
+}
+
+// A job that fills scans by itself would only keep the corpus's other callers waiting.
+bool SimilarityJob::SharesScan() const {
+  return searches() && !candidates && StoredCorpus() != nullptr &&
+         query_count() <= batch::kMaxScanQueries;
 }
 
 SimilarityJob::Matrices SimilarityJob::Load(Inputs& inputs) {
@@ -136,29 +168,12 @@ SimilarityJob::Matrices SimilarityJob::Load(Inputs& inputs) {
 }
 
 batch::Demand SimilarityJob::Describe() const {
-  // The filter takes a term in about this part of the time of an exact one.
-  constexpr double kFilterCost = 0.05;
-  const bool resident_scan = searches() && !candidates && IsStoredMatrix(scanned());
-  // A job that fills passes by itself would only keep the corpus's other callers waiting.
-  const bool shares_scan = resident_scan && query_count() <= kernels::kFilterMaxColumns;
-
-  ExactWork work = WorkOf(*this);
-  double slices = work.Share();
-  if (resident_scan) {
-    work.queries = kernels::kFilterMaxColumns;
-    slices = work.Share() * static_cast<double>(query_count()) / kernels::kFilterMaxColumns;
-    if (score_dtype() == DType::kFloat32 && top_k <= kernels::kFilterMaxK) slices *= kFilterCost;
-  }
-
-  batch::Demand demand;
-  demand.key = {static_cast<uint32_t>(score_dtype()) | static_cast<uint32_t>(path) << 8 |
-                    static_cast<uint32_t>(searches()) << 16,
-                shares_scan ? scanned().resident.get() : nullptr};
-  demand.scratch_bytes =
-      InputScratchBytes(*this) + (searches() ? SearchScratchBytes(*this, shares_scan) : 0);
-  demand.work_bytes = static_cast<int64_t>(std::min<double>(slices * kSliceBytes, kMaxElements));
-  demand.scan_queries = shares_scan ? query_count() : 0;
-  return demand;
+  const Weight weight = WeightOf(*this);
+  return {.key = {static_cast<uint32_t>(score_dtype()) | static_cast<uint32_t>(searches()) << 8,
+                  SharesScan() ? scanned().resident.get() : nullptr},
+          .scratch_bytes = InputScratchBytes(*this) + weight.scratch_bytes,
+          .work_bytes = static_cast<int64_t>(std::min<double>(weight.work, kMaxElements)),
+          .scan_queries = SharesScan() ? query_count() : 0};
 }
 
 Fields SimilarityJob::ReplyFields() const {
@@ -176,7 +191,7 @@ Fields SimilarityJob::ReplyFields() const {
 
 void SimilarityJob::RunBatch(Batch& batch) const {
   if (searches()) {
-    RunSearches(batch, score_dtype(), path);
+    RunSearches(batch, score_dtype());
   } else {
     RunScores(batch, score_dtype());
   }

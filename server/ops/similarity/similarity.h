@@ -11,25 +11,6 @@
 
 namespace vecreduce::ops {
 
-// How a search is computed. Every path gives the same bits, so only tests and benchmarks choose.
-enum class SearchPath : uint8_t {
-  kAuto,
-  kExact,
-  // The filter wherever it can be used, even if that is slower.
-  kFilter,
-  kPortableFilter,
-};
-
-// What became of a job's queries.
-struct SearchReport {
-  int64_t filtered = 0;   // answered by the filter
-  int64_t retried = 0;    // given to it a second time, split
-  int64_t fell_back = 0;  // declined by it, and scanned exactly
-  // Rows, summed over the filtered queries: see kernels::FilterOutcome.
-  int64_t candidates = 0;
-  int64_t survivors = 0;
-};
-
 class SimilarityJob final : public Job {
  public:
   batch::Demand Describe() const override;
@@ -48,10 +29,17 @@ class SimilarityJob final : public Job {
   DType score_dtype() const;
   // Of `scores` and `indices`, unless there is a threshold.
   Shape ResultShape() const;
-  // With a threshold: the most matches that a query may return, and how many of them the first
-  // scan has room for.
+  // The most matches that a query may return, and how many the first scan has room for.
   int64_t MatchLimit() const;
-  int64_t FirstScanMatches() const;
+  int64_t FirstScanK() const;
+
+  // Whether a search scores each query's candidates one by one. Those that many queries share
+  // become a mask instead.
+  bool Listed() const { return candidates && (candidates->rank() == 2 || query_count() < 16); }
+  // The corpus, if it is a resident tensor read as it was written.
+  const store::Pin* StoredCorpus() const;
+  // Whether it waits for other searches of the corpus, to read that once for them all.
+  bool SharesScan() const;
 
   struct Matrices {
     kernels::Rows queries;
@@ -67,9 +55,6 @@ class SimilarityJob final : public Job {
   std::optional<double> threshold;
   std::optional<Operand> mask;        // [n]
   std::optional<Operand> candidates;  // [c] or [m, c]
-
-  SearchPath path = SearchPath::kAuto;
-  SearchReport report;
 };
 
 }  // namespace vecreduce::ops

@@ -18,6 +18,7 @@ class ImpatientBatch final : public ops::Batch {
       : workspace_(device), job_(&job), patience_(patience) {}
 
   device::Workspace& workspace() override { return workspace_; }
+  metrics::Metrics& metrics() override { throw std::logic_error("the plan counts nothing"); }
 
   std::byte* Emit(ops::Job& /*job*/, absl::string_view /*field*/, DType dtype,
                   Shape shape) override {

@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "kernels/score/pairwise.h"
-#include "kernels/search/search.h"
 #include "tests/unit/kernels/cpu_kernel_test.h"
 
 namespace vecreduce::test {
@@ -115,41 +113,6 @@ TEST_P(CpuSimilarity, CosinesKeepTheirRange) {
   };
   Check(Metric::kCosine, rows_of({1e-42, 1e-30, 0, 1, 1e20, 5e37}), DType::kFloat32, 6);
   Check(Metric::kCosine, rows_of({1e-320, 1e-300, 0, 1, 1e300, 3e307}), DType::kFloat64, 6);
-}
-
-TEST_P(CpuSimilarity, SearchInWindowsRanksAsTheMatrixDoes) {
-  constexpr int64_t kRows = 3000;
-  constexpr int64_t kQueries = 80;
-  constexpr int64_t kK = 7;
-  Values values = Gaussian(kRows * 8);
-  for (double& value : values) value = std::round(value);  // makes ties
-  const Rows corpus = MakeRows(values, DType::kFloat32, kRows);
-  for (const Metric metric : {Metric::kCosine, Metric::kEuclidean}) {
-    std::vector<kernels::SearchQuery> queries;
-    for (int64_t q = 0; q < kQueries; ++q) {
-      queries.push_back({.vector = corpus.row(q),
-                         .k = kK,
-                         .scores = Allocate<float>(kK),
-                         .indices = Allocate<int64_t>(kK)});
-    }
-    for (const kernels::Interval window : {kernels::Interval{0, 3}, {3, kRows}}) {
-      const kernels::Scan scan{
-          .metric = metric, .corpus = corpus, .queries = queries, .window = window};
-      EXPECT_EQ(Run(kernels::Search{DType::kFloat32, {&scan, 1}}, 3), 1);
-    }
-    for (int64_t q = 0; q < kQueries; q += 13) {
-      const Values all = Scores(metric, Pairing::kAll, {corpus.row(q), corpus.dtype, 1, 8}, corpus);
-      std::vector<int64_t> ranked(kRows);
-      std::iota(ranked.begin(), ranked.end(), 0);
-      std::stable_sort(ranked.begin(), ranked.end(), [&](int64_t a, int64_t b) {
-        return TraitsOf(metric).less_is_closer ? all[a] < all[b] : all[a] > all[b];
-      });
-      for (int64_t i = 0; i < kK; ++i) {
-        EXPECT_EQ(queries[q].indices[i], ranked[i]);
-        EXPECT_EQ(Load(queries[q].scores, DType::kFloat32, i), all[ranked[i]]);
-      }
-    }
-  }
 }
 
 VR_TEST_ON_EACH_SIMD_TARGET(CpuSimilarity);

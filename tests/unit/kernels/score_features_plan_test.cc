@@ -17,6 +17,7 @@ class CancellingBatch final : public Batch {
   CancellingBatch(Job& job, device::Device& device) : job_(&job), workspace_(device) {}
 
   device::Workspace& workspace() override { return workspace_; }
+  metrics::Metrics& metrics() override { throw std::logic_error("the plan counts nothing"); }
   std::byte* Emit(Job& /*job*/, absl::string_view /*field*/, DType dtype, Shape shape) override {
     return workspace_.ScratchBytes(ElementsOf(shape) * SizeOf(dtype));
   }

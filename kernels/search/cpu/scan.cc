@@ -1,0 +1,243 @@
+// The scan of a sketch on the CPU. Queries lie across the lanes of a register and rows pass by one
+// after another, so a cell's two greatest bounds are kept without a sum or a comparison across
+// lanes.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/core/cpu/context.h"
+#include "kernels/core/cpu/simd_targets.h"
+#include "kernels/search/bounds.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/search/cpu/scan.cc"
+#include "hwy/foreach_target.h"
+#include "hwy/highway.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace vecreduce::kernels::HWY_NAMESPACE {
+namespace {
+namespace hn = hwy::HWY_NAMESPACE;
+
+constexpr int kRowsAtOnce = Cells::kMinColumns;
+using RowBytes = const int8_t* [kRowsAtOnce];
+
+// Multiplies each query with each row in turn, in loops that the compiler vectorizes.
+template <int kCount>
+class PlainQueries {
+ public:
+  static constexpr int kLanes = kCount;
+
+  PlainQueries(const int8_t* queries, int count, int pitch)
+      : pitch_(pitch), count_(count), elements_(queries, queries + count * pitch) {}
+
+  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* /*terms*/,
+                           int32_t (&products)[kRowsAtOnce][kLanes]) const {
+    for (int q = 0; q < count_; ++q) {
+      const int16_t* query = &elements_[q * pitch_];
+      int32_t sums[kRowsAtOnce] = {};
+      for (int i = 0; i < pitch_; ++i) {
+        for (int r = 0; r < kRowsAtOnce; ++r)
+          sums[r] += query[i] * static_cast<int16_t>(rows[r][i]);
+      }
+      for (int r = 0; r < kRowsAtOnce; ++r) products[r][q] = sums[r];
+    }
+  }
+
+ private:
+  const int pitch_;
+  const int count_;
+  const std::vector<int16_t> elements_;
+};
+
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+using Words = hn::ScalableTag<int32_t>;
+using Register = hn::Vec<Words>;
+constexpr int kRegisterLanes = hn::MaxLanes(Words());
+
+// Adds to each lane of `sums` the four products of its bytes in `query` and `row`.
+#if HWY_TARGET == HWY_AVX3
+constexpr int kQueryBias = 128;  // the instruction takes one side unsigned
+constexpr int kMostRegisters = 4;
+
+// Highway 1.0 has no target with this instruction, so Launch looks for it.
+HWY_INLINE Register AddProducts(Register sums, Register query, Register row) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(query.raw), "v"(row.raw));
+  return sums;
+}
+#else
+constexpr int kQueryBias = 0;
+constexpr int kMostRegisters = 2;
+
+// Sums of two products are saturated to 16 bits, which bytes within 127 of zero never reach.
+HWY_INLINE Register AddProducts(Register sums, Register query, Register row) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(query.raw), _mm256_sign_epi8(row.raw, query.raw));
+  return {_mm256_add_epi32(sums.raw, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))};
+}
+#endif
+
+// Holds four bytes of every query side by side, then the next four.
+template <int kRegisters>
+class InterleavedQueries {
+ public:
+  static constexpr int kLanes = kRegisters * kRegisterLanes;
+
+  InterleavedQueries(const int8_t* queries, int count, int pitch) : words_(pitch / 4) {
+    for (int q = 0; q < count; ++q) {
+      for (int w = 0; w < pitch / 4; ++w) {
+        uint32_t word = 0;
+        std::memcpy(&word, queries + q * pitch + 4 * w, 4);
+        words_[w].lanes[q] = static_cast<int32_t>(word ^ (kQueryBias * 0x0101'0101U));
+      }
+    }
+  }
+
+  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* terms,
+                           int32_t (&products)[kRowsAtOnce][kLanes]) const {
+    const Words d;
+    Register sums[kRowsAtOnce * kRegisters];
+    HWY_UNROLL(16)
+    for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
+      sums[i] = hn::Set(d, -kQueryBias * terms[i / kRegisters].sum);
+    }
+    for (size_t w = 0; w < words_.size(); ++w) {
+      HWY_UNROLL(16)
+      for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
+        int32_t word = 0;
+        std::memcpy(&word, rows[i / kRegisters] + 4 * w, 4);
+        const Register query = hn::Load(d, words_[w].lanes + i % kRegisters * kRegisterLanes);
+        sums[i] = AddProducts(sums[i], query, hn::Set(d, word));
+      }
+    }
+    HWY_UNROLL(16)
+    for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
+      hn::StoreU(sums[i], d, products[i / kRegisters] + i % kRegisters * kRegisterLanes);
+    }
+  }
+
+ private:
+  struct alignas(64) Word {
+    int32_t lanes[kLanes];
+  };
+  std::vector<Word> words_;
+};
+
+using SomeQueries = InterleavedQueries<1>;
+using ManyQueries = InterleavedQueries<kMostRegisters>;
+#else
+using SomeQueries = PlainQueries<4>;
+using ManyQueries = PlainQueries<16>;
+#endif
+
+// Scans `tiles` for up to Block::kLanes queries.
+template <typename Block>
+void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
+  constexpr int kLanes = Block::kLanes;
+  const int count = static_cast<int>(queries.size());
+  const int pitch = static_cast<int>(args.sketch.pitch);
+  const Block block(args.queries.bytes + queries.begin * pitch, count, pitch);
+  const QueryTerms* query_terms = args.queries.terms + queries.begin;
+  float slacks[kLanes] = {};
+  float weights[kLanes] = {};
+  for (int q = 0; q < count; ++q) {
+    slacks[q] = query_terms[q].slack;
+    weights[q] = query_terms[q].weight;
+  }
+
+  const int64_t end = args.columns.count;
+  const int64_t ahead = RoundUp(CeilDiv(4096, pitch), kRowsAtOnce);
+  const auto place_of = [&](int64_t column) { return args.columns[std::min(column, end - 1)]; };
+  int32_t products[kRowsAtOnce][kLanes] = {};
+  uint32_t allowed[kLanes] = {};
+  float first[kLanes] = {};
+  float second[kLanes] = {};
+  for (int64_t column = tiles.begin * kTileRows; column < tiles.end * kTileRows;
+       column += kRowsAtOnce) {
+    const int64_t whole_column = args.first_tile * kTileRows + column;
+    if (column % 32 == 0) {
+      for (int q = 0; q < count; ++q) {
+        const uint64_t* bits = query_terms[q].allowed;
+        allowed[q] = bits ? static_cast<uint32_t>(bits[whole_column / 64] >> (column % 64)) : ~0U;
+      }
+    }
+    if ((column & (args.cells.columns - 1)) == 0) {
+      std::fill_n(first, kLanes, kNoBound);
+      std::fill_n(second, kLanes, kNoBound);
+    }
+    if (column < end) {
+      RowBytes rows;
+      RowTerms terms[kRowsAtOnce];
+      for (int r = 0; r < kRowsAtOnce; ++r) {
+        rows[r] = args.sketch.bytes + place_of(column + r) * pitch;
+        terms[r] = args.sketch.terms[place_of(column + r)];
+        const int8_t* later = args.sketch.bytes + place_of(column + r + ahead) * pitch;
+        for (int i = 0; i < pitch; i += 64) __builtin_prefetch(later + i);
+      }
+      block.Multiply(rows, terms, products);
+      for (int r = 0; r < kRowsAtOnce && column + r < end; ++r) {
+        const auto place = static_cast<uint32_t>((column + r) % kTileRows);
+        for (int q = 0; q < kLanes; ++q) {
+          const float bound = Bound(products[r][q], terms[r], slacks[q], weights[q], place);
+          Offer((allowed[q] & (1U << place % 32)) != 0 ? bound : kNoBound, first[q], second[q]);
+        }
+      }
+    }
+    if (((column + kRowsAtOnce) & (args.cells.columns - 1)) == 0) {
+      Cell* cell = args.cells.Of(queries.begin) + (whole_column >> CeilLog2(args.cells.columns));
+      const int64_t line = args.cells.per_query();
+      for (int q = 0; q < count; ++q) cell[q * line] = {first[q], second[q]};
+    }
+  }
+}
+
+}  // namespace
+
+void ScanPart(const ScanSketch& args, Interval queries, Interval tiles) {
+  while (queries.size() > 0) {
+    const auto scan = [&]<typename Block>() HWY_ATTR {
+      const int64_t end = std::min(queries.begin + Block::kLanes, queries.end);
+      ScanTiles<Block>(args, {queries.begin, end}, tiles);
+      queries.begin = end;
+    };
+    if (queries.size() == 1) {
+      scan.operator()<PlainQueries<1>>();
+    } else if (2 * queries.size() <= ManyQueries::kLanes) {
+      scan.operator()<SomeQueries>();
+    } else {
+      scan.operator()<ManyQueries>();
+    }
+  }
+}
+
+}  // namespace vecreduce::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace vecreduce::kernels {
+
+HWY_EXPORT(ScanPart);
+
+void Launch(const ScanSketch& args, cpu::Context& context) {
+  // A turn's rows stay in the second cache while its queries take their turns.
+  constexpr int64_t kTurnBytes = 384 << 10;
+  constexpr int64_t kTurnQueries = 256;
+  const int64_t tiles = CeilDiv(args.columns.count, kTileRows);
+  const int64_t turn_tiles = CeilDiv(kTurnBytes, args.sketch.pitch * kTileRows);
+  const int64_t across = CeilDiv(args.query_count, kTurnQueries);
+  auto* scan = HWY_DYNAMIC_DISPATCH(ScanPart);
+#if HWY_TARGETS & HWY_AVX3
+  if (__builtin_cpu_supports("avx512bw") && !__builtin_cpu_supports("avx512vnni")) {
+    scan = N_AVX2::ScanPart;
+  }
+#endif
+  context.Start(CeilDiv(tiles, turn_tiles) * across, [&](int64_t turn, int /*worker*/) {
+    const int64_t query = turn % across * kTurnQueries;
+    const int64_t tile = turn / across * turn_tiles;
+    scan(args, {query, std::min(query + kTurnQueries, args.query_count)},
+         {tile, std::min(tile + turn_tiles, tiles)});
+  });
+}
+
+}  // namespace vecreduce::kernels
+#endif

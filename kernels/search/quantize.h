@@ -1,0 +1,191 @@
+// Turns vectors into a sketch, for both backends. A team of threads takes one vector: it has
+// `lane` and `size`, and Sum and Max give every member the result over all of them.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "base/dtype.h"
+#include "base/portable.h"
+#include "kernels/search/bounds.h"
+#include "kernels/search/sketch.h"
+
+namespace vecreduce::kernels {
+namespace quantize {
+
+// A thread takes this many neighbours at a time. They are summed in FLOAT32 and such sums in
+// FLOAT64, so that a term is rounded four times at any width.
+inline constexpr int kChunk = 8;
+
+// Holds every element that can have bounds exactly.
+template <typename Element>
+using Exact =
+    std::conditional_t<sizeof(Element) < 4 || std::is_same_v<Element, float>, float, double>;
+
+template <typename T>
+struct alignas(sizeof(T) * kChunk < 16 ? sizeof(T) * kChunk : 16) Chunk {
+  T at[kChunk];
+};
+
+// Zeros past `width`.
+template <typename Element>
+VR_HOST_DEVICE Chunk<Exact<Element>> Load(const Element* vector, int begin, int width) {
+  using T = Exact<Element>;
+  const Element* from = vector + begin;
+  Chunk<T> chunk;
+  if (begin + kChunk > width) {
+    for (int i = 0; i < kChunk; ++i) chunk.at[i] = begin + i < width ? Cast<T>(from[i]) : T{0};
+#ifdef __CUDA_ARCH__
+  } else if (reinterpret_cast<uintptr_t>(from) % alignof(Chunk<Element>) == 0) {
+    const Chunk<Element> packet = *reinterpret_cast<const Chunk<Element>*>(from);
+    for (int i = 0; i < kChunk; ++i) chunk.at[i] = Cast<T>(packet.at[i]);
+#endif
+  } else {
+    for (int i = 0; i < kChunk; ++i) chunk.at[i] = Cast<T>(from[i]);
+  }
+  return chunk;
+}
+
+template <typename A, typename B>
+VR_HOST_DEVICE double Product(const Chunk<A>& a, const Chunk<B>& b) {
+  decltype(A{} * B{}) half[kChunk / 2];
+  for (int i = 0; i < kChunk / 2; ++i) {
+    half[i] = a.at[i] * b.at[i] + a.at[i + kChunk / 2] * b.at[i + kChunk / 2];
+  }
+  return (half[0] + half[2]) + (half[1] + half[3]);
+}
+
+// The greatest magnitudes so far, place by place. NaNs do not count.
+struct Largest {
+  float at[kChunk] = {};
+
+  template <typename T>
+  VR_HOST_DEVICE void Add(const Chunk<T>& chunk) {
+    for (int i = 0; i < kChunk; ++i) {
+      auto magnitude = static_cast<float>(std::abs(chunk.at[i]));
+      if (sizeof(T) > sizeof(float) && magnitude == 0 && chunk.at[i] != 0) magnitude = 0x1p-100F;
+      at[i] = magnitude > at[i] ? magnitude : at[i];
+    }
+  }
+
+  VR_HOST_DEVICE float value() const {
+    float largest = 0;
+    for (const float each : at) largest = each > largest ? each : largest;
+    return largest;
+  }
+};
+
+// Writes SketchPitch(width) bytes, in three passes: one sizes up the vector, one its difference
+// from the centre, and one rounds that.
+template <bool kQuery, typename Element, typename Team>
+VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Element* vector,
+                                 int width, int8_t* bytes) {
+  using T = Exact<Element>;
+  const auto* centre = reinterpret_cast<const Chunk<float>*>(frame.centre);
+  const int chunks = static_cast<int>(SketchPitch(width) / kChunk);
+  const bool distance = bounds::IsDistance(frame.form);
+  Measures found = {.share = 1};
+
+  Largest largest;
+  double squares = 0;
+  double centre_squares = 0;
+  for (int c = team.lane; c < chunks; c += team.size) {
+    const Chunk<T> chunk = Load(vector, c * kChunk, width);
+    largest.Add(chunk);
+    squares += Product(chunk, chunk);
+    if (!kQuery || distance) continue;
+    const Chunk<float> middle = centre[c];
+    found.along += Product(chunk, middle);
+    centre_squares += Product(middle, middle);
+  }
+  squares = team.Sum(squares);
+  const float size = team.Max(largest.value());
+  const bool unit = frame.form == DotForm::kCosine && size > 0;
+  if (std::isnan(squares) || size > kMaxBoundedElement || (unit && size < 0x1p-40F)) {
+    for (int c = team.lane; c < chunks; c += team.size) {
+      reinterpret_cast<Chunk<int8_t>*>(bytes)[c] = {};
+    }
+    return {.kind = std::isnan(squares) ? Measures::Kind::kNan : Measures::Kind::kBoundless};
+  }
+  const T scale = unit ? static_cast<T>(1 / std::sqrt(static_cast<T>(squares))) : T{1};
+  if (kQuery && !distance) {
+    // Taking away just the query's part along the centre leaves the least of it.
+    centre_squares = team.Sum(centre_squares);
+    found.norm = unit ? 1 : bounds::Root(squares);
+    found.centre_norm = bounds::Root(centre_squares);
+    found.along = team.Sum(found.along) * scale;
+    found.share = centre_squares > 0x1p-60
+                      ? static_cast<float>(found.along) / static_cast<float>(centre_squares)
+                      : 0;
+  }
+  const auto centred = [&](int c, const Chunk<float>& middle) {
+    const Chunk<T> chunk = Load(vector, c * kChunk, width);
+    Chunk<float> result;
+    for (int i = 0; i < kChunk; ++i) {
+      result.at[i] = static_cast<float>(std::fma(
+          static_cast<T>(-found.share), static_cast<T>(middle.at[i]), chunk.at[i] * scale));
+    }
+    return result;
+  };
+
+  largest = {};
+  for (int c = team.lane; c < chunks; c += team.size) {
+    const Chunk<float> middle = centre[c];
+    const Chunk<float> chunk = centred(c, middle);
+    largest.Add(chunk);
+    found.squares += Product(chunk, chunk);
+    if (!kQuery && !distance) found.toward += Product(chunk, middle);
+  }
+  found.squares = team.Sum(found.squares);
+  if (!kQuery && !distance) found.toward = team.Sum(found.toward);
+  const float least = kQuery ? bounds::LeastQueryStep(frame.form, found.norm) : 0x1p-66F;
+  found.step = std::fmax(team.Max(largest.value()) / 127, least);
+
+  // Adding this rounds to an integer, which then fills the last bits.
+  constexpr float kRounder = 0x1.8p23F;
+  const float steps = 1 / found.step;
+  for (int c = team.lane; c < chunks; c += team.size) {
+    Chunk<float> lost = centred(c, centre[c]);
+    Chunk<int8_t> rounded;
+    for (int i = 0; i < kChunk; ++i) {
+      const float shifted = std::fma(lost.at[i], steps, kRounder);
+      const int32_t whole = std::bit_cast<int32_t>(shifted) - std::bit_cast<int32_t>(kRounder);
+      rounded.at[i] = static_cast<int8_t>(whole);
+      if (!kQuery) found.sum += whole;
+      lost.at[i] = std::fma(kRounder - shifted, found.step, lost.at[i]);
+    }
+    reinterpret_cast<Chunk<int8_t>*>(bytes)[c] = rounded;
+    found.lost_squares += Product(lost, lost);
+  }
+  found.lost_squares = team.Sum(found.lost_squares);
+  if (!kQuery) found.sum = team.Sum(found.sum);
+  return found;
+}
+
+}  // namespace quantize
+
+// Each sketches the i-th vector of a launch, whose elements are of type Element.
+template <typename Element, typename Team>
+VR_HOST_DEVICE void SketchRow(const Team& team, const SketchRows& args, int64_t i) {
+  const int64_t row = args.rows[i];
+  const int64_t place = args.packed ? i : row;
+  const Measures found = quantize::Quantize<false>(
+      team, args.frame, reinterpret_cast<const Element*>(args.corpus.row(row)),
+      static_cast<int>(args.corpus.width), args.sketch.bytes + place * args.sketch.pitch);
+  if (team.lane == 0) args.sketch.terms[place] = TermsOfRow(args.frame.form, found);
+}
+
+template <typename Element, typename Team>
+VR_HOST_DEVICE void SketchQuery(const Team& team, const SketchQueries& args, int64_t i) {
+  const Query query = args.queries[i];
+  const Measures found = quantize::Quantize<true>(
+      team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
+      static_cast<int>(query.search.queries.width), args.sketch.bytes + i * args.sketch.pitch);
+  if (team.lane == 0) {
+    args.sketch.terms[i] = TermsOfQuery(args.frame.form, found, query.search.allowed);
+  }
+}
+
+}  // namespace vecreduce::kernels

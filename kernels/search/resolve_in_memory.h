@@ -1,0 +1,146 @@
+// Resolves queries with any k on either backend, by listing their survivors for Pairwise and
+// Select.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/core/for_each.h"
+#include "kernels/score/pairwise.h"
+#include "kernels/search/resolve.h"
+#include "kernels/search/steps.h"
+#include "kernels/select/select.h"
+
+namespace vecreduce::kernels {
+
+// A line starts with the seeds of all its groups.
+struct SurvivorLists {
+  Resolve args;
+  int groups;
+  int64_t room;
+  int64_t* rows;     // [queries, room]
+  uint32_t* filled;  // [queries]
+};
+
+struct ListSeedsTask : SurvivorLists {
+  int64_t items() const { return args.queries.count() * groups; }
+
+  VR_HOST_DEVICE void Do(int64_t item) const {
+    const int64_t line = item / groups;
+    const auto group = static_cast<int>(item - line * groups);
+    rows[line * room + group] =
+        args.HasBounds(line) ? args.SeedOf(args.queries[line], line, group, groups).row : -1;
+    if (group == 0) filled[line] = groups;
+  }
+};
+
+// Leaves `filled` above `room` if that was too little.
+struct ListSurvivorsTask : SurvivorLists {
+  Ranking seeds;
+
+  int64_t items() const { return args.queries.count() * groups; }
+
+  VR_HOST_DEVICE void Do(int64_t item) const {
+    const int64_t line = item / groups;
+    const auto group = static_cast<int>(item - line * groups);
+    if (!args.HasBounds(line)) return;
+    const Query query = args.queries[line];
+    double score = query.search.threshold;
+    if (!query.search.counts() && query.k() <= seeds.k) {
+      const double last = seeds.scores[line * seeds.stride + query.k() - 1];
+      if (Reaches(TraitsOf(args.metric).less_is_closer, last, score)) score = last;
+    }
+    int64_t* list = rows + line * room;
+    const auto visit = [&, bar = args.BarFor(line, score), seed = list[group]](const auto& each) {
+      args.VisitSurvivors(query, line, group, groups, bar, seed, each);
+    };
+    // Counting first leaves one update of `filled` for each group.
+    uint32_t count = 0;
+    visit([&](int64_t /*row*/) { return ++count <= room; });
+    if (count == 0) return;
+    uint32_t place = AtomicAddTogether(filled[line], count);
+    if (place + count > room) return;
+    visit([&](int64_t row) {
+      list[place++] = row;
+      return true;
+    });
+  }
+};
+
+// Empties the lines of the queries that it declines.
+struct DeclineTask : SurvivorLists {
+  int64_t items() const { return args.queries.count(); }
+
+  VR_HOST_DEVICE void Do(int64_t line) const {
+    if (args.HasBounds(line) && filled[line] <= room) {
+      AtomicAdd(args.tally->survivors, filled[line]);
+    } else {
+      args.Decline(line);
+      filled[line] = 0;
+    }
+  }
+};
+
+template <typename Context>
+void ResolveInMemory(const Resolve& args, Context& context) {
+  Runner& runner = context.runner;
+  const auto launch = [&]<typename Task>(const Task& task) {
+    Launch(ForEach<Task>{{&task, 1}}, context);
+  };
+  const int64_t lines = args.queries.count();
+  const int64_t k = std::min(args.k, args.columns.count);
+  const DType dtype = ScoreDTypeFor(args.corpus.dtype);
+  const bool less_is_closer = TraitsOf(args.metric).less_is_closer;
+  const int64_t groups = std::min(std::max(2 * k + 8, args.survivors / 2), args.cells.per_query());
+  const int64_t room = groups + std::min(args.survivors * Resolve::kSpare, args.columns.count);
+
+  const SurvivorLists lists = {args, static_cast<int>(groups), room,
+                               runner.Scratch<int64_t>(lines * room),
+                               runner.Scratch<uint32_t>(lines)};
+  const Scores scores = {runner.ScratchBytes(lines * room * SizeOf(dtype)), dtype};
+  const Ranking best = Ranking::In(runner, dtype, lines, k, k);
+  const auto** vectors = runner.Scratch<const std::byte*>(lines);
+  int64_t* matched = args.thresholds ? runner.ZeroedScratch<int64_t>(lines) : nullptr;
+
+  const auto score = [&](Interval columns) {
+    const PairwiseTask task = {
+        .metric = args.metric,
+        .pairing = Pairing::kListed,
+        .queries = {.dtype = args.query_dtype, .count = lines, .width = args.corpus.width},
+        .corpus = args.corpus,
+        .columns = room,
+        .lists = {.entries = lists.rows, .stride = room, .counts = lists.filled},
+        .query_vectors = vectors,
+        .query_window = {0, lines},
+        .column_window = columns,
+        .scores = scores.data};
+    Launch(Pairwise{dtype, {&task, 1}}, context);
+  };
+  const auto rank = [&] {
+    SelectTask task = best.Of(scores, lines, room, less_is_closer);
+    task.counts = lists.filled;
+    task.ids = lists.rows;
+    Launch(Select{dtype, {&task, 1}}, context);
+  };
+
+  launch(PointAtQueriesTask{args.queries, vectors});
+  launch(ListSeedsTask{lists});
+  score({0, groups});
+  rank();
+  launch(ListSurvivorsTask{lists, best});
+  launch(DeclineTask{lists});
+  score({groups, room});
+  if (args.thresholds) {
+    launch(SiftTask{.queries = args.queries,
+                    .less_is_closer = less_is_closer,
+                    .scores = scores,
+                    .columns = {.count = room},
+                    .all_allowed = true,
+                    .filled = lists.filled,
+                    .matched = matched});
+  }
+  rank();
+  launch(DeliverTask{args.queries, args.k, best, nullptr, matched});
+}
+
+}  // namespace vecreduce::kernels

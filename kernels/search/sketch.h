@@ -1,0 +1,130 @@
+// A sketch is a matrix in one byte an element, with enough beside each row to bound its score with
+// any query. A search scans the sketch, and gives exact scores only to the rows that the bounds
+// cannot rule out. bounds.h has the arithmetic, and docs/search.md the proof.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/portable.h"
+#include "kernels/core/context.h"
+#include "kernels/score/metric.h"
+#include "kernels/score/pairwise.h"
+#include "kernels/search/queries.h"
+
+namespace vecreduce::kernels {
+
+// Products of bytes fit 32 bits up to this width, and rows are numbered in 31.
+inline constexpr int64_t kMaxSketchWidth = 65'536;
+inline constexpr int64_t kMaxSketchRows = (int64_t{1} << 31) - 1;
+
+// A scan takes this many rows at a time. Its windows and bitmaps come in whole tiles.
+inline constexpr int kTileRows = 256;
+
+// The bytes from one sketched vector to the next. Zeros fill what the elements leave.
+VR_HOST_DEVICE constexpr int64_t SketchPitch(int64_t width) { return RoundUp(width, 32); }
+
+struct alignas(16) RowTerms {
+  float step;   // what 1 stands for in its bytes
+  float slack;  // how much rounding to bytes may have hidden
+  float bias;   // the part of its closeness that no query changes
+  int32_t sum;  // of its bytes, for processors that multiply them by unsigned ones
+};
+
+// What a scan needs of a query.
+struct alignas(16) ScanTerms {
+  float slack;
+  float weight;             // of a row's bias
+  const uint64_t* allowed;  // as in Search
+};
+
+struct QueryTerms : ScanTerms {
+  double step;    // 0 if the query has no bounds
+  double offset;  // the part of its closeness that no row changes
+};
+
+template <typename Terms>
+struct Sketch {
+  int8_t* bytes = nullptr;
+  Terms* terms = nullptr;
+  int64_t pitch = 0;
+
+  static constexpr int64_t BytesPerVector(int64_t width) {
+    return SketchPitch(width) + int64_t{sizeof(Terms)};
+  }
+  // In `capacity` times BytesPerVector of memory.
+  static Sketch In(std::byte* memory, int64_t capacity, int64_t width) {
+    return {reinterpret_cast<int8_t*>(memory),
+            reinterpret_cast<Terms*>(memory + capacity * SketchPitch(width)), SketchPitch(width)};
+  }
+};
+
+// Rows and queries are sketched as their differences from a centre. Any centre gives right bounds
+// if they share it, and one amid the rows gives tight ones.
+struct Frame {
+  DotForm form = DotForm::kNone;
+  float* centre = nullptr;  // [pitch]
+};
+
+// Writes the frame's centre, from a sample of the rows, of which there is at least one.
+struct FindCentre {
+  Frame frame;
+  Rows corpus;
+};
+
+struct SketchRows {
+  Frame frame;
+  Rows corpus;
+  Numbers rows;
+  Sketch<RowTerms> sketch;
+  bool packed = false;  // whether the i-th of `rows` goes to place i, instead of its own
+};
+
+struct SketchQueries {
+  Frame frame;
+  Queries queries;
+  Sketch<QueryTerms> sketch;
+};
+
+// The two greatest bounds among some neighbouring columns of a scan. The low byte of `first` is
+// its column's place in the tile.
+struct alignas(8) Cell {
+  float first;
+  float second;
+};
+
+// A line of cells for each query, tile after tile. Within a tile they come in any order.
+struct Cells {
+  static constexpr int kMinColumns = 4;
+
+  Cell* data = nullptr;
+  int64_t tiles = 0;
+  int columns = kTileRows;  // in each cell: a power of two from kMinColumns to kTileRows
+
+  VR_HOST_DEVICE int per_tile() const { return kTileRows / columns; }
+  VR_HOST_DEVICE int64_t per_query() const { return tiles * per_tile(); }
+  VR_HOST_DEVICE Cell* Of(int64_t query) const { return data + query * per_query(); }
+};
+
+// Bounds every query with every column of a window, and writes the window's cells. Columns that a
+// query's bitmap leaves out do not count.
+struct ScanSketch {
+  Sketch<QueryTerms> queries;
+  int64_t query_count = 0;
+  Sketch<RowTerms> sketch;
+  Numbers columns;  // places in `sketch`
+  int64_t first_tile = 0;
+  Cells cells;
+  bool portable = false;  // for tests: leaves Hopper's own instructions unused
+};
+
+void Launch(const FindCentre& args, cpu::Context& context);
+void Launch(const FindCentre& args, cuda::Context& context);
+void Launch(const SketchRows& args, cpu::Context& context);
+void Launch(const SketchRows& args, cuda::Context& context);
+void Launch(const SketchQueries& args, cpu::Context& context);
+void Launch(const SketchQueries& args, cuda::Context& context);
+void Launch(const ScanSketch& args, cpu::Context& context);
+void Launch(const ScanSketch& args, cuda::Context& context);
+
+}  // namespace vecreduce::kernels

@@ -1,0 +1,94 @@
+// What Similarity's ways of working cost, as the bytes that memory streams in the same time. Costs
+// choose between the ways, cut work into slices and tell the batcher a job's weight. No result
+// depends on them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/dtype.h"
+#include "kernels/score/metric.h"
+#include "server/engine/batch.h"
+
+namespace vecreduce::ops {
+
+// About a millisecond on an H100.
+inline constexpr double kSliceBytes = 3e9;
+// The scratch that a search uses at a time, unless one query needs more.
+inline constexpr int64_t kPassBytes = int64_t{256} << 20;
+
+// Cuts long work into slices. Between two, other calls get the device and cancelled ones are
+// dropped.
+class Pacer {
+ public:
+  explicit Pacer(Batch& batch) : batch_(batch) {}
+
+  bool Fits(double cost) const { return used_ == 0 || used_ + cost <= kSliceBytes; }
+
+  // Comes before work is enqueued, and pauses unless it fits. False once no job is left.
+  bool Spend(double cost) {
+    if (!Fits(cost)) {
+      used_ = 0;
+      any_left_ = any_left_ && batch_.Continue();
+    }
+    used_ += cost;
+    return any_left_;
+  }
+
+ private:
+  Batch& batch_;
+  double used_ = 0;
+  bool any_left_ = true;
+};
+
+// Pairs of `queries` by `columns` vectors.
+struct Pairs {
+  int64_t queries;
+  int64_t columns;
+  int64_t width;
+  DType dtype;       // of the corpus
+  bool shares_rows;  // whether a column is the same row for every query
+
+  double count() const { return static_cast<double>(queries) * static_cast<double>(columns); }
+  double row_bytes() const { return static_cast<double>(width * SizeOf(dtype)); }
+};
+
+// Exact scores for all the pairs, and with `k` above 0, the best k of each query.
+struct ExactPlan {
+  ExactPlan(const Pairs& pairs, int64_t k);
+
+  double pair_cost;
+  // A part of the work has this many queries and columns.
+  int64_t height;
+  int64_t across;
+  int64_t scratch_bytes;  // of a part
+};
+
+// A scan of a sketch, and exact scores for the survivors.
+struct PrunePlan {
+  struct Setting {
+    bool on_gpu;
+    bool sketched;  // whether the sketch is kept from one search to the next
+  };
+
+  // How many rows survive for the best k of rows in random directions, which is more than usual.
+  static int64_t LikelySurvivors(const Pairs& pairs, int64_t k);
+
+  // Nothing if the pairs cannot be pruned, or if exact scores for all would be as fast.
+  static std::optional<PrunePlan> IfFaster(const Pairs& pairs, kernels::Metric metric, int64_t k,
+                                           int64_t survivors, Setting setting);
+
+  int64_t survivors;  // expected for each query, with the neighbours that cells bring along
+  int cell_columns;
+  int64_t height;  // the queries of a pass
+  int64_t bytes_per_query;
+
+  // A pass costs the greater of reading its rows and bounding its pairs, and then its queries.
+  double row_cost;
+  double pair_cost;
+  double query_cost;
+
+  double ScanCost(int64_t queries, int64_t columns) const;
+};
+
+}  // namespace vecreduce::ops

@@ -1,0 +1,203 @@
+// Searches by scoring every column: Pairwise, a step that drops what does not match, and Select.
+#include <utility>
+
+#include "kernels/search/allowed.h"
+#include "kernels/search/steps.h"
+#include "kernels/select/select.h"
+#include "server/ops/similarity/scan.h"
+
+namespace vecreduce::ops {
+namespace {
+
+using kernels::Interval;
+using kernels::Queries;
+using kernels::Ranking;
+using kernels::Search;
+
+// Some queries of a scan against some of its columns.
+struct Part {
+  const Scan* scan;
+  Queries queries;
+  Interval window;
+  // For a window that has not all the columns: where its best go, and its count of matches.
+  Ranking ranking;
+  int64_t* matched = nullptr;
+};
+
+// The launches that some parts share.
+class Steps {
+ public:
+  explicit Steps(device::Workspace& workspace) : workspace_(workspace) {}
+
+  void Add(const Part& part) {
+    const Scan& scan = *part.scan;
+    const int64_t lines = part.queries.count();
+    const int64_t length = part.window.size();
+    const bool less_is_closer = TraitsOf(scan.metric).less_is_closer;
+    dtype_ = kernels::ScoreDTypeFor(scan.corpus.dtype);
+    const kernels::Scores scores = {workspace_.ScratchBytes(lines * length * SizeOf(dtype_)),
+                                    dtype_};
+    const int64_t* candidates = scan.listed ? ListCandidates(part) : nullptr;
+    if (length > 0) Score(part, candidates, scores);
+
+    const auto any = [&](auto holds) { return std::ranges::any_of(scan.searches, holds); };
+    int64_t* matched = part.matched;
+    if (matched == nullptr && any([](const Search& s) { return s.matches != nullptr; })) {
+      matched = workspace_.ZeroedScratch<int64_t>(lines);
+    }
+    const bool all_allowed =
+        scan.listed || !any([](const Search& s) { return s.allowed || s.skips_self; });
+    if (!all_allowed || scan.HasThresholds()) {
+      sifts_.push_back({part.queries, less_is_closer, scores,
+                        scan.columns.Part(part.window.begin, length), all_allowed, nullptr,
+                        matched});
+    }
+
+    const Ranking ranking = part.ranking.k > 0 ? part.ranking : FinalRanking(part, matched);
+    selects_.push_back(ranking.Of(scores, lines, length, less_is_closer));
+    selects_.back().ids = candidates;
+    selects_.back().index_base = part.window.begin;
+  }
+
+  void Launch() {
+    LaunchEach(workspace_, points_);
+    LaunchEach(workspace_, candidates_);
+    if (!scores_.empty()) workspace_.Launch(kernels::Pairwise{dtype_, scores_});
+    LaunchEach(workspace_, sifts_);
+    workspace_.Launch(kernels::Select{dtype_, selects_});
+    LaunchEach(workspace_, deliveries_);
+  }
+
+ private:
+  // The search that the part's queries are consecutive ones of, if there is such.
+  static const Search* OnlySearch(const Part& part) {
+    const bool only = part.scan->searches.size() == 1 && part.queries.numbers.list == nullptr;
+    return only ? part.scan->searches.data() : nullptr;
+  }
+
+  const int64_t* ListCandidates(const Part& part) {
+    using Task = kernels::DistinctCandidatesTask;
+    const int64_t lines = part.queries.count();
+    const int64_t length = part.window.size();
+    candidates_.push_back({part.queries, length, workspace_.Scratch<int64_t>(lines * length),
+                           workspace_.ZeroedScratch<uint32_t>(lines << Task::TableBits(length))});
+    return candidates_.back().rows;
+  }
+
+  void Score(const Part& part, const int64_t* candidates, kernels::Scores scores) {
+    const Scan& scan = *part.scan;
+    const int64_t lines = part.queries.count();
+    kernels::PairwiseTask task = {
+        .metric = scan.metric,
+        .queries = {.dtype = scan.query_dtype(), .count = lines, .width = scan.corpus.width},
+        .corpus = scan.corpus,
+        .columns = scan.columns.count,
+        .query_window = {0, lines},
+        .column_window = part.window,
+        .scores = scores.data,
+        .scores_hold_window = true};
+    if (scan.listed || scan.columns.list != nullptr) {
+      task.pairing = kernels::Pairing::kListed;
+      task.lists = {.entries = scan.listed ? candidates : scan.columns.list,
+                    .stride = scan.listed ? scan.columns.count : 0};
+    }
+    if (const Search* search = OnlySearch(part)) {
+      const int64_t first = part.queries.numbers.first;
+      task.queries.data = search->queries.row(first);
+      if (search->queries.stats != nullptr) task.queries.stats = search->queries.stats + first;
+    } else {
+      points_.push_back({part.queries, workspace_.Scratch<const std::byte*>(lines)});
+      task.query_vectors = points_.back().vectors;
+    }
+    scores_.push_back(task);
+  }
+
+  // The results themselves if Select can write those, and otherwise scratch to deliver them from.
+  Ranking FinalRanking(const Part& part, const int64_t* matched) {
+    const Scan& scan = *part.scan;
+    const Search* search = OnlySearch(part);
+    if (search != nullptr && matched == nullptr && scan.columns.list == nullptr) {
+      const int64_t first = part.queries.numbers.first * scan.k;
+      return {search->scores.From(first), search->indices + first, scan.k, scan.k};
+    }
+    const int64_t k = std::clamp<int64_t>(scan.columns.count, 1, scan.k);
+    const Ranking ranking = Ranking::In(workspace_, dtype_, part.queries.count(), k, k);
+    deliveries_.push_back({part.queries, scan.k, ranking, scan.columns.list, matched});
+    return ranking;
+  }
+
+  device::Workspace& workspace_;
+  DType dtype_ = DType::kFloat32;  // of the scores, which a batch has in common
+  std::vector<kernels::PointAtQueriesTask> points_;
+  std::vector<kernels::DistinctCandidatesTask> candidates_;
+  std::vector<kernels::PairwiseTask> scores_;
+  std::vector<kernels::SiftTask> sifts_;
+  std::vector<kernels::SelectTask> selects_;
+  std::vector<kernels::DeliverTask> deliveries_;
+};
+
+void Run(device::Workspace& workspace, std::span<const Part> parts) {
+  if (parts.empty()) return;
+  const device::Workspace::ScratchScope scope(workspace);
+  Steps steps(workspace);
+  for (const Part& part : parts) steps.Add(part);
+  steps.Launch();
+}
+
+// A line of `merging` holds the best so far, and then the best of the latest window.
+void RunInWindows(device::Workspace& workspace, Pacer& pacer, const Scan& scan,
+                  const Queries& queries, const ExactPlan& plan) {
+  const device::Workspace::ScratchScope scope(workspace);
+  const DType dtype = kernels::ScoreDTypeFor(scan.corpus.dtype);
+  const int64_t lines = queries.count();
+  const int64_t k = std::min(scan.k, scan.columns.count);
+  Ranking merging = Ranking::In(workspace, dtype, lines, k, 2 * k);
+  Ranking merged = Ranking::In(workspace, dtype, lines, k, 2 * k);
+  auto* matched = workspace.ZeroedScratch<int64_t>(lines);
+  for (int64_t begin = 0; begin < scan.columns.count; begin += plan.across) {
+    const Interval window = {begin, std::min(begin + plan.across, scan.columns.count)};
+    const double cost = plan.pair_cost * static_cast<double>(lines * window.size());
+    if (!pacer.Spend(cost) || !scan.Wanted()) return;
+    const Ranking latest = {merging.scores.From(k), merging.indices + k, k, 2 * k};
+    const Part part = {&scan, queries, window, begin == 0 ? merging : latest, matched};
+    Run(workspace, {&part, 1});
+    if (begin == 0) continue;
+
+    const device::Workspace::ScratchScope inner(workspace);
+    kernels::SelectTask merge =
+        merged.Of(merging.scores, lines, 2 * k, TraitsOf(scan.metric).less_is_closer);
+    merge.ids = merging.indices;
+    workspace.Launch(kernels::Select{dtype, {&merge, 1}});
+    std::swap(merging, merged);
+  }
+  LaunchOne(workspace, kernels::DeliverTask{queries, scan.k, merging, scan.columns.list, matched});
+}
+
+}  // namespace
+
+void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Scan> scans) {
+  std::vector<Part> waiting;
+  int64_t waiting_bytes = 0;
+  for (const Scan& scan : scans) {
+    const ExactPlan plan(scan.pairs(), scan.k);
+    for (int64_t first = 0; first < scan.queries.count() && scan.Wanted(); first += plan.height) {
+      const Queries some =
+          scan.queries.Part(first, std::min(plan.height, scan.queries.count() - first));
+      if (plan.across < scan.columns.count) {
+        RunInWindows(workspace, pacer, scan, some, plan);
+        continue;
+      }
+      const double cost = plan.pair_cost * static_cast<double>(some.count() * scan.columns.count);
+      if (!pacer.Fits(cost) || waiting_bytes + plan.scratch_bytes > kPassBytes / 2) {
+        Run(workspace, std::exchange(waiting, {}));
+        waiting_bytes = 0;
+      }
+      if (!pacer.Spend(cost)) return;
+      waiting.push_back({&scan, some, {0, scan.columns.count}});
+      waiting_bytes += plan.scratch_bytes;
+    }
+  }
+  Run(workspace, waiting);
+}
+
+}  // namespace vecreduce::ops

@@ -1,0 +1,247 @@
+// Searches that are large enough to be pruned must give the bits of scoring every row, and must
+// really prune. tests/unit/kernels/sketch_test.cc has the bounds themselves.
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "tests/support/similarity_check.h"
+#include "tests/support/tensor_service.h"
+#include "tests/support/tensors.h"
+#include "tests/support/test_server.h"
+
+namespace vecreduce::test {
+namespace {
+
+using Request = v1::SimilarityRequest;
+
+// What has become of a server's queries since this was made.
+class Paths {
+ public:
+  explicit Paths(TestServer& server = TestServer::Shared()) : server_(server) {}
+
+  double pruned() const { return Queries("pruned") - pruned_; }
+  double fell_back() const { return Queries("fallback") - fell_back_; }
+  double retried() const { return server_.Metric("vecreduce_search_retries_total") - retried_; }
+  double survivors() const {
+    return server_.Metric("vecreduce_search_survivors_total") - survivors_;
+  }
+
+ private:
+  double Queries(const std::string& path) const {
+    return server_.Metric("vecreduce_search_queries_total", "path=\"" + path + "\"");
+  }
+
+  TestServer& server_;
+  const double pruned_ = Queries("pruned");
+  const double fell_back_ = Queries("fallback");
+  const double retried_ = server_.Metric("vecreduce_search_retries_total");
+  const double survivors_ = server_.Metric("vecreduce_search_survivors_total");
+};
+
+bool OnGpu() { return TestServer::Shared().Call(v1::GetInfoRequest()).value().backend() == "cuda"; }
+
+// A GPU scores more pairs in the time that it takes to start pruning.
+int64_t Queries() { return OnGpu() ? 200 : 13; }
+constexpr int64_t kRows = 9001;
+
+v1::Tensor Matrix(DType dtype, int64_t rows, int64_t width, uint64_t seed,
+                  const std::function<double(int64_t row, int64_t column, double noise)>& element) {
+  std::vector<double> values = ToDoubles(Random(DType::kFloat32, {rows, width}, seed));
+  for (int64_t i = 0; i < rows * width; ++i) values[i] = element(i / width, i % width, values[i]);
+  return Raw(dtype, {rows, width}, values);
+}
+
+Request Top(int k, const v1::Tensor& corpus, v1::Metric metric, double mean = 0) {
+  Request request = SimilarityOf(Random(DType::kFloat32, {Queries(), ShapeOf(corpus)[1]}, 99, mean),
+                                 corpus, metric);
+  request.set_top_k(k);
+  return request;
+}
+
+// That nearly all its queries were pruned, scoring at most `survivors` rows for each on average.
+void ExpectPruned(const Request& request, double survivors, bool resident = true) {
+  const Paths paths;
+  EXPECT_TRUE(RanksRight(request, resident));
+  EXPECT_GE(paths.pruned(), 0.99 * static_cast<double>(ShapeOf(request.queries())[0]));
+  EXPECT_LE(paths.survivors(), survivors * paths.pruned());
+}
+
+TEST(PrunedSearchTest, EveryDTypeAndMetric) {
+  int turn = 0;
+  for (const DType dtype : kAllDTypes) {
+    for (const int64_t width : {25, 64}) {
+      SCOPED_TRACE(turn);
+      ExpectPruned(Top(10, Random(dtype, {kRows, width}, turn), kMetrics[(turn + turn / 4) % 4]),
+                   200);
+      ++turn;
+    }
+  }
+}
+
+TEST(PrunedSearchTest, SmallAndLargeK) {
+  const v1::Tensor corpus = Random(DType::kFloat16, {4 * kRows, 24}, 1);
+  for (const int k : {1, 100, 256, 300}) ExpectPruned(Top(k, corpus, v1::METRIC_DOT), 6 * k + 100);
+}
+
+TEST(PrunedSearchTest, RowsFarFromTheOrigin) {
+  for (const v1::Metric metric : kMetrics) {
+    ExpectPruned(Top(5, Random(DType::kFloat32, {kRows, 48}, 1, 10), metric, 10), 200);
+  }
+  const double far = 10'000;
+  ExpectPruned(Top(5, Random(DType::kFloat32, {kRows, 48}, 1, far), v1::METRIC_EUCLIDEAN, far),
+               200);
+}
+
+TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {
+  const Request all = Top(7, Random(DType::kFloat16, {4 * kRows, 16}, 1), v1::METRIC_COSINE);
+  Request request = all;
+  *request.mutable_mask() = Ints(RandomInts(4 * kRows, 0, 2, 2));
+  ExpectPruned(request, 200);
+  request.set_threshold(0.8);
+  ExpectPruned(request, 200);
+  request.clear_top_k();
+  ExpectPruned(request, 500);
+  request.set_threshold(0.5);  // more matches than the first scan keeps
+  EXPECT_TRUE(RanksRight(request));
+
+  request = all;
+  *request.mutable_queries() = Random(DType::kFloat32, {2 * Queries(), 16}, 3);
+  *request.mutable_candidates() = Ints(RandomInts(2 * kRows, -1, 4 * kRows, 4));
+  ExpectPruned(request, 200);
+}
+
+// The search then reads only the rows that the mask keeps, even if there are none.
+TEST(PrunedSearchTest, SelectiveMasksOfLargeCorpora) {
+  const int64_t rows = OnGpu() ? 1'000'000 : 30'000;
+  const v1::Tensor corpus = Random(DType::kFloat32, {rows, 8}, 1);
+  Request request = Top(3, corpus, v1::METRIC_EUCLIDEAN);
+  *request.mutable_queries() = Random(DType::kFloat32, {OnGpu() ? 50 : 20, 8}, 2);
+  *request.mutable_corpus() = Resident(corpus);
+  for (const int64_t step : {int64_t{4}, rows / 50, 2 * rows}) {
+    std::vector<int64_t> mask(rows);
+    std::vector<int64_t> kept;
+    for (int64_t row = step / 2; row < rows; row += step) mask[kept.emplace_back(row)] = 1;
+    Request masked = request;
+    *masked.mutable_mask() = RawInts(DType::kUint8, {rows}, mask);
+    const auto reply = TestServer::Shared().Call(masked).value();
+
+    Request taken = request;
+    *taken.mutable_corpus()->mutable_take() = RawInts(DType::kInt64, {std::ssize(kept)}, kept);
+    const auto expected = TestServer::Shared().Call(taken).value();
+    std::vector<int64_t> indices = ToInts(expected.indices());
+    for (int64_t& index : indices) index = index < 0 ? index : kept[index];
+    EXPECT_EQ(ToInts(reply.indices()), indices) << step;
+    EXPECT_TRUE(SameBits(reply.scores(), expected.scores())) << step;
+  }
+}
+
+TEST(PrunedSearchTest, NeighboursWithinASentMatrix) {
+  Request request = Top(3, Random(DType::kFloat32, {1, 12}, 0), v1::METRIC_EUCLIDEAN);
+  *request.mutable_queries() = Random(DType::kBFloat16, {OnGpu() ? 5000 : 1000, 12}, 1);
+  request.clear_corpus();
+  ExpectPruned(request, 100, /*resident=*/false);
+}
+
+// Neighbouring rows then all survive together, and a cell can name only one of its columns.
+TEST(PrunedSearchTest, SortedRows) {
+  for (const double slope : {1e-2, -1e-2}) {
+    const v1::Tensor corpus =
+        Matrix(DType::kFloat32, 4 * kRows, 8, 1, [&](int64_t row, int64_t column, double noise) {
+          return column == 0 ? slope * static_cast<double>(row) : noise / 100;
+        });
+    EXPECT_TRUE(RanksRight(Top(10, corpus, v1::METRIC_DOT)));
+  }
+}
+
+TEST(PrunedSearchTest, ManyCopiesGetMoreRoomAndEqualRowsFallBack) {
+  const auto copies = [](int64_t distinct) {
+    const std::vector<double> base = ToDoubles(Random(DType::kFloat32, {distinct, 16}, 1));
+    return Matrix(DType::kFloat16, 8 * kRows, 16, 1, [&](int64_t row, int64_t column, double) {
+      return base[row % distinct * 16 + column];
+    });
+  };
+  const Paths some;
+  EXPECT_TRUE(RanksRight(Top(2, copies(64), v1::METRIC_COSINE)));
+  EXPECT_GT(some.retried(), 0);
+  const Paths all;
+  EXPECT_TRUE(RanksRight(Top(2, copies(1), v1::METRIC_COSINE)));
+  EXPECT_EQ(all.fell_back(), Queries());
+}
+
+TEST(PrunedSearchTest, UnusualRowsAndQueries) {
+  const auto unusual = [](int64_t period) {
+    return [period](int64_t row, int64_t column, double noise) {
+      const double scales[] = {0, 1e-42, 1e-30, 1e-6, 1e3, 1e37, NAN, column == 3 ? INFINITY : 1};
+      return noise * (row % period < 8 ? scales[row % period] : 1);
+    };
+  };
+  for (const v1::Metric metric : kMetrics) {
+    const DType dtype = kFloatDTypes[metric % 4];
+    Request request = Top(20, Matrix(dtype, 2 * kRows, 24, 1, unusual(5000)), metric);
+    *request.mutable_queries() = Matrix(DType::kFloat32, Queries(), 24, 2, unusual(1000));
+    const Paths paths;
+    EXPECT_TRUE(RanksRight(request));
+    EXPECT_GE(paths.pruned(), Queries() - 8);
+  }
+}
+
+// The reply for the tensor's rows as they are now, from a server that has never seen them.
+v1::SimilarityResponse AsIfNew(TestServer& server, Request request) {
+  *request.mutable_corpus() = GetWhole(server, request.corpus().name()).value();
+  EXPECT_TRUE(RanksRight(request, /*resident=*/false));
+  return TestServer::Shared().Call(request).value();
+}
+
+TEST(PrunedSearchTest, FollowsWrites) {
+  TestServer server;
+  const v1::Tensor rows = Random(DType::kFloat32, {kRows, 32}, 1);
+  Request request = Top(3, rows, v1::METRIC_EUCLIDEAN);
+  *request.mutable_corpus() = Named("docs");
+  const v1::Tensor& queries = request.queries();
+  // Each write moves the best rows: it adds the queries themselves, or takes them away.
+  const v1::PutRequest writes[] = {
+      PutOf("docs", rows),
+      AppendOf("docs", queries),
+      OverwriteOf("docs", {kRows, kRows + 1}, Random(DType::kFloat32, {2, 32}, 2)),
+      OverwriteOf("docs", {5},
+                  Raw(DType::kFloat32, {1, 32},
+                      [&] {
+                        std::vector<double> first = ToDoubles(queries);
+                        first.resize(32);
+                        return first;
+                      }())),
+      AppendOf("docs", Random(DType::kFloat32, {kRows, 32}, 3)),
+      PutOf("docs", Random(DType::kFloat32, {kRows, 32}, 4))};
+  for (const v1::PutRequest& write : writes) {
+    ASSERT_TRUE(IsOk(server.Put({write})));
+    const Paths paths(server);
+    EXPECT_TRUE(SameReply(server.Call(request).value(), AsIfNew(server, request)));
+    EXPECT_EQ(paths.pruned(), Queries());
+  }
+}
+
+TEST(PrunedSearchTest, TheSketchGivesWayToTensors) {
+  constexpr int64_t kBytes = 24 << 20;
+  ServerOptions options = TestServer::DefaultOptions();
+  options.limits.max_resident_bytes = kBytes;
+  TestServer server(options);
+  const v1::Tensor rows = Random(DType::kFloat16, {8 * kRows, 64}, 1);
+  Request request = Top(3, rows, v1::METRIC_COSINE);
+  *request.mutable_corpus() = Named("docs");
+  ASSERT_TRUE(IsOk(server.Put("docs", rows)));
+  const v1::SimilarityResponse expected = AsIfNew(server, request);
+
+  double sketch_bytes = std::numeric_limits<double>::infinity();
+  const v1::Tensor filler = Random(DType::kUint8, {3 << 20}, 2);
+  for (int i = 0; i == 0 || server.Put("filler" + std::to_string(i), filler).ok(); ++i) {
+    EXPECT_TRUE(SameReply(server.Call(request).value(), expected)) << i;
+    sketch_bytes = server.Metric("vecreduce_sketch_bytes");
+    if (i == 0) {
+      EXPECT_GE(sketch_bytes, 8 * kRows * 64);
+    }
+  }
+  EXPECT_LT(sketch_bytes, 8 * kRows * 64);
+}
+
+}  // namespace
+}  // namespace vecreduce::test

@@ -1,0 +1,286 @@
+// A sketch's bounds must never rule out a row at its own exact score, whatever the rows hold.
+#include "kernels/search/sketch.h"
+
+#include <cmath>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "hwy/targets.h"
+#include "kernels/search/bounds.h"
+#include "tests/support/test_device.h"
+
+namespace vecreduce::test {
+namespace {
+
+using namespace kernels;  // NOLINT(google-build-using-namespace)
+
+constexpr Metric kMetrics[] = {Metric::kCosine, Metric::kDot, Metric::kEuclidean,
+                               Metric::kSquaredEuclidean};
+
+using Elements = std::function<double(int64_t row, int64_t column, double noise)>;
+
+double Plain(int64_t /*row*/, int64_t /*column*/, double noise) { return noise; }
+
+struct Setting {
+  int64_t queries = 5;
+  int64_t rows = 260;
+  int64_t width = 24;
+  DType dtype = DType::kFloat32;
+  Metric metric = Metric::kCosine;
+  int cell_columns = Cells::kMinColumns;
+  // Allows one row in four. With cells of four, each row is then held to its own bound.
+  bool masked = false;
+  bool portable = false;
+};
+
+class SketchTest : public testing::Test {
+ protected:
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  bool on_gpu() const { return workspace_.on_gpu(); }
+
+  void Check(const Setting& setting, const Elements& row_element, const Elements& query_element) {
+    SCOPED_TRACE(absl::StrCat(setting.queries, " x ", setting.rows, " x ", setting.width, " ",
+                              NameOf(setting.dtype), ", metric ", static_cast<int>(setting.metric),
+                              ", cells of ", setting.cell_columns,
+                              setting.portable ? ", portable" : ""));
+    setting_ = setting;
+    const DType score_dtype = ScoreDTypeFor(setting.dtype);
+    const Rows corpus = Upload(setting.dtype, setting.rows, row_element);
+    const Rows queries = Upload(score_dtype, setting.queries, query_element);
+    Scan(corpus, queries);
+
+    const int64_t pairs = setting.queries * setting.rows;
+    std::byte* scores = workspace_.ScratchBytes(pairs * SizeOf(score_dtype));
+    const PairwiseTask task = {.metric = setting.metric,
+                               .queries = queries,
+                               .corpus = corpus,
+                               .columns = setting.rows,
+                               .query_window = {0, setting.queries},
+                               .column_window = {0, setting.rows},
+                               .scores = scores};
+    workspace_.Launch(Pairwise{score_dtype, {&task, 1}});
+    scores_ = {const_cast<std::byte*>(workspace_.ReadBytes(scores, pairs * SizeOf(score_dtype))),
+               score_dtype};
+    workspace_.Wait();
+    for (int64_t query = 0; query < setting.queries && !HasFailure(); ++query) CheckQuery(query);
+    workspace_.Reset();
+  }
+
+  void CheckEveryMetric(Setting setting, const Elements& rows, const Elements& queries) {
+    for (const Metric metric : kMetrics) {
+      setting.metric = metric;
+      setting.masked = !setting.masked;
+      Check(setting, rows, queries);
+    }
+  }
+
+  int64_t pairs_checked() const { return pairs_checked_; }
+
+ private:
+  Rows Upload(DType dtype, int64_t rows, const Elements& element) {
+    const int64_t width = setting_.width;
+    return VisitDType(dtype, [&]<typename T>(T) {
+      std::vector<T> elements(rows * width);
+      for (int64_t i = 0; i < rows * width; ++i) {
+        elements[i] = Cast<T>(element(i / width, i % width, normal_(random_)));
+      }
+      return Rows{reinterpret_cast<const std::byte*>(workspace_.Upload(elements)), dtype, rows,
+                  width};
+    });
+  }
+
+  template <typename Terms>
+  Sketch<Terms> NewSketch(int64_t count) {
+    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width);
+    return Sketch<Terms>::In(workspace_.ScratchBytes(bytes), count, setting_.width);
+  }
+
+  template <typename Terms>
+  Sketch<Terms> OnHost(const Sketch<Terms>& sketch, int64_t count) {
+    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width);
+    return Sketch<Terms>::In(const_cast<std::byte*>(workspace_.ReadBytes(sketch.bytes, bytes)),
+                             count, setting_.width);
+  }
+
+  void Scan(const Rows& corpus, const Rows& queries) {
+    const int64_t tiles = CeilDiv(corpus.count, kTileRows);
+    const std::vector<uint64_t> bits(tiles * kTileRows / 64, 0x1248'1248'1248'1248);
+    const Search search = {.queries = queries,
+                           .allowed = setting_.masked ? workspace_.Upload(bits) : nullptr};
+    const Frame frame = {TraitsOf(setting_.metric).dot_form,
+                         workspace_.Scratch<float>(SketchPitch(corpus.width))};
+    ScanSketch scan = {.queries = NewSketch<QueryTerms>(queries.count),
+                       .query_count = queries.count,
+                       .sketch = NewSketch<RowTerms>(corpus.count),
+                       .columns = {.count = corpus.count},
+                       .cells = {.tiles = tiles, .columns = setting_.cell_columns},
+                       .portable = setting_.portable};
+    const int64_t cells = queries.count * scan.cells.per_query();
+    scan.cells.data = workspace_.Scratch<Cell>(cells);
+    workspace_.Launch(FindCentre{frame, corpus});
+    workspace_.Launch(SketchRows{frame, corpus, scan.columns, scan.sketch});
+    workspace_.Launch(
+        SketchQueries{frame,
+                      {workspace_.Upload(std::span(&search, 1)), 1, {.count = queries.count}},
+                      scan.queries});
+    workspace_.Launch(scan);
+    rows_ = OnHost(scan.sketch, corpus.count);
+    queries_ = OnHost(scan.queries, queries.count);
+    cells_ = scan.cells;
+    cells_.data = const_cast<Cell*>(workspace_.Read(scan.cells.data, cells).data());
+  }
+
+  bool Allowed(int64_t row) const { return !setting_.masked || (0x1248 >> row % 16 & 1) != 0; }
+
+  // As a plain loop finds it.
+  float BoundOf(int64_t query, int64_t row) const {
+    int32_t product = 0;
+    const int8_t* a = queries_.bytes + query * rows_.pitch;
+    const int8_t* b = rows_.bytes + row * rows_.pitch;
+    for (int64_t i = 0; i < rows_.pitch; ++i) product += a[i] * b[i];
+    const QueryTerms& terms = queries_.terms[query];
+    return Bound(product, rows_.terms[row], terms.slack, terms.weight, row % kTileRows);
+  }
+
+  void CheckQuery(int64_t query) {
+    const QueryTerms& terms = queries_.terms[query];
+    if (terms.step == 0) return;
+    std::vector<bool> covered(setting_.rows);
+    for (int64_t slot = 0; slot < cells_.per_query(); ++slot) {
+      const Cell cell = cells_.Of(query)[slot];
+      const Interval all =
+          Hopefuls(cells_, slot, {cell.first, cell.first}, kNoBound / 2, setting_.rows);
+      float best = kNoBound;
+      for (int64_t row = all.begin; row < all.end; ++row) {
+        if (!Allowed(row)) continue;
+        covered[row] = true;
+        best = std::max(best, BoundOf(query, row));
+        const double score = scores_[query * setting_.rows + row];
+        if (std::isnan(score)) continue;
+        const float bar = Bar(TraitsOf(setting_.metric).dot_form, terms, score);
+        const Interval kept = Hopefuls(cells_, slot, cell, bar, setting_.rows);
+        ASSERT_TRUE(BoundOf(query, row) >= bar && kept.begin <= row && row < kept.end)
+            << "query " << query << " loses row " << row << ", which scores " << score;
+        ++pairs_checked_;
+      }
+      // The low byte is the column's place, and it may decide between bounds that are that close.
+      if (all.size() > 0) {
+        ASSERT_EQ(std::bit_cast<uint32_t>(cell.first) >> 8, std::bit_cast<uint32_t>(best) >> 8)
+            << query;
+      }
+    }
+    for (int64_t row = 0; row < setting_.rows; ++row) {
+      ASSERT_EQ(covered[row], Allowed(row)) << "query " << query << ", row " << row;
+    }
+  }
+
+  const std::unique_ptr<device::Device> device_ = OpenTestDevice();
+  device::Workspace workspace_{*device_};
+  std::mt19937 random_{7};
+  std::normal_distribution<double> normal_;
+  Setting setting_;
+  Sketch<RowTerms> rows_;
+  Sketch<QueryTerms> queries_;
+  Cells cells_;
+  Scores scores_;
+  int64_t pairs_checked_ = 0;
+};
+
+TEST_F(SketchTest, EveryScanAgreesWithAPlainLoop) {
+  // On a GPU, the two kinds of tensor cores. On a CPU, each instruction set.
+  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  for (size_t way = 0; way < (on_gpu() ? 2 : targets.size() + 1); ++way) {
+    if (way > 0 && !on_gpu()) hwy::SetSupportedTargetsForTest(targets[way - 1]);
+    int turn = 0;
+    for (const int queries : {1, 3, 17, 70, 131}) {
+      for (const int width : {1, 33, 129}) {
+        Check({.queries = queries,
+               .rows = queries > 20 ? 300 : 777,
+               .width = queries == 3 ? 5 * width : width,
+               .metric = kMetrics[turn % 4],
+               .cell_columns = Cells::kMinColumns << turn % 7,
+               .masked = turn % 2 == 1,
+               .portable = way == 1},
+              Plain, Plain);
+        ++turn;
+      }
+    }
+  }
+  EXPECT_GT(pairs_checked(), 100'000);
+}
+
+TEST_F(SketchTest, EveryDType) {
+  const Elements tens = [](int64_t, int64_t, double noise) { return std::round(100 + 5 * noise); };
+  for (int dtype = 1; dtype <= 8; ++dtype) {
+    CheckEveryMetric({.dtype = static_cast<DType>(dtype)}, tens, tens);
+  }
+  EXPECT_GT(pairs_checked(), 20'000);
+}
+
+TEST_F(SketchTest, EveryMagnitude) {
+  // Subnormals of each dtype are among them, and both ends of what has bounds.
+  const auto scaled = [](double low, double high, int64_t steps) -> Elements {
+    return [=](int64_t row, int64_t, double noise) {
+      return noise * std::exp2(low + (high - low) * static_cast<double>(row % steps) /
+                                         static_cast<double>(steps));
+    };
+  };
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
+    CheckEveryMetric({.queries = 30, .dtype = dtype}, scaled(-150, 126, 260), scaled(-150, 60, 30));
+  }
+  CheckEveryMetric({.dtype = DType::kFloat16}, scaled(-26, 14, 260), scaled(-30, 30, 5));
+  CheckEveryMetric({.queries = 9, .dtype = DType::kFloat64}, scaled(-1070, 1020, 260),
+                   scaled(-400, 50, 9));
+  for (const double size : {-140.0, -75.0, -60.0, -39.0, 29.0}) {
+    CheckEveryMetric({}, scaled(size, size, 1), scaled(size, size, 1));
+    CheckEveryMetric({}, scaled(size, size, 1), Plain);
+  }
+  EXPECT_GT(pairs_checked(), 50'000);
+}
+
+TEST_F(SketchTest, RowsThatDifferByLessThanTheirScoresErr) {
+  for (const double spread : {0.0, 1e-7, 1e-5, 1e-3}) {
+    const Elements alike = [&](int64_t, int64_t column, double noise) {
+      return 1000 * (1.5 + std::sin(static_cast<double>(column)) / 4 + spread * noise);
+    };
+    CheckEveryMetric({.queries = 2, .rows = 40, .width = 2000}, alike, alike);
+    CheckEveryMetric({.width = 3}, alike, alike);
+    CheckEveryMetric({.width = 3}, alike, Plain);
+  }
+  EXPECT_GT(pairs_checked(), 10'000);
+}
+
+// All elements but one are rounded by nearly half a step, towards the other vector or away from it.
+// Rows come in opposite pairs, which keeps the centre near zero.
+TEST_F(SketchTest, EveryRoundingGoesOneWay) {
+  for (const double whole : {0.0, 1.0, 126.0}) {
+    const Elements rounded = [&](int64_t row, int64_t column, double) {
+      const double size = column == 0 ? 127 : whole + (row / 2 % 2 == 0 ? 0.499 : 0.501);
+      return row % 2 == 0 ? size : -size;
+    };
+    const Elements level = [](int64_t row, int64_t column, double) {
+      return column == 0 ? 0 : row % 2 - 0.5;
+    };
+    CheckEveryMetric({.queries = 4, .rows = 288, .width = 200}, rounded, rounded);
+    CheckEveryMetric({.queries = 2, .rows = 288, .width = 200}, rounded, level);
+  }
+  EXPECT_GT(pairs_checked(), 10'000);
+}
+
+TEST_F(SketchTest, ZerosInfinitiesAndNans) {
+  const Elements odd = [](int64_t row, int64_t column, double noise) {
+    const double values[] = {0, NAN, INFINITY, -INFINITY, column == 0 ? 1e9 : noise};
+    return row % 7 < 5 && (row % 7 == 0 || column < 2) ? values[row % 7] : noise;
+  };
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    CheckEveryMetric({.queries = 7, .dtype = dtype}, odd, odd);
+  }
+  EXPECT_GT(pairs_checked(), 2000);
+}
+
+}  // namespace
+}  // namespace vecreduce::test
