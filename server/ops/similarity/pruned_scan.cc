@@ -15,7 +15,15 @@ using RowSketch = kernels::Sketch<kernels::RowTerms>;
 using QuerySketch = kernels::Sketch<kernels::QueryTerms>;
 
 // Queries that were declined are tried again with room for this many times the survivors.
-constexpr int64_t kGrowth = 16;
+constexpr int64_t kGrowth = 8;
+
+// A threshold may be met by any number of rows. Guessing low is best, as a query that is declined
+// has cost little.
+int64_t LikelyResults(const Scan& scan) {
+  constexpr int64_t kLikelyMatches = 16;
+  const bool all_count = std::ranges::all_of(scan.searches, &kernels::Search::counts);
+  return all_count ? std::min(scan.k, kLikelyMatches) : scan.k;
+}
 
 // The sketch of a scan's columns. The leading ones come from the sketch that a resident corpus
 // keeps, and any others are sketched as they are needed.
@@ -167,7 +175,7 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
 void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
   metrics::Searches& counters = batch.metrics().searches;
   PrunePlan::Setting setting = {batch.workspace().on_gpu(), scan.stored != nullptr};
-  int64_t survivors = PrunePlan::LikelySurvivors(scan.pairs(), scan.k);
+  int64_t survivors = PrunePlan::LikelySurvivors(scan.pairs(), LikelyResults(scan));
   const auto next_plan = [&] {
     return PrunePlan::IfFaster(scan.pairs(), scan.metric, scan.k, survivors, setting);
   };
