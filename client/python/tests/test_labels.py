@@ -50,7 +50,21 @@ def test_unnamed_columns_go_by_position(client):
     for queries in (XYZ.to_numpy(), pd.DataFrame(XYZ.to_numpy())):
         for corpus in (XYZ, client.put("docs", XYZ)):
             assert_array_equal(client.similarity(queries, corpus, "dot").scores, DOTS)
-    assert client.put("docs", pd.DataFrame(XYZ.to_numpy())).columns is None
+    assert client.put("docs", XYZ.to_numpy()).columns is None
+
+
+def test_default_labels_line_up_too(client):
+    frame = pd.DataFrame(XYZ.to_numpy())
+    turned, docs = frame[[1, 2, 0]], client.put("docs", frame)
+    for corpus in (frame, docs, "docs"):
+        for queries in (turned, XYZ):
+            assert_array_equal(client.similarity(queries, corpus, "dot").scores, DOTS)
+    client.put(docs, turned, append=True)
+    client.put(docs, turned[:1], at_rows=[0])
+    client.put(docs, XYZ, append=True)
+    assert_array_equal(client.get(docs), np.tile(XYZ, (3, 1)))
+    with pytest.raises(ValueError, match="lacks '0'"):
+        client.put(docs, frame.rename(columns={0: 3}), append=True)
 
 
 @pytest.mark.parametrize(

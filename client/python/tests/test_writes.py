@@ -1,5 +1,6 @@
 """A write applies once, lasts as long as it should, and reaches the store that its caller means."""
 
+import contextlib
 import pickle
 
 import numpy as np
@@ -97,6 +98,30 @@ def test_a_handle_does_not_bring_a_tensor_back(client, connect, how):
     with pytest.raises(vecreduce.NotFoundError):
         client.put(x, X[:1], **how)
     assert client.list() == []
+
+
+@pytest.mark.parametrize("how", [{"append": True}, {"at_rows": [0]}])
+@pytest.mark.parametrize(
+    ("dtype", "integer"),
+    [("float64", 2**53 + 1), ("float64", 2**63 - 1), ("float32", -(2**24) - 1), ("bfloat16", 257)],
+)
+def test_integers_are_rounded_only_on_request(client, other, how, dtype, integer):
+    client.put("x", [1.0], dtype=dtype)
+    for rows in ([integer], other.put("integers", [integer])):
+        with pytest.raises(ValueError, match=f"{integer}, which would be rounded .* is {dtype}"):
+            client.put("x", rows, **how)
+    assert client.get("x").tolist() == [1]
+    assert client.get(client.put("x", [2**60], **how))[-1] == 2**60
+    assert client.get(client.put("x", [integer], dtype=dtype, **how))[-1] == pytest.approx(
+        integer, rel=0.01
+    )
+
+
+def test_rows_without_elements_go_in_one_block(client):
+    seen = []
+    with contextlib.suppress(vecreduce.ResourceExhaustedError):
+        client.with_options(progress=lambda *rows: seen.append(rows)).put("x", np.zeros((2**22, 0)))
+    assert seen == [(2**22, 2**22)]
 
 
 def test_an_append_sets_the_ttl(client):

@@ -72,6 +72,17 @@ def convert(array: Array, dtype: np.dtype[Any], field: str) -> Array:
     return converted
 
 
+def rounded_integers(array: Array, dtype: np.dtype[Any]) -> Array:
+    """The integers of `array` that the float type `dtype` would change."""
+    if array.dtype.kind not in "iu" or dtype.kind in "iu":
+        return array[:0].ravel()
+    with np.errstate(over="ignore"):
+        floats = widen(_to_bfloat16(array)) if dtype == BFLOAT16 else array.astype(dtype)
+    back = np.clip(floats.astype(FLOAT64), -(2.0**63), np.nextafter(2.0**63, 0)).astype(np.int64)
+    lost: Array = array[(back != array) | (floats.astype(FLOAT64) >= 2.0**63)]
+    return lost
+
+
 def _to_bfloat16(array: Array) -> Array:
     bits = array.astype("<f4").view("<u4")
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16  # ties to even

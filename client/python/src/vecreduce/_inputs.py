@@ -14,7 +14,16 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from vecreduce._arrays import BFLOAT16, DTYPE_NUMBERS, FLOAT64, Array, convert, supported, widen
+from vecreduce._arrays import (
+    BFLOAT16,
+    DTYPE_NUMBERS,
+    FLOAT64,
+    Array,
+    convert,
+    rounded_integers,
+    supported,
+    widen,
+)
 from vecreduce._errors import listed
 
 Labels: TypeAlias = tuple[str, ...] | Any
@@ -193,10 +202,8 @@ def _filled(array: Array, field: str) -> Array:
 
 
 def _check_exact_as_floats(array: Array, field: str) -> None:
-    if array.dtype == np.int64:
-        rounded = np.minimum(array.astype(FLOAT64), np.nextafter(2.0**63, 0)).astype(np.int64)
-        if (lost := rounded != array).any():
-            _refuse_rounding(field, array[lost][0])
+    if array.dtype == np.int64 and len(lost := rounded_integers(array, FLOAT64)):
+        _refuse_rounding(field, lost[0])
 
 
 def _refuse_rounding(field: str, integer: Any) -> NoReturn:

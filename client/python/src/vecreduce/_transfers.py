@@ -10,7 +10,7 @@ import grpc
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, widen
+from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, rounded_integers, widen
 from vecreduce._connection import Connection
 from vecreduce._errors import Error, not_found
 from vecreduce._inputs import Local
@@ -35,6 +35,9 @@ from vecreduce.v1 import tensor_pb2 as pb
 R = TypeVar("R")
 
 BLOCK_BYTES = 2 << 20
+
+# A frame's default labels are kept as names, up to a width at which they fit the server's limit.
+_MAX_NUMBERED_COLUMNS = 100_000
 
 _COLUMNS = Match("rows", 1, "the tensor", 1, spare=False)
 
@@ -100,6 +103,8 @@ class _Upload(Transfer[Resident]):
         self._target = target
         self._rows = rows
         self._dtype = dtype
+        # That of the tensor, where the server will convert the rows to it.
+        self._joined_dtype: np.dtype[Any] | None = None
         # Where `rows` are on another server: the way to it, and the order for their columns.
         self._source: Connection | None = None
         self._order: list[int] | None = None
@@ -121,15 +126,19 @@ class _Upload(Transfer[Resident]):
 
         names = labels_along(rows, 1)
         amends = self._first.append or target._rows is not None
-        if amends and (names is not None or is_unchecked(target)):
+        floats = isinstance(rows, Local) and rows.array.dtype.kind not in "iu"
+        if amends and (names is not None or not floats or is_unchecked(target)):
             present = connection._follow(look_up([target], connection), deadline)
-            target = cast(Resident, as_of(dataclasses.replace(target, columns=None), present))
+            undescribed = dataclasses.replace(target, dtype=None, columns=None)
+            target = self._target = cast(Resident, as_of(undescribed, present))
             if self._source:
                 self._order = find_order(names, target.columns, _COLUMNS)
             else:
                 rows = align({"rows": rows, _COLUMNS.lead: target}, [_COLUMNS])["rows"]
-            names = target.columns or names  # the server checks that they are still these
-        if names is not None and not is_numbered(names):
+            if names is not None:
+                names = target.columns or names  # the server checks that they are still these
+            self._joined_dtype = parse_dtype(target.dtype) if target.dtype else None
+        if names is not None and (len(names) <= _MAX_NUMBERED_COLUMNS or not is_numbered(names)):
             self._first.columns.extend(map(str, names))
         if target._rows is not None:
             encode(target._rows, self._first.at_rows)
@@ -177,15 +186,26 @@ class _Upload(Transfer[Resident]):
         done = 0
         for array in arrays:
             self._row_bytes = max(array[:1].nbytes, 1)
-            step = max(self._block_bytes // self._row_bytes, 1)
+            step = max(self._block_bytes // self._row_bytes if array.size else len(array), 1)
             for begin in range(0, max(len(array), 1), step):
                 block = array[begin : begin + step]
                 if self._order is not None:
                     block = block[:, self._order]
-                yield Local(block if self._dtype is None else convert(block, self._dtype, "rows"))
+                yield Local(self._converted(block))
                 done += len(block)
                 if connection._progress:
                     connection._progress(done, _row_count(self._rows))
+
+    def _converted(self, block: Array) -> Array:
+        if self._dtype is not None:
+            block = convert(block, self._dtype, "rows")
+        joined = self._joined_dtype
+        if joined is not None and len(lost := rounded_integers(block, joined)):
+            raise ValueError(
+                f"rows has {lost[0]}, which would be rounded since {self._target.name!r} is "
+                f"{self._target.dtype}; pass dtype={self._target.dtype!r} to allow that"
+            )
+        return block
 
 
 class _Download(Transfer[Array]):
@@ -252,7 +272,8 @@ def put(
     `rows` may be a handle, from this client or another, whose tensor is then copied.
 
     Args:
-        dtype: Convert on the way, block by block: "float16" or "bfloat16", say.
+        dtype: Convert on the way, block by block: "float16" or "bfloat16", say. Without it,
+            integers are not rounded to join a tensor of floats, but refused.
         columns: Names for the columns of an array. A frame brings its own.
         append: Add to the tensor's end instead of replacing it. Given a name, this creates the
             tensor if need be. Given a handle, it fails if the tensor is gone.
