@@ -36,6 +36,11 @@ def test_grouped_products(example):
     assert re.match(r"784 groups of 25 .*\n49 groups of 400 ", example("grouped_products.py"))
 
 
+def test_kmeans(example, client):
+    assert "the same centres" in example("kmeans.py --points 3000 --width 8 --centres 12")
+    assert client.list() == []
+
+
 def test_boost_digits(example):
     out = example("boost_digits.py --features 1000 --rounds 40")
     assert float(re.search(r"held-out accuracy: ([\d.]+)%", out)[1]) > 96

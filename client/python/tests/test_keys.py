@@ -55,6 +55,10 @@ def check(client, given, keys):
     expected = pd.Series(VALUES).groupby(keys, dropna=False, observed=True).sum()
     groups = client.reduce_by_key(VALUES, given)
     assert pairs(groups.keys, groups.values) == pairs(expected.index, expected)
+    if given is keys:
+        pd.testing.assert_series_equal(
+            groups.to_pandas(), expected, check_index_type=keys.count() > 0
+        )
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -9,9 +9,13 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from vecreduce import _results as results
 from vecreduce._connection import Connection
+from vecreduce._enums import enum_number
 from vecreduce._errors import not_found
-from vecreduce._keys import as_keys
-from vecreduce._labels import Match
+from vecreduce._group_splitting import between_groups
+from vecreduce._inputs import Labels, is_pandas
+from vecreduce._keys import as_key_columns, read_keys
+from vecreduce._labels import Match, labels_along
+from vecreduce._operators import Quantiles, laid_out, set_operators
 from vecreduce._plan import Call
 from vecreduce._splitting import between_queries, between_vectors
 from vecreduce._tensors import (
@@ -35,18 +39,26 @@ from vecreduce.v1 import tensor_pb2
 R = TypeVar("R")
 
 Norm: TypeAlias = Literal["l2", "l1", "max"]
-Op: TypeAlias = Literal["sum", "mean", "min", "max", "product", "count_nonzero", "variance"]
+Op: TypeAlias = Literal[
+    "sum",
+    "mean",
+    "min",
+    "max",
+    "product",
+    "count_nonzero",
+    "variance",
+    "std",
+    "count",
+    "argmax",
+    "argmin",
+    "median",
+    "quantile",
+]
 Metric: TypeAlias = Literal["cosine", "dot", "euclidean", "squared_euclidean"]
 Pairs: TypeAlias = Literal["all", "row_by_row", "condensed"]
 Linkage: TypeAlias = Literal["average", "single", "complete", "ward"]
 Store: TypeAlias = Mapping[str, str] | None
 
-_ENUMS = {
-    field: {name.split("_", 1)[1].lower(): number for name, number in enum.items() if number}
-    for field, enum in dict[str, Any](
-        norm=pb.Norm, op=pb.Op, metric=pb.Metric, pairs=pb.Pairs, linkage=pb.Linkage
-    ).items()
-}
 _CONVERSIONS = dict.fromkeys(["along.offsets", "offsets", "high", "low"], as_integers) | {
     "candidates": as_row_numbers,
     "labels": as_complete,
@@ -55,6 +67,7 @@ _CONVERSIONS = dict.fromkeys(["along.offsets", "offsets", "high", "low"], as_int
 _SPLITS = {
     "Normalize": between_vectors,
     "Reduce": between_vectors,
+    "ReduceByKey": between_groups,
     "ArgMax": between_vectors,
     "Similarity": between_queries,
 }
@@ -75,11 +88,14 @@ def normalize(
     """Scales vectors to unit length, and gives their norms. A zero vector stays zero.
 
     Vectors lie along `axis` (None: the whole input), or between `offsets` of a flat input.
-    `weights` are multiplied in first. `store={"normalized": "docs"}` keeps that field on the
-    server, and returns a handle in its place. It lasts until `ttl` seconds after its last use: by
-    default as long as the tensor that it replaces, or else ten minutes.
+    `weights` are multiplied in first. They broadcast as in NumPy, but end at `axis` if they fit
+    there, as [batch, tokens] do on axis 1 of [batch, tokens, width].
+
+    `store={"normalized": "docs"}` keeps that field on the server, and returns a handle in its
+    place. It lasts until `ttl` seconds after its last use: by default as long as the tensor that
+    it replaces, or else ten minutes.
     """
-    request = pb.NormalizeRequest(norm=_enum("norm", norm), norms_only=norms_only)
+    request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
     return _call(results.NormalizeResult, request, tensors, matches, store, ttl, timeout)
@@ -87,32 +103,39 @@ def normalize(
 
 def reduce(
     input: TensorLike,
-    op: Op = "sum",
+    op: Op | Sequence[Op] = "sum",
     *,
     axis: int | None = -1,
     offsets: TensorLike | None = None,
     weights: TensorLike | None = None,
     skip_nan: bool = False,
     ddof: int = 0,
+    quantiles: Quantiles = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
 ) -> Call[results.ReduceResult]:
-    """Reduces each vector to one value. Vectors and `store` are as in `normalize`.
+    """Reduces each vector to one value. Vectors, `weights` and `store` are as in `normalize`.
 
-    With `weights`, mean and variance are the weighted statistics, and the other operators act on
-    weight times value. The variance divides by the count less `ddof`.
+    One operator answers in `values`, and a list of them in `aggregates`. With `weights`, mean,
+    variance and std are the weighted statistics, median and quantile are refused, and the others
+    act on weight times value. Variance and std divide by the count less `ddof`. `quantiles`, from
+    0 to 1, go with "quantile"; a list of them adds a last axis.
     """
-    request = pb.ReduceRequest(op=_enum("op", op), skip_nan=skip_nan, ddof=ddof)
+    request = pb.ReduceRequest(skip_nan=skip_nan, ddof=ddof)
+    layout = set_operators(request, op, quantiles)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    return _call(results.ReduceResult, request, tensors, matches, store, ttl, timeout)
+    if axis is not None and _is_matrix(tensors["input"]):
+        layout = dataclasses.replace(layout, index=_labels(input, tensors["input"], 1 - axis % 2))
+    call = _call(results.ReduceResult, request, tensors, matches, store, ttl, timeout)
+    return dataclasses.replace(call, read=lambda *reply: laid_out(call.read(*reply), layout))
 
 
 def reduce_by_key(
     values: TensorLike,
-    keys: TensorLike | None = None,
-    op: Op = "sum",
+    keys: TensorLike | Sequence[TensorLike] | None = None,
+    op: Op | Sequence[Op] = "sum",
     *,
     run_keys: TensorLike | None = None,
     offsets: TensorLike | None = None,
@@ -121,42 +144,46 @@ def reduce_by_key(
     weights: TensorLike | None = None,
     skip_nan: bool = False,
     ddof: int = 0,
+    quantiles: Quantiles = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
 ) -> Call[results.ReduceByKeyResult]:
-    """Reduces the rows of `values`, [n] or [n, d], group by group.
+    """Reduces the rows of `values`, [n] or [n, d], group by group. Operators are as in `reduce`.
 
     Give one of `keys` (in any order; groups come back by ascending key), `run_keys` (each run of
     equal neighbours is a group), `offsets` and `group_size`. Keys may be of any type, and rows
-    whose key is missing make a last group. With `num_groups`, keys lie in [0, num_groups) and
-    empty groups come back too.
+    whose key is missing make a last group. `keys` may be several columns: a frame, a dict, or a
+    list of columns or handles. With `num_groups`, keys lie in [0, num_groups) and empty groups
+    come back too. "argmax" and "argmin" give rows of `values`.
     """
     if sum(given is not None for given in (keys, run_keys, offsets, group_size)) != 1:
         raise ValueError("give exactly one of keys, run_keys, offsets and group_size")
     request = pb.ReduceByKeyRequest(
-        op=_enum("op", op),
-        group_size=group_size,
-        num_groups=num_groups,
-        skip_nan=skip_nan,
-        ddof=ddof,
+        group_size=group_size, num_groups=num_groups, skip_nan=skip_nan, ddof=ddof
     )
     field, given = ("run_keys", run_keys) if keys is None else ("keys", keys)
+    numbered = bool(num_groups) or "keys" in (store or {})
+    columns = [] if given is None else as_key_columns(given, field, numbered=numbered)
+    if len(columns) > 1 and (keys is None or num_groups):
+        raise ValueError(f"{field} has {len(columns)} columns; run_keys and num_groups take one")
+    paths = [f"key_columns.{i}" if len(columns) > 1 else field for i in range(len(columns))]
     tensors = _operands({"values": values, "offsets": offsets, "weights": weights})
-    distinct = None
-    if isinstance(given, Resident | str):
-        tensors[field] = as_operand(given, field)
-    elif given is not None:
-        numbered = bool(num_groups) or "keys" in (store or {})
-        tensors[field], distinct = as_keys(given, field, numbered=numbered)
-    matches = [Match(field, 0, "values", 0), *_elementwise("weights", "values")]
+    tensors |= {path: column.integers for path, column in zip(paths, columns, strict=True)}
+    matches = [Match(path, 0, "values", 0) for path in paths] + _weighing(tensors, "values", 0)
+    layout = dataclasses.replace(
+        set_operators(request, op, quantiles),
+        name=getattr(values, "name", None),
+        columns=_labels(values, tensors["values"], 1),
+        levels=[column.level for column in columns],
+    )
     call = _call(results.ReduceByKeyResult, request, tensors, matches, store, ttl, timeout)
-    if distinct is None:
-        return call
 
     def read(reply: pb.ReduceByKeyResponse, connection: Connection) -> results.ReduceByKeyResult:
-        result = call.read(reply, connection)
-        return dataclasses.replace(result, keys=distinct[result.keys])
+        result = laid_out(call.read(reply, connection), layout)
+        if result.keys is None or isinstance(result.keys, Resident):
+            return result
+        return dataclasses.replace(result, keys=read_keys(result.keys, columns))
 
     return dataclasses.replace(call, read=read)
 
@@ -207,8 +234,8 @@ def similarity(
     `candidates`, [c] or [m, c], are the only rows to score.
     """
     request = pb.SimilarityRequest(
-        metric=_enum("metric", metric),
-        pairs=_enum("pairs", pairs),
+        metric=enum_number("metric", metric),
+        pairs=enum_number("pairs", pairs),
         top_k=top_k,
         threshold=threshold,
     )
@@ -244,8 +271,8 @@ def cluster(
     if num_clusters is not None and max_distance is not None:
         raise ValueError("give num_clusters or max_distance, not both")
     request = pb.ClusterRequest(
-        linkage=_enum("linkage", linkage),
-        metric=None if metric is None else _enum("metric", metric),
+        linkage=enum_number("linkage", linkage),
+        metric=None if metric is None else enum_number("metric", metric),
         num_clusters=num_clusters,
         max_distance=max_distance,
     )
@@ -317,12 +344,6 @@ def delete(tensor: Resident | str, *, timeout: float | None = None) -> Call[None
     return Call("Delete", request, lambda *_: None, subject=handle, writes=True, timeout=timeout)
 
 
-def _enum(field: str, name: str) -> Any:
-    if (number := _ENUMS[field].get(str(name).lower())) is None:
-        raise ValueError(f"{field} is {name!r:.60}; choose one of {', '.join(_ENUMS[field])}")
-    return number
-
-
 def _operands(given: Mapping[str, TensorLike | None]) -> dict[str, Operand]:
     return {
         field: _CONVERSIONS.get(field, as_operand)(value, field)
@@ -335,8 +356,20 @@ def _is_matrix(operand: Operand | None) -> bool:
     return operand is not None and len(operand.shape or ()) == 2
 
 
-def _elementwise(field: str, lead: str) -> list[Match]:
-    return [Match(field, axis, lead, axis) for axis in (0, 1)]
+def _labels(given: Any, operand: Operand, axis: int) -> Labels:
+    """A frame's own, which need not be text."""
+    return given.axes[axis] if is_pandas(given, "DataFrame") else labels_along(operand, axis)
+
+
+def _weighing(tensors: Mapping[str, Operand], lead: str, axis: int | None) -> list[Match]:
+    """How the weights, if any, lie along `lead`."""
+    shape = (tensors["weights"].shape or ()) if "weights" in tensors else None
+    if shape is None:
+        return []
+    if len(shape) == 1:
+        along = -1 if axis is None else axis
+        return [Match("weights", 0, lead, along, turns=along in (0, -2))]
+    return [Match("weights", i, lead, i) for i in (0, 1) if shape[i : i + 1] != (1,)]
 
 
 def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -> list[Match]:
@@ -348,11 +381,7 @@ def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -
         request.along.all = True
     elif axis != -1:
         request.along.axis = axis
-    if "weights" not in tensors:
-        return []
-    if axis is not None and len(tensors["weights"].shape or ()) == 1:
-        return [Match("weights", 0, "input", axis)]
-    return _elementwise("weights", "input")
+    return _weighing(tensors, "input", axis)
 
 
 def _call(
@@ -375,8 +404,13 @@ def _call(
         encode_duration(ttl, request.output.ttl)
 
     def read(reply: Any, connection: Connection) -> R:
-        fields = [getattr(reply, f) if reply.HasField(f) else None for f in result.__annotations__]
-        return result(*[None if field is None else decode(field, connection) for field in fields])
+        fields: dict[str, Any] = dict.fromkeys(reply.DESCRIPTOR.fields_by_name)
+        for field, value in reply.ListFields():
+            if field.name == "aggregates":
+                fields[field.name] = {op: decode(value[op], connection) for op in value}
+            else:
+                fields[field.name] = decode(value, connection)
+        return result(**fields)
 
     method = result.__name__.removesuffix("Result")
     split = None if store else _SPLITS.get(method)  # each piece would replace what the last stored

@@ -93,5 +93,5 @@ def listed(names: Iterable[object]) -> str:
 
 def is_too_large(error: Error) -> bool:
     """Whether the same call might pass with fewer rows in each message."""
-    causes = ("larger than max", "max_message_bytes", "max_queue_bytes")
+    causes = ("larger than max", "max_message_bytes", "max_queue_bytes", "holds 2 GiB")
     return isinstance(error, ResourceExhaustedError) and any(c in error.message for c in causes)

@@ -1,7 +1,7 @@
 """Keys of any type, as the integers that the server groups by."""
 
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,19 +15,75 @@ from vecreduce._inputs import (
     is_pandas_column,
     through_arrow,
 )
+from vecreduce._layout import Level
+from vecreduce._tensors import Operand, Resident, as_operand
 
 
-def as_keys(keys: Any, field: str, *, numbered: bool) -> tuple[Local, Array | None]:
-    """Integers to send, and the key that each stands for unless they are the keys themselves.
+class KeyColumn(NamedTuple):
+    integers: Operand
+    # The key that each integer stands for, unless they are the keys themselves.
+    distinct: Array | None
+    level: Level
 
-    With `numbered`, the server will use the integers as the groups' numbers.
-    """
+    def keys(self, integers: Array) -> Array:
+        return integers if self.distinct is None else self.distinct[integers]
+
+
+def as_key_columns(keys: Any, field: str, *, numbered: bool) -> list[KeyColumn]:
+    """With `numbered`, the server's integers must be the keys themselves."""
+    columns = []
+    for name, column in _named_columns(through_arrow(keys, field), field):
+        dtype = column.dtype if is_pandas_column(column) else None
+        if isinstance(column, Resident | str):
+            columns.append(KeyColumn(as_operand(column, field), None, Level(name)))
+        else:
+            level = Level(name, None if numbered else dtype)
+            columns.append(KeyColumn(*_as_integers(column, field, numbered), level))
+    if not columns:
+        raise ValueError(f"{field} has no columns")
+    return columns
+
+
+def read_keys(integers: Array, columns: list[KeyColumn]) -> Array:
+    """The keys of a reply: for several columns, a structured array."""
+    if len(columns) == 1:
+        return columns[0].keys(integers)
+    names = [
+        f"key{i}" if c.level.name is None else str(c.level.name) for i, c in enumerate(columns)
+    ]
+    if len(set(names)) < len(names):
+        names = [f"key{i}" for i in range(len(names))]
+    arrays = [column.keys(integers[:, i]) for i, column in enumerate(columns)]
+    keys = np.empty(len(integers), [(n, a.dtype) for n, a in zip(names, arrays, strict=True)])
+    for name, array in zip(keys.dtype.names or (), arrays, strict=True):
+        keys[name] = array
+    return keys
+
+
+def _named_columns(keys: Any, field: str) -> list[tuple[Any, Any]]:
+    if (columns := columns_of(keys)) is not None:
+        return columns
+    given = [keys]
+    if isinstance(keys, np.ndarray) and keys.ndim == 2:
+        given = list(keys.T)
+    elif isinstance(keys, list | tuple) and keys:
+        if isinstance(keys[0], list) and len(keys[0]) > 1:
+            raise ValueError(
+                f"{field} is a list of lists, which could be rows or columns; "
+                "pass a dict of columns, or a tuple for each row"
+            )
+        if _is_column(keys[0]):
+            given = list(keys)
+    return [(getattr(column, "name", None), column) for column in given]
+
+
+def _is_column(item: Any) -> bool:
+    return isinstance(item, Resident) or is_arrow(item) or getattr(item, "ndim", 0) > 0
+
+
+def _as_integers(keys: Any, field: str, numbered: bool) -> tuple[Local, Array | None]:
     labels = (index_of(keys),)
     keys = through_arrow(keys, field)
-    if (columns := columns_of(keys)) is not None:
-        if len(columns) != 1:
-            raise ValueError(f"{field} has {len(columns)} columns; pass one")
-        keys = columns[0][1]
     if (integers := _integers(keys, field)) is not None:
         return Local(integers, labels), None
     codes, distinct = factorize(keys, field)

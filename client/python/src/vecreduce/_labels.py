@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vecreduce._errors import listed
 from vecreduce._inputs import Labels, Local
 from vecreduce._tensors import Operand, Resident
@@ -17,6 +19,8 @@ class Match(NamedTuple):
     lead_axis: int
     # Whether `field` may have more labels than `lead`, as the keys of a frame that was filtered do.
     spare: bool = True
+    # Whether `field`, a vector, runs along the columns of `lead` instead if it has their names.
+    turns: bool = False
 
 
 def labels_along(operand: Operand, axis: int) -> Labels | None:
@@ -36,7 +40,12 @@ def depends_on_server(tensors: Mapping[str, Operand], matches: Iterable[Match]) 
     for match in matches:
         if match.field not in tensors or match.lead not in tensors:
             continue
-        sides = (tensors[match.field], match.axis), (tensors[match.lead], match.lead_axis)
+        lead = tensors[match.lead]
+        if match.turns and isinstance(lead, Resident):
+            if labels_along(tensors[match.field], 0) is not None:
+                return True
+            continue
+        sides = (tensors[match.field], match.axis), (lead, match.lead_axis)
         for (one, axis), (other, other_axis) in (sides, sides[::-1]):
             if isinstance(one, Resident) and axis in (1, -1):
                 undescribed = isinstance(other, Resident) and other.dtype is None
@@ -55,6 +64,9 @@ def align(tensors: Mapping[str, Operand], matches: Iterable[Match]) -> dict[str,
             match = Match(match.lead, match.lead_axis, match.field, match.axis, spare=False)
         operand = aligned[match.field]
         have = labels_along(operand, match.axis)
+        if match.turns and isinstance(operand, Local) and _names_columns(have, aligned[match.lead]):
+            operand = aligned[match.field] = Local(operand.array[np.newaxis], (None, have))
+            match = Match(match.field, 1, match.lead, 1)
         wanted = labels_along(aligned[match.lead], match.lead_axis)
         if (order := find_order(have, wanted, match)) is None:
             continue
@@ -67,6 +79,18 @@ def align(tensors: Mapping[str, Operand], matches: Iterable[Match]) -> dict[str,
         labels[match.axis % operand.array.ndim] = wanted
         aligned[match.field] = Local(operand.array.take(order, match.axis), labels, operand.boolean)
     return aligned
+
+
+def _names_columns(labels: Labels | None, lead: Operand) -> bool:
+    """Whether these are the names of the columns of `lead`, and not those of its rows too."""
+
+    def are(others: Labels | None) -> bool:
+        if labels is None or others is None or len(labels) != len(others):
+            return False
+        return set(map(str, labels)) == set(map(str, others))
+
+    columns = labels_along(lead, 1)
+    return are(columns) and not is_numbered(columns) and not are(labels_along(lead, 0))
 
 
 def find_order(have: Labels | None, wanted: Labels | None, match: Match) -> list[int] | None:

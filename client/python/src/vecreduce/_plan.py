@@ -48,7 +48,7 @@ class Call(Generic[R]):
     method: str
     request: Any  # without its tensors
     read: Callable[[Any, Connection], R]
-    # By their path in the request, such as "along.offsets".
+    # By their path in the request, such as "along.offsets" or "key_columns.0".
     tensors: Mapping[str, Operand] = dataclasses.field(default_factory=dict)
     matches: Sequence[Match] = ()
     split: Callable[[Any, Mapping[str, Operand]], Split | None] | None = None
@@ -73,7 +73,7 @@ def build(message: Any, request: Any, tensors: Mapping[str, Operand]) -> Any:
     for path, operand in tensors.items():
         tensor = message
         for field in path.split("."):
-            tensor = getattr(tensor, field)
+            tensor = tensor.add() if field.isdecimal() else getattr(tensor, field)
         encode(operand, tensor)
     return message
 
@@ -101,9 +101,11 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
     tensors = call.tensors
     if len(tensors) > 1 or call.handles:
         tensors = yield from settle(tensors, call.matches, connection)
-    large = call.split and sent_bytes(tensors) > PIECE_BYTES and call.split(call.request, tensors)
+    # Groups are split only when they must be, since that takes a sort here.
+    large = call.method != "ReduceByKey" and sent_bytes(tensors) > PIECE_BYTES
+    split = call.split(call.request, tensors) if call.split and large else None
     refusal = None
-    if not large or large.step >= large.count:
+    if not split or split.step >= split.total_cost:
         try:
             return call.read((yield _step(call, call.request, tensors)), connection)
         except ResourceExhaustedError as error:
@@ -134,20 +136,20 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
         if refusal:
             _give_up(refusal)
         return call.read((yield _step(call, call.request, tensors)), connection)
-    step = min(split.step, (split.count + 1) // 2) if refusal else split.step
+    step = min(split.step, (split.total_cost + 1) // 2) if refusal else split.step
     pieces: list[R] = []
     done = 0
     while done < split.count:
-        rows = slice(done, min(done + step, split.count))
-        size = rows.stop - rows.start
+        rows = split.after(done, step)
+        size, cost = rows.stop - rows.start, split.cost(rows)
         try:
-            reply = yield _step(call, split.request, split.piece(rows))
+            reply = yield _step(call, *split.piece(rows))
         except ResourceExhaustedError as error:
             # Once the shared inputs dwarf the piece, they are what does not fit.
-            dwarfed = split.cut_bytes * size * 16 < split.shared_bytes * split.count
+            dwarfed = split.cut_bytes * cost * 16 < split.shared_bytes * split.total_cost
             if not is_too_large(error) or size == 1 or (dwarfed and _is_oversized(error)):
                 _give_up(error)
-            step = (size + 1) // 2
+            step = (cost + 1) // 2
             continue
         if not pieces and "offsets" not in {field.name for field, _ in reply.ListFields()}:
             # A result that no memory could hold raises MemoryError now, and not hours later.
@@ -156,7 +158,8 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
         done = rows.stop
         if connection._progress:
             connection._progress(done, split.count)
-    return split.join(pieces)
+    whole: R = split.join(pieces)
+    return whole
 
 
 def _step(call: Call[R], request: Any, tensors: Mapping[str, Operand]) -> tuple[str, Any]:

@@ -1,13 +1,16 @@
 """What calls return. Fields have the names of the reply's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from vecreduce._arrays import Array
+from vecreduce._layout import Layout
 
 # An array. It is a Resident where `store` kept the field on the server, and None where the reply
 # lacks it. The caller's own arguments decide which, so a type checker should not ask for a test.
 Value: TypeAlias = Array | Any
+
+_UNLABELLED = Layout(("values",), listed=False, quantiles=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,14 +23,33 @@ class NormalizeResult:
 @dataclass(frozen=True, eq=False)
 class ReduceResult:
     values: Value
+    """With one operator."""
+    aggregates: dict[str, Value] | Any = None
+    """With a list of operators: the result of each."""
+    _layout: Layout = field(default=_UNLABELLED, repr=False)
+
+    def to_pandas(self) -> Any:
+        """A Series with the input's labels, or a DataFrame with a column for each operator."""
+        return self._layout.to_pandas(self.values, self.aggregates)
 
 
 @dataclass(frozen=True, eq=False)
 class ReduceByKeyResult:
     values: Value
+    """With one operator."""
     keys: Value
-    """With `keys` or `run_keys`: each group's key. The missing key comes last."""
+    """With `keys` or `run_keys`: each group's key. The missing key comes last.
+
+    With several columns of keys, a structured array that has a field for each.
+    """
     counts: Value
+    aggregates: dict[str, Value] | Any = None
+    """With a list of operators: the result of each."""
+    _layout: Layout = field(default=_UNLABELLED, repr=False)
+
+    def to_pandas(self) -> Any:
+        """A Series or a DataFrame indexed by the keys, laid out as by `groupby(keys).agg(op)`."""
+        return self._layout.to_pandas(self.values, self.aggregates, self.keys)
 
 
 @dataclass(frozen=True, eq=False)

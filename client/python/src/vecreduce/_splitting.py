@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from vecreduce._inputs import Local
 from vecreduce._results import SimilarityResult
 from vecreduce._tensors import Operand, Resident
 from vecreduce.v1 import reduction_pb2 as pb
-
-R = TypeVar("R")
 
 # Large enough for thousands of queries to share a scan, and small enough for gRPC to move well.
 PIECE_BYTES = 16 << 20
@@ -26,119 +24,164 @@ def sent_bytes(tensors: Mapping[str, Operand]) -> int:
 
 @dataclasses.dataclass
 class Split:
+    """A call over `count` rows, of which any slice can be asked for alone."""
+
     request: Any
     tensors: Mapping[str, Operand]
     count: int
     # The axis along which each input is cut. Inputs not named go whole with every piece.
     inputs: Mapping[str, int]
-    # The axis along which results are joined, where it is not the first.
-    outputs: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    # Makes the result of a piece what the whole call would give for those rows.
-    mend: Callable[[Any, slice], Any] = lambda result, rows: result
+
+    def cost(self, rows: slice) -> int:
+        """The size of a piece, in the unit of a step."""
+        return int(rows.stop - rows.start)
+
+    def after(self, done: int, step: int) -> slice:
+        """The next rows: as many as cost `step`, and at least one."""
+        return slice(done, min(done + step, self.count))
+
+    @property
+    def total_cost(self) -> int:
+        return self.cost(slice(0, self.count))
 
     @property
     def cut_bytes(self) -> int:
         """What all pieces together carry once. A resident tensor is cut by sending row numbers."""
-        cut = [self.tensors[field] for field in self.inputs]
-        return sum(t.array.nbytes if isinstance(t, Local) else 8 * self.count for t in cut)
+        parts = [self.tensors[field] for field in self.inputs]
+        return sum(t.array.nbytes if isinstance(t, Local) else 8 * self.total_cost for t in parts)
 
     @property
     def shared_bytes(self) -> int:
-        return sent_bytes({f: t for f, t in self.tensors.items() if f not in self.inputs})
+        whole = self.tensors.keys() - self.inputs.keys() - {"offsets"}
+        return sent_bytes({field: self.tensors[field] for field in whole})
 
     @property
     def step(self) -> int:
         # Pieces grow with what each must carry again, so that repeats at most double the traffic.
-        return max(1, self.count * max(PIECE_BYTES, self.shared_bytes) // max(self.cut_bytes, 1))
+        size = max(PIECE_BYTES, self.shared_bytes)
+        return max(1, self.total_cost * size // max(self.cut_bytes, 1))
 
-    def piece(self, rows: slice) -> dict[str, Operand]:
-        cut = {field: _cut(self.tensors[field], axis, rows) for field, axis in self.inputs.items()}
-        return {**self.tensors, **cut}
+    def piece(self, rows: slice) -> tuple[Any, dict[str, Operand]]:
+        parts = {field: cut(self.tensors[field], axis, rows) for field, axis in self.inputs.items()}
+        return self.request, {**self.tensors, **parts}
 
-    def join(self, pieces: Sequence[R]) -> R:
-        joined: dict[str, Array | None] = {}
-        for field in vars(pieces[0]):
+    def mend(self, result: Any, rows: slice) -> Any:
+        """Makes the result of a piece what the whole call would give for those rows."""
+        return result
+
+    def join(self, pieces: Sequence[Any]) -> Any:
+        joined: dict[str, Any] = {}
+        for field, first in vars(pieces[0]).items():
             parts = [getattr(piece, field) for piece in pieces]
-            if parts[0] is None:
-                joined[field] = None
-            elif field == "offsets":
+            if isinstance(first, dict):
+                joined[field] = {op: np.concatenate([part[op] for part in parts]) for op in first}
+            elif isinstance(first, np.ndarray) and field == "offsets":
                 joined[field] = np.cumsum(np.concatenate([[0], *map(np.diff, parts)]))
-            else:
-                joined[field] = np.concatenate(parts, axis=self.outputs.get(field, 0))
-        return type(pieces[0])(**joined)
+            elif isinstance(first, np.ndarray):
+                axis = self.inputs["input"] if field == "normalized" else 0
+                joined[field] = np.concatenate(parts, axis)
+        return dataclasses.replace(pieces[0], **joined)
 
 
-def _cut(operand: Operand, axis: int, rows: slice) -> Operand:
+def can_cut(operand: Operand, axis: int, count: int) -> bool:
+    if isinstance(operand, Resident) and (axis or operand._reshaped):
+        return False
+    return (operand.shape or ())[axis : axis + 1] == (count,)
+
+
+def cut(operand: Operand, axis: int, rows: slice | Array) -> Operand:
     if isinstance(operand, Local):
         return Local(operand.array[(slice(None),) * axis + (rows,)])
     if operand._rows is None:
-        return operand.take(np.arange(rows.start, rows.stop))
-    return dataclasses.replace(operand, _rows=_cut(operand._rows, 0, rows))
+        return operand.take(np.r_[rows])
+    return dataclasses.replace(operand, _rows=cut(operand._rows, 0, rows))
+
+
+def with_shape(operand: Operand, shape: Sequence[int]) -> Operand:
+    if isinstance(operand, Local):
+        return Local(operand.array.reshape(shape))
+    return dataclasses.replace(operand, shape=tuple(shape), _reshaped=True)
 
 
 def _split(
-    request: Any, tensors: Mapping[str, Operand], fields: Sequence[str], axis: int
+    request: Any, tensors: Mapping[str, Operand], inputs: Mapping[str, int], kind: type[Split]
 ) -> Split | None:
-    """The split of `fields` along `axis`, if each can be cut there and all are equally long."""
-    counts = set()
-    for operand in map(tensors.__getitem__, fields):
-        if isinstance(operand, Resident) and (axis or operand._reshaped):
-            return None
-        if len(shape := operand.shape or ()) < 2:
-            return None
-        counts.add(shape[axis])
-    if len(counts) > 1 or (count := counts.pop()) < 2:
+    """The split of `inputs`, if the first has several vectors and all can be cut alike."""
+    lead, axis = next(iter(inputs.items()))
+    if len(shape := tensors[lead].shape or ()) < 2 or (count := shape[axis]) < 2:
         return None
-    return Split(request, tensors, count, dict.fromkeys(fields, axis), {"normalized": axis})
+    if not all(can_cut(tensors[field], axis, count) for field, axis in inputs.items()):
+        return None
+    return kind(request, tensors, count, inputs)
 
 
 def between_vectors(request: Any, tensors: Mapping[str, Operand]) -> Split | None:
     """For Normalize, Reduce and ArgMax."""
-    shape = tensors["input"].shape
-    if request.along.all or "along.offsets" in tensors or not shape:
+    shape = tensors["input"].shape or ()
+    along = request.along.axis if request.along.HasField("axis") else -1
+    if request.along.all or "along.offsets" in tensors or not -len(shape) <= along < len(shape):
         return None
-    axis = request.along.axis if request.along.HasField("axis") else -1
-    fields = ["input"]
-    if "weights" in tensors and len(tensors["weights"].shape or ()) != 1:
-        fields.append("weights")
-    return _split(request, tensors, fields, 1 if axis % len(shape) == 0 else 0)
+    along %= len(shape)
+    inputs = {"input": (axis := 0 if along else 1)}
+    if (weights := tensors.get("weights")) is not None:
+        sizes = weights.shape or ()
+        if not _fits(sizes, shape, first := along + 1 - len(sizes)):
+            if not _fits(sizes, shape, len(shape) - len(sizes)):
+                return None
+            # With all their axes, they cannot come to fit the other way in some piece.
+            if len(sizes) < len(shape):
+                sizes = (1,) * (len(shape) - len(sizes)) + sizes
+                tensors = {**tensors, "weights": with_shape(weights, sizes)}
+            first = 0
+        if 0 <= axis - first < len(sizes) and sizes[axis - first] != 1:
+            inputs["weights"] = axis - first
+    return _split(request, tensors, inputs, Split)
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int], first: int) -> bool:
+    """Whether `sizes` broadcast to the axes of `shape` from `first` on."""
+    return first >= 0 and all(size in (1, shape[first + i]) for i, size in enumerate(sizes))
 
 
 def between_queries(request: pb.SimilarityRequest, tensors: Mapping[str, Operand]) -> Split | None:
-    fields = ["queries"]
+    inputs = {"queries": 0}
     if request.pairs == pb.PAIRS_ROW_BY_ROW:
-        fields.append("corpus")
+        inputs["corpus"] = 0
     if "candidates" in tensors and len(tensors["candidates"].shape or ()) != 1:
-        fields.append("candidates")
+        inputs["candidates"] = 0
     if "corpus" in tensors:
-        return _split(request, tensors, fields, 0)
+        return _split(request, tensors, inputs, Split)
     if request.pairs != pb.PAIRS_ALL:
         return None
-
-    # A piece needs a corpus, in which each query then meets itself. So it asks for one match more.
-    k = request.top_k if request.HasField("top_k") else None
-    wider = pb.SimilarityRequest()
-    wider.CopyFrom(request)
-    if k is not None:
-        wider.top_k = k + 1
-    split = _split(wider, {**tensors, "corpus": tensors["queries"]}, fields, 0)
-    if split and (k is not None or request.HasField("threshold")):
-        split.mend = lambda found, rows: _without_own_matches(found, rows, k)
-    return split
+    searches = request.HasField("top_k") or request.HasField("threshold")
+    tensors = {**tensors, "corpus": tensors["queries"]}
+    return _split(request, tensors, inputs, _NeighbourSplit if searches else Split)
 
 
-def _without_own_matches(found: SimilarityResult, rows: slice, k: int | None) -> SimilarityResult:
-    """Each query's first `k` matches other than itself, which need not be among them at all."""
-    count = rows.stop - rows.start
-    ragged = found.offsets is not None
-    offsets = found.offsets if ragged else np.arange(count + 1) * found.indices.shape[1]
-    scores, indices, lengths = found.scores.ravel(), found.indices.ravel(), np.diff(offsets)
-    keep = indices != np.repeat(np.arange(rows.start, rows.stop), lengths)
-    if k is not None:
-        before = np.concatenate([[0], np.cumsum(keep)])
-        keep &= before[:-1] - np.repeat(before[offsets[:-1]], lengths) < k
-    if not ragged:
-        return SimilarityResult(
-            scores[keep].reshape(count, k), indices[keep].reshape(count, k), None
-        )
-    return SimilarityResult(scores[keep], indices[keep], np.append(0, np.cumsum(keep))[offsets])
+class _NeighbourSplit(Split):
+    """A search of rows among themselves.
+
+    A piece needs a corpus, in which each query then meets itself. So it asks for one match more.
+    """
+
+    def piece(self, rows: slice) -> tuple[Any, dict[str, Operand]]:
+        wider = pb.SimilarityRequest()
+        wider.CopyFrom(self.request)
+        if wider.HasField("top_k"):
+            wider.top_k += 1
+        return wider, super().piece(rows)[1]
+
+    def mend(self, result: SimilarityResult, rows: slice) -> SimilarityResult:
+        """Each query's first k matches other than itself, which need not be among them at all."""
+        count, k = rows.stop - rows.start, self.request.top_k
+        ragged = result.offsets is not None
+        offsets = result.offsets if ragged else np.arange(count + 1) * result.indices.shape[1]
+        scores, indices, lengths = result.scores.ravel(), result.indices.ravel(), np.diff(offsets)
+        keep = indices != np.repeat(np.r_[rows], lengths)
+        if self.request.HasField("top_k"):
+            before = np.append(0, np.cumsum(keep))
+            keep &= before[:-1] - np.repeat(before[offsets[:-1]], lengths) < k
+        scores, indices = scores[keep], indices[keep]
+        if ragged:
+            return SimilarityResult(scores, indices, np.append(0, np.cumsum(keep))[offsets])
+        return SimilarityResult(scores.reshape(count, k), indices.reshape(count, k), None)

@@ -1,0 +1,44 @@
+"""The operators of Reduce and ReduceByKey: one or a list, in the request and in the result."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from vecreduce._enums import enum_number
+from vecreduce._layout import Layout
+from vecreduce._results import ReduceByKeyResult, ReduceResult
+
+R = TypeVar("R", ReduceResult, ReduceByKeyResult)
+
+Quantiles: TypeAlias = float | Sequence[float] | None
+
+
+def set_operators(request: Any, op: str | Sequence[str], quantiles: Quantiles) -> Layout:
+    listed = not isinstance(op, str) and np.iterable(op)
+    ops = tuple(str(one).lower() for one in (op if listed else [op]))
+    numbers = [enum_number("op", one) for one in ops]
+    if not ops or len(set(ops)) < len(ops):
+        raise ValueError(f"op is {list(ops)!r:.80}; name at least one operator, and each once")
+    if listed:
+        request.ops.extend(numbers)
+    else:
+        request.op = numbers[0]
+    if ("quantile" in ops) != (quantiles is not None):
+        raise ValueError("op 'quantile' and quantiles go together, as in quantiles=[0.25, 0.75]")
+    if quantiles is not None:
+        request.quantiles.extend(np.atleast_1d(quantiles).tolist())
+    several = quantiles is not None and np.ndim(quantiles) > 0
+    return Layout(ops, listed, tuple(request.quantiles) if several else None)
+
+
+def laid_out(result: R, layout: Layout) -> R:
+    """`result` with its aggregates in the order asked for. A lone quantile adds no axis."""
+    found = result.aggregates or {layout.ops[0]: result.values}
+    found = {op: found[op] for op in layout.ops}
+    if "quantile" in found and layout.quantiles is None:
+        found["quantile"] = found["quantile"].reshape(found["quantile"].shape[:-1] or (1,))
+    if layout.listed:
+        return dataclasses.replace(result, aggregates=found, _layout=layout)
+    return dataclasses.replace(result, values=found[layout.ops[0]], _layout=layout)
