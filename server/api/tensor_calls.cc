@@ -53,17 +53,30 @@ absl::Status CheckScratch(const ops::Operand& operand, DType dtype, const Limits
                    " that --max_queue_bytes allows; use fewer rows at a time"));
 }
 
+// Finds out whether a Put reads the tensor that it writes, and at which version it first does.
+struct OwnRead {
+  void Note(const std::string& read_name, uint64_t read_version) {
+    if (version == 0 && read_name == name) version = read_version;
+  }
+
+  std::string name;
+  uint64_t version = 0;
+};
+
 // Reads a resident operand outside any batch. Inputs reports bad values to a job, and this one also
 // holds the lease that a batch would, so its thread must hold no other.
 class Errand final : public ops::Job {
  public:
-  explicit Errand(const ops::Operand& operand) {
+  // `own_read` is null for a call that writes nothing.
+  Errand(const ops::Operand& operand, OwnRead* own_read) {
     for (const auto* part = &operand; part && part->resident; part = part->take.get()) {
       pins.push_back(part->resident);
     }
     lease_.emplace(pins);
     for (const auto* part = &operand; part && part->resident; part = part->take.get()) {
       Fail(store::CheckVersion(part->field + ".version", part->version, part->resident->number));
+      if (own_read != nullptr)
+        own_read->Note(part->resident->storage->name(), part->resident->number);
     }
   }
 
@@ -79,7 +92,8 @@ class Errand final : public ops::Job {
 absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context,
                                                     const v1::Tensor& tensor,
                                                     absl::string_view field, ops::IndexRule rule,
-                                                    std::optional<store::Charge>& hold) {
+                                                    std::optional<store::Charge>& hold,
+                                                    OwnRead* own_read = nullptr) {
   VR_ASSIGN_OR_RETURN(const ops::Operand numbers,
                       RequestReader(context).IntegerVector(tensor, field));
   VR_ASSIGN_OR_RETURN(store::Charge charge,
@@ -88,7 +102,7 @@ absl::StatusOr<std::vector<int64_t>> ReadRowNumbers(const DecodeContext& context
   if (!numbers.resident) return ops::ReadIndices(numbers, rule);
   std::vector<int64_t> rows;
   VR_RETURN_IF_ERROR(context.store.OnDevice([&](device::Workspace& workspace) {
-    Errand errand(numbers);
+    Errand errand(numbers, own_read);
     ops::Inputs inputs(workspace);
     const int64_t* on_device = inputs.Indices(errand, numbers, rule);
     inputs.Prepare();
@@ -106,10 +120,12 @@ store::Verb VerbOf(const v1::PutRequest& request) {
 }
 
 // Those that the request gives, or else those of the resident tensor whose rows it copies.
-std::vector<std::string> ColumnsOf(const v1::PutRequest& request, store::Store& store) {
+std::vector<std::string> ColumnsOf(const v1::PutRequest& request, store::Store& store,
+                                   OwnRead& own_read) {
   const v1::Tensor& rows = request.rows();
   if (request.columns().empty() && !rows.name().empty() && !rows.column_major()) {
     for (const store::TensorInfo& source : store.List({rows.name()})) {
+      own_read.Note(source.name, source.version);
       const bool same_rows =
           rows.shape().empty() || std::equal(rows.shape().begin() + 1, rows.shape().end(),
                                              source.shape.begin() + 1, source.shape.end());
@@ -121,14 +137,14 @@ std::vector<std::string> ColumnsOf(const v1::PutRequest& request, store::Store& 
 
 absl::StatusOr<store::Change> DecodeChange(const v1::PutRequest& request,
                                            const DecodeContext& context,
-                                           std::optional<store::Charge>& hold) {
+                                           std::optional<store::Charge>& hold, OwnRead& own_read) {
   if (request.append() && request.has_at_rows()) {
     return absl::InvalidArgumentError("append and at_rows are both set; choose one");
   }
   store::Change change{.name = request.name(),
                        .verb = VerbOf(request),
                        .if_exists = request.if_exists(),
-                       .columns = ColumnsOf(request, context.store)};
+                       .columns = ColumnsOf(request, context.store, own_read)};
   if (request.has_persist()) change.persist = request.persist();
   if (request.has_if_rows()) change.if_rows = request.if_rows();
   if (request.has_ttl()) {
@@ -136,7 +152,7 @@ absl::StatusOr<store::Change> DecodeChange(const v1::PutRequest& request,
   }
   if (request.has_at_rows()) {
     VR_ASSIGN_OR_RETURN(change.at_rows, ReadRowNumbers(context, request.at_rows(), "at_rows",
-                                                       ops::IndexRule::Any(), hold));
+                                                       ops::IndexRule::Any(), hold, &own_read));
   }
   return change;
 }
@@ -194,6 +210,7 @@ class Put final : public Session {
     } else {
       VR_RETURN_IF_ERROR(store::CheckWriteId("write_id", request.write_id()));
       first_ = WithoutRows(request);
+      own_read_.name = request.name();
     }
     if (repeat_) return absl::OkStatus();
     absl::Status status = Gather(request);
@@ -207,9 +224,10 @@ class Put final : public Session {
   absl::StatusOr<bool> Reply(google::protobuf::Message& response) override {
     if (!first_) return Invalid("the stream is empty; send a message with name and rows");
     const store::Write repeat{{{first_->name(), VerbOf(*first_)}}, first_->write_id()};
-    VR_ASSIGN_OR_RETURN(const store::TensorInfo tensor,
-                        repeat_ ? context_.store.Commit(repeat, context_.cancelled)
-                                : writer_->Commit(context_.cancelled, first_->write_id()));
+    VR_ASSIGN_OR_RETURN(
+        const store::TensorInfo tensor,
+        repeat_ ? context_.store.Commit(repeat, context_.cancelled)
+                : writer_->Commit(context_.cancelled, first_->write_id(), own_read_.version));
     Describe(tensor, *static_cast<v1::PutResponse&>(response).mutable_info());
     return false;
   }
@@ -218,7 +236,7 @@ class Put final : public Session {
   absl::Status Gather(const v1::PutRequest& request) {
     VR_RETURN_IF_ERROR(context_.store.CheckNotApplied(first_->write_id()));
     if (!writer_) {
-      VR_ASSIGN_OR_RETURN(store::Change change, DecodeChange(request, context_, hold_));
+      VR_ASSIGN_OR_RETURN(store::Change change, DecodeChange(request, context_, hold_, own_read_));
       VR_ASSIGN_OR_RETURN(writer_, store::Writer::Open(context_.store, std::move(change)));
     }
     if (!request.has_rows()) return absl::OkStatus();
@@ -230,7 +248,7 @@ class Put final : public Session {
     }
     VR_RETURN_IF_ERROR(CheckScratch(rows, dtype, context_.limits));
     return writer_->Add(dtype, rows.shape, [&](device::Workspace& workspace, std::byte* to) {
-      Errand errand(rows);
+      Errand errand(rows, &own_read_);
       ops::Inputs inputs(workspace);
       const std::byte* from = inputs.RowMajor(errand, rows, dtype);
       inputs.Prepare();
@@ -243,6 +261,7 @@ class Put final : public Session {
   const SessionContext context_;
   std::optional<v1::PutRequest> first_;  // without its rows
   std::optional<store::Charge> hold_;
+  OwnRead own_read_;
   std::unique_ptr<store::Writer> writer_;
   bool repeat_ = false;  // of a write that has been applied, so its rows are passed over
 };

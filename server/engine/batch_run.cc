@@ -39,9 +39,12 @@ BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace
     : workspace_(workspace), store_(store), metrics_(metrics), jobs_(jobs), lease_(PinsOf(jobs)) {
   members_.reserve(jobs.size());
   for (ops::Job* job : jobs) {
-    store::Write write{.id = job->output.write_id};
-    for (const store::Pin& pin : job->pins) write.basis = (write.basis * 1'000'003) + pin->number;
-    members_.push_back({job->submission.ticket->bytes(), std::move(write)});
+    Member member{job->submission.ticket->bytes(), {.id = job->output.write_id}};
+    for (const store::Pin& pin : job->pins) {
+      member.write.basis = (member.write.basis * 1'000'003) + pin->number;
+      if (!job->output.store.empty()) member.read_versions[pin->storage->name()] = pin->number;
+    }
+    members_.push_back(std::move(member));
     for (const auto& [pin, version] : job->versions) {
       job->Fail(store::CheckVersion("an input's version", version, pin->number));
     }
@@ -98,10 +101,12 @@ std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
   }
   job.Fail(draft.status());
   if (!job.ok()) return nullptr;
-  MemberOf(job).write.changes.push_back({.name = result.stored_as,
-                                         .verb = store::Verb::kStore,
-                                         .ttl = job.output.ttl,
-                                         .draft = *draft});
+  Member& member = MemberOf(job);
+  (*draft)->read_version = member.read_versions[result.stored_as];
+  member.write.changes.push_back({.name = result.stored_as,
+                                  .verb = store::Verb::kStore,
+                                  .ttl = job.output.ttl,
+                                  .draft = *draft});
   job.results.push_back(std::move(result));
   return (*draft)->rows.data();
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "server/device/workspace.h"
@@ -36,6 +38,8 @@ class BatchRun final : public ops::Batch {
   struct Member {
     int64_t admitted_bytes;
     store::Write write;
+    // If it stores results, its resident inputs' versions by name, as they are under the lease.
+    std::map<std::string, uint64_t> read_versions;
   };
 
   std::span<ops::Job* const> jobs() const override { return jobs_; }

@@ -97,7 +97,7 @@ class Store::Step {
                                  Rows::Cost(longer_->dtype(), longer_->shape()));
       new_.version = std::make_shared<Snapshot>(storage, *longer_, version);
     } else if (change_.draft) {
-      new_.version = FirstVersion(std::move(*change_.draft), version);
+      new_.version = FirstVersion(name(), std::move(*change_.draft), version);
     }
     return new_;
   }

@@ -92,7 +92,7 @@ absl::Status Store::Load(const TensorInfo& tensor, Origin origin, const ByteSour
     draft->rows.Measure(workspace, 0);
     return absl::OkStatus();
   }));
-  const auto version = FirstVersion(std::move(*draft), tensor.version);
+  const auto version = FirstVersion(tensor.name, std::move(*draft), tensor.version);
   catalog_.Publish({{tensor.name, {version, origin, std::nullopt, tensor.columns}}});
   return absl::OkStatus();
 }

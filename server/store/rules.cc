@@ -47,6 +47,18 @@ absl::Status CheckColumnSizes(const std::vector<std::string>& columns) {
   return absl::OkStatus();
 }
 
+absl::Status CheckStillAsRead(const Change& change, const Entry& old) {
+  const uint64_t read = change.draft ? change.draft->read_version : 0;
+  const uint64_t now = old.version ? old.version->number.load() : 0;
+  if (read == 0 || read == now) return absl::OkStatus();
+  const std::string since = old.version ? absl::StrCat("another write made it version ", now)
+                                        : std::string("it was deleted or expired");
+  return absl::AbortedError(absl::StrCat(
+      "this call read \"", change.name, "\" at version ", read, ", and ", since,
+      " before the call could write to it; the call changed nothing, so make it again if it "
+      "still applies"));
+}
+
 absl::Status CheckConditions(const Change& change, const Entry& old) {
   const std::string& name = change.name;
   if (old.origin == Origin::kPreloaded) {
@@ -173,6 +185,7 @@ absl::StatusOr<Entry> Plan(const Change& change, const Entry& old, bool has_data
         "persist is set, but the server keeps no data folder; start it with --data_dir, and "
         "without --in_memory");
   }
+  VR_RETURN_IF_ERROR(CheckStillAsRead(change, old));
   VR_RETURN_IF_ERROR(CheckConditions(change, old));
   if (change.verb == Verb::kDelete) return Entry();
   if (change.verb == Verb::kStore) return PlanResult(change, old);

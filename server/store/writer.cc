@@ -80,8 +80,9 @@ absl::Status Writer::Grow(DType dtype, const Shape& shape, Fill fill) {
   });
 }
 
-absl::StatusOr<TensorInfo> Writer::Commit(const std::atomic<bool>& cancelled,
-                                          std::string write_id) {
+absl::StatusOr<TensorInfo> Writer::Commit(const std::atomic<bool>& cancelled, std::string write_id,
+                                          uint64_t read_version) {
+  if (change_.draft) change_.draft->read_version = read_version;
   if (sent_ && change_.draft) change_.draft->sent.emplace(*std::move(sent_));
   Write write{.id = std::move(write_id)};
   write.changes.push_back(std::move(change_));

@@ -30,8 +30,9 @@ class Writer {
   absl::Status AddSent(DType dtype, const Shape& shape, std::span<const std::byte> elements);
   absl::Status Add(DType dtype, const Shape& shape, Fill fill);
 
-  // Call once: Store::Commit, of this change alone.
-  absl::StatusOr<TensorInfo> Commit(const std::atomic<bool>& cancelled, std::string write_id = "");
+  // Call once: Store::Commit, of this change alone. `read_version` is as in Draft.
+  absl::StatusOr<TensorInfo> Commit(const std::atomic<bool>& cancelled, std::string write_id = "",
+                                    uint64_t read_version = 0);
 
  private:
   Writer(Store& store, Change change) : store_(store), change_(std::move(change)) {}

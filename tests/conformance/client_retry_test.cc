@@ -180,6 +180,15 @@ TEST(ClientRetryTest, TheAttemptsAtAWriteShareAnIdThatNoOtherWriteHas) {
   }
 }
 
+// Its row numbers may mean other rows by now.
+TEST(ClientRetryTest, AnAbortedWriteIsReportedAndNotMadeAgain) {
+  for (const auto& write : kWrites) {
+    const Scripted server({.failures = 1, .code = grpc::ABORTED});
+    EXPECT_TRUE(Fails(write(server.Connect()), StatusCode::kAborted, {"scripted"}));
+    EXPECT_EQ(server.calls(), 1);
+  }
+}
+
 TEST(ClientRetryTest, KeepsTheCallersOwnIdAndSendsNoneWithARead) {
   const Scripted server({});
   const Client client = server.Connect({.block_bytes = 8});

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vecreduce
-from support import Relay, Server
+from support import Relay, Server, wait_until
 
 X = np.arange(1.0, 13).reshape(4, 3)
 UNIT = X / np.linalg.norm(X, axis=1, keepdims=True)
@@ -64,6 +65,34 @@ def test_a_result_stored_onto_its_input_is_stored_once(client, connect, relay):
     with pytest.raises(vecreduce.AlreadyExistsError):
         connect(relay.address).reduce("x", store={"values": "x"})
     assert_array_equal(client.get("x"), X.sum(1))
+
+
+def test_a_result_stored_onto_its_input_spares_rows_appended_meanwhile():
+    # A call waits in the queue until a second one fills its batch.
+    flags = "--in_memory", "--max_batch_delay=1m", "--max_batch_requests=2"
+    with Server(*flags) as server, vecreduce.Client(server.address) as client:
+        client.put("x", X)
+        with ThreadPoolExecutor() as pool:
+            in_place = pool.submit(client.normalize, "x", store={"normalized": "x"})
+            wait_until(lambda: server.metric("vecreduce_queue_requests") == 1)
+            client.put("x", -X, append=True)
+            client.normalize("x", store={"normalized": "y"})
+        with pytest.raises(vecreduce.AbortedError, match=r'read "x" .* changed nothing'):
+            in_place.result()
+        assert_array_equal(client.get("x"), np.vstack([X, -X]))
+
+
+def test_a_put_that_read_its_own_tensor_is_not_made_again(server, client):
+    def append_once_the_server_has_the_rows(done, total):
+        wait_until(lambda: server.metric("vecreduce_resident_bytes") > before)
+        client.put("x", np.array([2]), append=True)
+
+    x = client.put("x", np.array([1, 0]))
+    before = server.metric("vecreduce_resident_bytes")
+    overtaken = client.with_options(progress=append_once_the_server_has_the_rows)
+    with pytest.raises(vecreduce.AbortedError, match=r'read "x" .* changed nothing'):
+        overtaken.put("x", np.array([5, 6]), at_rows=x)
+    assert_array_equal(client.get("x"), [1, 0, 2])
 
 
 def test_uploads_outlive_a_crash_unless_told_otherwise(tmp_path):

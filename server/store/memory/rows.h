@@ -84,6 +84,9 @@ struct Draft {
   Charge charge;
   Rows rows;
   std::optional<Sent> sent;
+  // If the call that made these rows read the very tensor that they are for, the version that it
+  // read, and otherwise 0. Committing them onto any other version would undo someone's write.
+  uint64_t read_version = 0;
 };
 
 }  // namespace vecreduce::store

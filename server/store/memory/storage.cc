@@ -63,8 +63,9 @@ Snapshot::~Snapshot() {
   if (--storage->versions_ == 1) storage->changed_.notify_all();
 }
 
-std::shared_ptr<const Snapshot> FirstVersion(Draft draft, uint64_t version) {
-  return std::make_shared<Snapshot>(std::make_shared<Storage>(std::move(draft.charge)),
+std::shared_ptr<const Snapshot> FirstVersion(const std::string& name, Draft draft,
+                                             uint64_t version) {
+  return std::make_shared<Snapshot>(std::make_shared<Storage>(name, std::move(draft.charge)),
                                     std::move(draft.rows), version);
 }
 

@@ -8,6 +8,8 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "server/store/memory/rows.h"
@@ -34,7 +36,9 @@ class Watcher {
 // It has one writer at a time: whoever holds the Claim on its name.
 class Storage {
  public:
-  explicit Storage(Charge charge) : charge_(std::move(charge)) {}
+  Storage(std::string name, Charge charge) : name_(std::move(name)), charge_(std::move(charge)) {}
+
+  const std::string& name() const { return name_; }
 
   // The writer's.
   Charge& charge() { return charge_; }
@@ -62,6 +66,7 @@ class Storage {
  private:
   friend struct Snapshot;
 
+  const std::string name_;
   Charge charge_;
 
   std::mutex mutex_;  // guards the rest
@@ -85,6 +90,7 @@ struct Snapshot final : Version {
 };
 
 // Of a new tensor.
-std::shared_ptr<const Snapshot> FirstVersion(Draft draft, uint64_t version);
+std::shared_ptr<const Snapshot> FirstVersion(const std::string& name, Draft draft,
+                                             uint64_t version);
 
 }  // namespace vecreduce::store

@@ -93,7 +93,8 @@ def normalize(
 
     `store={"normalized": "docs"}` keeps that field on the server, and returns a handle in its
     place. It lasts until `ttl` seconds after its last use: by default as long as the tensor that
-    it replaces, or else ten minutes.
+    it replaces, or else ten minutes. Storing onto an input raises AbortedError, and changes
+    nothing, if someone else wrote that tensor meanwhile.
     """
     request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})

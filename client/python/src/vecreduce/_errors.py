@@ -31,7 +31,10 @@ class FailedPreconditionError(Error):
 
 
 class AbortedError(Error):
-    """A tensor kept changing while a call in several pieces was reading it."""
+    """A tensor changed under a call that reads and writes it, or that reads it in pieces.
+
+    The call changed nothing, and can be made again.
+    """
 
 
 class AlreadyExistsError(Error):
