@@ -1,6 +1,7 @@
 """Which columns are the vectors, labels and keys, and how those of two inputs are matched."""
 
 import datetime
+import re
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,45 @@ def test_what_may_be_an_id_or_a_date_is_refused_by_name(cli, name, cells):
     assert cli(["reduce", "--labels", name], text).out.endswith(",7\n")
     assert float(cli("reduce -c 1:3", text).out.split()[-1]) == float(cells[-1]) + 7
     assert cli("reduce --axis columns", text).out.startswith(f"{name},x,y\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("k,a,b\n10,0.5,10\n5,3,20\n7,1,30\n", "'k'"),
+        ("a,b,Jahr\n0.5,0,2023\n0,0.5,2024\n", "'Jahr'"),
+        ("a,yyyymm,b\n0.5,202401,0\n", "'yyyymm'"),
+        ("phone,a,b\n5550101,3,4\n5550199,6,8\n", "'phone'"),
+        ("101,0.5,0\n205,0,0.5\n", "'column 1'"),
+        ("0.5,0.25,2\n0.5,0.75,0\n" * 4, "'column 3'"),
+    ],
+)
+def test_whole_numbers_that_stand_out_are_refused_whatever_their_name(cli, text, named):
+    assert f"the vectors include {named}; pass --labels" in cli("normalize", text).err
+    assert cli("normalize -c 1:3", text).status == 0
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "100,0.5,2\n",
+        "1.5,10\n3,20\n",
+        "300,4\n1200,80\n" * 4,
+        "0,0.5,1\n0,0.25,0\n" * 4,
+        "x,y,z\n" + "100,0.5,2\n" * 8,
+        "v0,v1\n" + "100,0.5\n" * 8,
+    ],
+)
+def test_whole_numbers_that_belong_are_values(cli, text):
+    last = sum(map(float, text.split()[-1].split(",")))
+    assert float(cli("reduce", text).out.split()[-1]) == last
+
+
+def test_every_level_of_an_index_is_a_label(cli):
+    index = pd.MultiIndex.from_tuples([(9, 5), (9, 7)])
+    for columns in (["x", "y"], [0, 1], [1, 0]):
+        text = pd.DataFrame([[1.5, 10], [3, 20]], index, columns).to_csv()
+        assert cli("reduce", text).out == ",,sum\n9,5,11.5\n9,7,23\n"
 
 
 @pytest.mark.parametrize(("name", "cell"), [("time", 1.5), ("paid", 2), ("sales to date", 2)])
@@ -132,6 +172,26 @@ def test_rows_that_are_added_are_matched_by_name(cli):
     cli("put docs --append --by-position", "y,x\n9,10\n")
     assert "differ in the columns 'y', 'z'" in cli("put docs --append", "x,z\n0,0\n").err
     assert cli("get docs --header").out == "x,y\n1,2\n3,4\n5,6\n7,8\n8,7\n9,10\n"
+
+
+def test_numbered_names_are_matched_only_in_their_order(cli):
+    cli("put docs", "x1,x2\n1,2\n")
+    for header in ("y2,y1", "a,b", "1,0"):
+        assert "differ in the columns" in cli("put docs --append --header", f"{header}\n0,0\n").err
+    cli("put docs --append", "y1,y2\n3,4\n")
+    assert cli("get docs").out == "1,2\n3,4\n"
+    cli("put bare", "1,2\n")
+    cli("put bare --append", ",1,0\n0,4,3\n")
+    assert cli("get bare").out == "1,2\n3,4\n"
+
+
+def test_a_stored_result_has_the_names_of_its_file(cli, client):
+    cli("put docs", "x,y\n1,2\n")
+    for name, lifetime in {"docs": r"true,\d+,", "new": r"false,\d+,600"}.items():
+        described = cli(f"normalize --store {name}", "y,x\n0,2\n").out
+        assert re.search(rf",{lifetime}\n$", described)
+        assert cli(f"get {name} --header").out == "y,x\n0,1\n"
+        assert re.search(rf",{lifetime}\n$", cli(f"normalize @{name} --store {name}").out)
 
 
 @pytest.mark.parametrize("queries", ["queries.csv", "@queries"])

@@ -87,6 +87,26 @@ def test_output(cli, command, expected):
     assert cli(command) == (0, expected.replace(" ", "\n") + "\n", "")
 
 
+def test_a_result_of_integers_is_exact_or_refused(cli):
+    a, b = 123456789, 987654321
+    assert cli("reduce --op product", f"{a}\n{b}\n").out == f"{a * b}\n"
+    assert cli("reduce-by-key --op product", f"k,{a}\nk,{b}\n").out == f"k,{a * b}\n"
+    for op in ("sum", "max"):
+        assert cli(f"reduce-by-key --weights 3 --op {op}", f"k,{a},{b}\n").out == f"k,{a * b}\n"
+    for text in (f"{a}\nNA\n{b}\n", f"{a}\n{b}\n{b}\n"):
+        status, _, err = cli("reduce --op product --skip-nan", text)
+        assert status == 1
+        assert "--round" in err
+        assert "e+" in cli("reduce --op product --skip-nan --round", text).out
+
+
+@pytest.mark.parametrize("option", ["--store", "--columns", "--output", "--array", "--route"])
+def test_an_empty_value_is_refused(cli, option):
+    status, _, err = cli(["normalize", "vectors.csv", option, ""])
+    assert status == 2
+    assert f"{option[2:]} is empty" in err
+
+
 def test_resident_tensors(cli):
     assert cli("put docs --dtype float16 vectors.csv").status == 0
     found = cli("similarity queries.npy @docs -k 1 --corpus-labels vectors.csv")

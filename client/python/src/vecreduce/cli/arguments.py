@@ -47,6 +47,14 @@ class _Parser(argparse.ArgumentParser):
         self.given = given
         self.register("action", None, _Once)
 
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuses an empty value, as an unset shell variable gives, which could pass for none."""
+        parsed = super().parse_args(args, namespace)
+        for name, value in vars(parsed).items():
+            if "" in (value if isinstance(value, list) else [value]):
+                self.error(f"the value for {name.replace('_', '-')} is empty")
+        return parsed
+
     def error(self, message: str) -> NoReturn:
         say(f"{message} (see {self.prog} --help)")
         self.exit(2)

@@ -8,11 +8,18 @@ from typing import cast
 
 import numpy as np
 
-from vecreduce import Client, NotFoundError, Resident, SimilarityResult
+from vecreduce import (
+    Client,
+    NotFoundError,
+    ReduceByKeyResult,
+    ReduceResult,
+    Resident,
+    SimilarityResult,
+)
 from vecreduce._arrays import Array
 from vecreduce._calls import Metric, Op
 from vecreduce.cli import plot
-from vecreduce.cli.cells import CellError
+from vecreduce.cli.cells import EXACT_LIMIT, CellError
 from vecreduce.cli.console import UsageError, listed, note
 from vecreduce.cli.frame import ReadOptions
 from vecreduce.cli.inputs import (
@@ -28,16 +35,28 @@ from vecreduce.cli.keys import number_keys
 from vecreduce.cli.table import Table, Text, check_exact
 from vecreduce.cli.write import Column, Sheet, stack
 
+_STORED_SECONDS = 600  # as the server keeps a new stored result
+
 
 def normalize(client: Client, args: Namespace) -> Sheet:
     source = _load(client, args)
     axis = _axis(args, source)
-    store = {"norms" if args.norms else "normalized": args.store} if args.store else None
+    field = "norms" if args.norms else "normalized"
+    # A call carries no column names, so a result that needs a file's is put with them.
+    names = None if args.norms or isinstance(source.tensor, Resident) else _names_to_keep(source)
+    store = {field: args.store} if args.store and not names else None
     result = client.normalize(
         source.tensor, args.norm, axis=axis, norms_only=args.norms, store=store
     )
+    if store:
+        return _describe([client.tensor(args.store)])
     if args.store:
-        return _describe([cast(Resident, result.norms if args.norms else result.normalized)])
+        persist, ttl = False, cast(float | None, _STORED_SECONDS)
+        with contextlib.suppress(NotFoundError):
+            replaced = client.tensor(args.store)
+            persist, ttl = bool(replaced.persistent), replaced.ttl
+        stored = client.put(args.store, result.normalized, columns=names, persist=persist, ttl=ttl)
+        return _describe([stored])
     if args.norms:
         return _one_for_each_vector(source, axis, {"norm": result.norms})
     return _matrix(source.table.labels, source.names, result.normalized, source.has_header)
@@ -46,10 +65,15 @@ def normalize(client: Client, args: Namespace) -> Sheet:
 def reduce(client: Client, args: Namespace) -> Sheet:
     source = _load(client, args)
     axis = _axis(args, source)
-    results: dict[str, Array] = {
-        op: client.reduce(source.tensor, op, axis=axis, skip_nan=args.skip_nan, ddof=ddof).values
-        for op, ddof in _operators(args)
-    }
+
+    def call(values: Array | Resident, op: Op, ddof: int) -> ReduceResult:
+        return client.reduce(values, op, axis=axis, skip_nan=args.skip_nan, ddof=ddof)
+
+    results: dict[str, Array] = {}
+    for op, ddof in _operators(args):
+        results[op] = call(source.tensor, op, ddof).values
+    if _is_rounded(source, results):
+        results = {op: call(_as_integers(source), op, ddof).values for op, ddof in _operators(args)}
     return _one_for_each_vector(source, axis, results)
 
 
@@ -60,19 +84,26 @@ def reduce_by_key(client: Client, args: Namespace) -> Sheet:
     codes, keys = None, list[Text]()
     if args.group_size is None:
         codes, keys = number_keys(_keys(source, args))
-    results = {}
-    for op, ddof in _operators(args):
-        result = client.reduce_by_key(
-            source.tensor,
-            None if args.runs else codes,
-            op,
-            run_keys=codes if args.runs else None,
-            group_size=args.group_size,
-            weights=source.table.weights,
-            skip_nan=args.skip_nan,
-            ddof=ddof,
-        )
-        results[op] = result.values
+
+    def call(values: Array | Resident) -> tuple[ReduceByKeyResult, dict[str, Array]]:
+        results: dict[str, Array] = {}
+        for op, ddof in _operators(args):
+            result = client.reduce_by_key(
+                values,
+                None if args.runs else codes,
+                op,
+                run_keys=codes if args.runs else None,
+                group_size=args.group_size,
+                weights=source.table.weights,
+                skip_nan=args.skip_nan,
+                ddof=ddof,
+            )
+            results[op] = result.values
+        return result, results
+
+    result, results = call(source.tensor)
+    if _is_rounded(source, results):
+        result, results = call(_as_integers(source))
     columns: list[Column] = [(name, pick(cells, result.keys)) for name, cells in keys]
     for op, values in results.items():
         names = source.names if len(results) == 1 else [f"{name}_{op}" for name in source.names]
@@ -162,9 +193,7 @@ def put(client: Client, args: Namespace) -> Sheet:
     [source] = load(client, [args.input], options)
     if source.table.labels:
         note("the server keeps no labels; similarity --corpus-labels FILE brings them back")
-    names = None if source.table.positional else source.columns
-    if names and (not all(names) or len(set(names)) < len(names)):  # they tell nothing apart
-        names = None
+    names = _names_to_keep(source)
     if args.append or args.at_rows is not None:
         with contextlib.suppress(NotFoundError):
             target = client.tensor(args.name)
@@ -227,12 +256,18 @@ def _check_dimensions(path: str, source: Input) -> None:
         raise UsageError(f"{path} has shape {source.shape}; this command takes 1 or 2 dimensions")
 
 
+def _names_to_keep(source: Input) -> Sequence[str] | None:
+    """Those of the columns, if they tell them apart."""
+    names = source.columns
+    return names if names and all(names) and len(set(names)) == len(names) else None
+
+
 def _fit_to(client: Client, source: Input, target: Resident, options: ReadOptions) -> None:
     """Makes rows ready to join those of `target`."""
     if not options.by_position:
         match_columns(client, source, target.columns, f"the input and {target.name}")
         if source.columns and not target.columns:
-            note(f"{target.name} has no column names, so the input's columns are taken in order")
+            note(f"{target.name} has no column names, so the input's are not checked")
     if target.dtype == "float64" and not isinstance(source.tensor, Resident):
         try:
             check_exact(source.tensor, options)
@@ -244,6 +279,22 @@ def _operators(args: Namespace) -> list[tuple[Op, int]]:
     """Each with its ddof, which is for the variance where there is one."""
     ops = dict.fromkeys(args.op or ["sum"])
     return [(op, args.ddof if op == "variance" or "variance" not in ops else 0) for op in ops]
+
+
+def _is_rounded(source: Input, results: Mapping[str, Array]) -> bool:
+    """Whether a file's integers, reduced as floats, gave an integer too large for those."""
+    whole = (results[op] for op in ("sum", "product", "min", "max") if op in results)
+    floats = (values for values in whole if values.dtype.kind == "f")
+    return source.table.are_integers and any((abs(v) >= EXACT_LIMIT).any() for v in floats)
+
+
+def _as_integers(source: Input) -> Array:
+    table = source.table
+    if any(np.isnan(part).any() for part in (table.values, table.weights) if part is not None):
+        raise UsageError(
+            "beside missing values, a result past 2^53 would be rounded; pass --round to allow that"
+        )
+    return table.values.astype(np.int64)
 
 
 def _axis(args: Namespace, source: Input) -> int | None:

@@ -39,8 +39,9 @@ class Input:
     @property
     def columns(self) -> Sequence[str] | None:
         """The names to match columns by, which a resident tensor has without a header."""
-        stored = self.tensor.columns if isinstance(self.tensor, Resident) else None
-        return stored or self.table.names
+        if isinstance(self.tensor, Resident):
+            return self.tensor.columns
+        return None if self.table.positional else self.table.names
 
     def row_names(self) -> list[str]:
         if not self.table.labels:
@@ -187,9 +188,13 @@ def _read_list(path: str, rows: int, options: ReadOptions, owner: str) -> Frame:
 
 def match_columns(client: Client, source: Input, names: Sequence[str] | None, both: str) -> None:
     """Puts the columns of `source` in the order of `names`, if it has names too."""
-    if not (source.columns and names):
+    if not source.columns:
         return
-    ours, theirs = list(source.columns), list(names)
+    # Columns without names are known by their numbers, which pandas gives them as names.
+    ours, numbers = list(source.columns), [str(i) for i in range(len(source.columns))]
+    if not names and sorted(ours) != sorted(numbers):
+        return
+    theirs = list(names or numbers)
     if sorted(ours) != sorted(theirs):
         ours, theirs = [*map(fold, ours)], [*map(fold, theirs)]
     if ours == theirs:
@@ -198,7 +203,9 @@ def match_columns(client: Client, source: Input, names: Sequence[str] | None, bo
         position = {name: i for i, name in enumerate(ours)}
         rows = client.get(source.tensor) if isinstance(source.tensor, Resident) else source.tensor
         source.tensor = rows[:, [position[name] for name in theirs]]
-    elif set(ours) & set(theirs) or not (_merely_count(ours) or _merely_count(theirs)):
+    elif set(ours) & set(theirs) or not (
+        numbers in (ours, theirs) or (_merely_count(ours) and _merely_count(theirs))
+    ):
         odd = listed(sorted(set(ours) ^ set(theirs)) or ours)
         raise UsageError(
             f"{both} differ in the columns {odd}; choose with --columns, or pass --by-position"

@@ -81,7 +81,7 @@ class Layout:
     first_line: int  # of the data
     names: list[str]  # one for each column; empty text where it has none
     has_header: bool
-    has_index: bool  # whether the first column names the rows, whatever it holds
+    index_columns: int  # the first so many name the rows, whatever they hold
     quotes: bool
 
     def rows(self, lines: Iterable[str], first_line: int) -> Iterator[Row]:
@@ -124,10 +124,9 @@ def find_layout(file: TextFile) -> Layout:
         names = [cell.strip() for cell in first.cells[:width]]
         names += [""] * (width - len(names))
         names[0] = names[0].removeprefix("# ")
-    has_index = has_header and not names[0]  # pandas and R give it no name
-    return Layout(
-        delimiter, body[0].line, names, has_header, has_index, options.quotes is not False
-    )
+    # pandas and R give no name to an index, which may have several levels.
+    levels = next((i for i, name in enumerate(names) if name), int(has_header))
+    return Layout(delimiter, body[0].line, names, has_header, levels, options.quotes is not False)
 
 
 def find_list_layout(file: TextFile) -> Layout:
@@ -149,7 +148,7 @@ def find_list_layout(file: TextFile) -> Layout:
     if not regular:
         delimiter, width = "\t", 1
     names = [""] * width
-    return Layout(delimiter, rows[0].line, names, False, False, options.quotes is not False)
+    return Layout(delimiter, rows[0].line, names, False, 0, options.quotes is not False)
 
 
 def _word_vectors_layout(file: TextFile) -> Layout | None:
@@ -173,7 +172,7 @@ def _word_vectors_layout(file: TextFile) -> Layout | None:
         has_words = not all(looks_numeric(row[0]) for row in rows)
         found = has_words or int(sizes[1]) == file.data.count(b"\n") - 1
     first_line = 2 if sizes else 1
-    layout = Layout(" ", first_line, [""] * width, has_header=False, has_index=True, quotes=False)
+    layout = Layout(" ", first_line, [""] * width, has_header=False, index_columns=1, quotes=False)
     return layout if found else None
 
 
@@ -287,7 +286,8 @@ def _is_header_of_numbers(
         return False
     integers = list(map(int, numbers))
     counting = integers == list(range(len(integers)))
-    if counting and not first.cells[0].strip() and all(row.cells[0].strip() for row in rest):
+    has_index = not first.cells[0].strip() and all(row.cells[0].strip() for row in rest)
+    if has_index and sorted(integers) == list(range(len(integers))):
         return True
     if any(a >= b for a, b in itertools.pairwise(integers)):
         return False

@@ -42,7 +42,8 @@ def read_text(file: TextFile, layout: Layout) -> Frame:
         Field(name, cells[: len(rows)], typed=False)
         for name, cells in zip(layout.names, columns, strict=True)
     ]
-    fields[0].is_index = layout.has_index
+    for field in fields[: layout.index_columns]:
+        field.is_index = True
     return Frame(
         file.source,
         fields,

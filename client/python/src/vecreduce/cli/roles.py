@@ -18,6 +18,8 @@ from vecreduce.cli.console import UsageError, listed, note, quoted
 from vecreduce.cli.frame import Field, Frame, ReadOptions, is_list, is_number, is_string
 
 _SAMPLE_CELLS = 200
+_FEW_ROWS = 8
+_COORDINATES = ("x", "y", "z")
 
 # These match a name's words, in lower case with a space between them.
 _IDENTIFIER = re.compile(
@@ -190,11 +192,17 @@ def check_dimensions(frame: Frame, columns: list[int], blocks: list[Array]) -> N
     """Refuses columns that were taken for dimensions, but may only describe the rows."""
     if len(columns) == 1:
         return
-    doubtful = _outside_the_numbered(frame, columns) or [
-        column
-        for column, numbers in zip(columns, blocks, strict=True)
-        if _may_describe_rows(frame.fields[column], numbers, is_first=column == 0)
-    ]
+    numbers = {i: block[np.isfinite(block)] for i, block in zip(columns, blocks, strict=True)}
+    series = _series(frame, columns)
+    if series:
+        doubtful = [i for i in columns if i not in series]
+    else:
+        unlike = _unlike_the_rest(frame, numbers)
+        doubtful = [
+            i
+            for i in columns
+            if i in unlike or _may_describe_rows(frame.fields[i], numbers[i], is_first=i == 0)
+        ]
     if doubtful:
         raise UsageError(
             f"cannot tell whether the vectors include {_listed(frame, doubtful)};"
@@ -203,24 +211,43 @@ def check_dimensions(frame: Frame, columns: list[int], blocks: list[Array]) -> N
         )
 
 
-def _outside_the_numbered(frame: Frame, columns: list[int]) -> list[int]:
-    """Where most columns are named like v0, v1 and v2, the others."""
+def _series(frame: Frame, columns: list[int]) -> set[int]:
+    """The columns named like v0, v1 and v2, if most are."""
     stems = {i: re.sub(r"\d+$", "#", fold(frame.fields[i].name)) for i in columns}
     [(stem, count)] = Counter(stems.values()).most_common(1)
-    if not stem.endswith("#") or count < 3 or 2 * count <= len(columns):
-        return []
-    return [i for i in columns if stems[i] != stem]
+    is_most = count == len(columns) or (count >= 3 and 2 * count > len(columns))
+    return {i for i in columns if stems[i] == stem} if stem.endswith("#") and is_most else set()
 
 
-def _may_describe_rows(field: Field, numbers: Array, *, is_first: bool) -> bool:
+def _unlike_the_rest(frame: Frame, numbers: dict[int, Array]) -> set[int]:
+    """Columns of whole numbers that stand out as an id does, whatever its name or language."""
+    sizes = {i: abs(column.astype(np.float64)) for i, column in numbers.items() if len(column)}
+    if not sizes or (len(frame) == 1 and not frame.has_header):
+        return set()
+    fractional = [i for i, column in sizes.items() if np.any(column % 1)]
+    least = min(column.max() for column in sizes.values())
+    # Where two columns or more follow from here on, those before may be an index.
+    start = fractional[0] if fractional and fractional[0] < max(sizes) else 0
+
+    def stands_out(i: int) -> bool:
+        if not fractional:
+            return bool(sizes[i].min() >= max(1000, 100 * least))
+        # In a few rows, small measurements are often whole by chance.
+        return bool(len(frame) >= _FEW_ROWS or sizes[i].min() >= 100 or i < start)
+
+    # Zeros and ones are how sparse features and indicators look.
+    whole = {i for i, column in sizes.items() if column.max() > 1}.difference(fractional)
+    return {i for i in whole if fold(frame.fields[i].name) not in _COORDINATES and stands_out(i)}
+
+
+def _may_describe_rows(field: Field, present: Array, *, is_first: bool) -> bool:
     """Numbers that are named or written as codes and times are, or that count the rows."""
-    present = numbers[np.isfinite(numbers)]
     if len(present) == 0 or (np.any(present % 1) and float(present.min()) < _UNIX_TIMES):
         return False
     words = _words(field.name)
     if _DESCRIPTION.fullmatch(words) or (field.name and not words):  # such as #
         return True
-    if is_first and len(present) >= 8 and np.all(np.diff(present) == 1):
+    if is_first and len(present) >= _FEW_ROWS and np.all(np.diff(present) == 1):
         return True
     if field.cells.type == pa.large_string():
         padded_or_date = r"^0\d+$|^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"

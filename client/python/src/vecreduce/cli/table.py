@@ -51,6 +51,8 @@ class Table:
     labels: list[Text] = field(default_factory=list)
     keys: list[Text] = field(default_factory=list)
     weights: Array | None = None
+    are_integers: bool = False
+    """Whether the file has only integers, even if `values` holds them as floats."""
     positional: bool = False
     """Whether `names` were made up, for the elements of one column of vectors."""
 
@@ -66,12 +68,18 @@ def to_table(frame: Frame, options: ReadOptions, *, rows_are_vectors: bool) -> T
     ]
     parsed = _parse(frame, spelled, options) if spelled else {}
 
+    are_integers = not options.round
+
     def numbers(column: int) -> Array:
+        nonlocal are_integers
         cells = frame.fields[column].cells
         with _locating(frame, [column]):
-            if kinds[column] is Kind.VECTORS:
-                return _to_array(_as_lists(cells, options), cells, options)
-            return _to_array(parsed.get(column, cells), cells, options)
+            is_vectors = kinds[column] is Kind.VECTORS
+            array = _to_array(
+                _as_lists(cells, options) if is_vectors else parsed.get(column, cells)
+            )
+            are_integers &= array.dtype.kind in "iu"
+            return _filled(array, cells, options)
 
     blocks = [numbers(column) for column in roles.values]
     names = []
@@ -86,8 +94,8 @@ def to_table(frame: Frame, options: ReadOptions, *, rows_are_vectors: bool) -> T
         positional=len(blocks) == 1 and blocks[0].ndim == 2,
     )
     for column in roles.weights:
-        weights = numbers(column)
-        table.weights = weights.astype(np.float64) if frame.is_text else weights
+        table.weights = numbers(column)
+    table.are_integers = are_integers
     if frame.delimiter and options.skip_footer is None:
         _check_for_total(frame, table)
     if rows_are_vectors and not options.columns:
@@ -151,14 +159,17 @@ def _as_lists(vectors: Cells, options: ReadOptions) -> Cells:
     return pa.LargeListArray.from_arrays(offsets, numbers, mask=lists.is_null())
 
 
-def _to_array(numbers: Cells, cells: Cells, options: ReadOptions) -> Array:
-    """[rows], or [rows, width] for vectors. `cells` are the numbers as the file has them."""
+def _to_array(numbers: Cells) -> Array:
+    """[rows], or [rows, width] for vectors. Missing numbers are masked."""
     try:
         array = _arrow.to_numbers(pa.chunked_array([numbers]), "it")
     except (TypeError, ValueError) as error:
         raise CellError(0, str(error)) from None
-    if array.ndim > 2:
-        array = array.reshape(len(array), math.prod(array.shape[1:]))
+    return array.reshape(len(array), math.prod(array.shape[1:])) if array.ndim > 2 else array
+
+
+def _filled(array: Array, cells: Cells, options: ReadOptions) -> Array:
+    """Gives missing numbers their meaning. `cells` are the numbers as the file has them."""
     if not np.ma.is_masked(array):
         return np.asarray(array, np.uint8 if array.dtype == bool else None)
     absent, zeroed = np.ma.getmaskarray(array), np.ma.filled(array, 0)
