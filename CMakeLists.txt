@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(vecreduce VERSION 0.1.0 LANGUAGES C CXX)
+project(vecreduce VERSION 0.2.0 LANGUAGES C CXX)
 
 option(VECREDUCE_SERVER "Build the server; without it, only the client library and its tools" ON)
 option(VECREDUCE_TOOLS "Build the load generator and the demo, which need libcurl" ON)

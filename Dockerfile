@@ -1,7 +1,7 @@
 # The server's image. docs/deployment.md describes the build arguments.
 #
-#   docker build -t vecreduce:0.1.0 .
-#   docker build -t vecreduce:0.1.0-cpu --build-arg CUDA=OFF .
+#   docker build -t vecreduce:0.2.0 .
+#   docker build -t vecreduce:0.2.0-cpu --build-arg CUDA=OFF .
 
 # Debian or Ubuntu. The runtime's glibc must be as new as the builder's. Neither needs CUDA: its
 # runtime is linked into the server, and the driver comes from the node.

@@ -10,7 +10,7 @@ x-service: &service
 services:
   vecreduce:
     <<: *service
-    image: vecreduce:0.1.0-cpu
+    image: vecreduce:0.2.0-cpu
     pull_policy: build
     build:
       context: ../..

@@ -1,7 +1,7 @@
 # Laid over compose.yaml, this gives the server one GPU. It needs the NVIDIA Container Toolkit.
 services:
   vecreduce:
-    image: vecreduce:0.1.0
+    image: vecreduce:0.2.0
     build:
       args:
         CUDA: "ON"

@@ -35,7 +35,7 @@ from vecreduce._results import (
 )
 from vecreduce._tensors import Resident
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AbortedError",
