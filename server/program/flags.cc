@@ -84,7 +84,7 @@ std::string AbslUnparseFlag(Interval interval) {
   return absl::FormatDuration(absl::FromChrono(interval.length));
 }
 
-// A file or a folder. Unlike a string, it tells an empty value from a flag that was left out.
+// A file, a folder or an address. Unlike a string, it tells an empty value from a missing flag.
 struct Path {
   std::string text;
   bool given = false;
@@ -149,7 +149,7 @@ ABSL_FLAG(Interval, shutdown_grace, {Defaults().shutdown_grace},
 
 ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
-ABSL_FLAG(std::string, probe, "",
+ABSL_FLAG(Path, probe, {},
           "Do not serve: ask the plaintext HOST:PORT for its health, and exit 0 if it is serving.");
 
 namespace vecreduce {
@@ -221,7 +221,7 @@ std::string OneOf(const absl::Flag<std::string>& flag, const std::vector<std::st
 
 // An unset shell variable must not turn a protection off.
 [[noreturn]] void RefuseEmpty(absl::string_view flag) {
-  Refuse("--", flag, " has an empty value; give it a path, or leave the flag out");
+  Refuse("--", flag, " has an empty value; give it one, or leave the flag out");
 }
 
 std::string PathOf(const absl::Flag<Path>& flag) {
@@ -299,7 +299,7 @@ CommandLine ParseCommandLine(int argc, char** argv) {
   }
   const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
   if (others.size() > 1) Refuse("'", others[1], "' is not a flag; see --help");
-  const std::string probe = absl::GetFlag(FLAGS_probe);
+  const std::string probe = PathOf(FLAGS_probe);
   return {probe.empty() ? OptionsFromFlags() : ServerOptions(),
           OneOf(FLAGS_log_format, {"text", "json"}) == "json",
           OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}), probe};

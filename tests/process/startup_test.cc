@@ -114,7 +114,7 @@ TEST(Startup, AnUnusableFileGivesOneLine) {
 TEST(Startup, AnEmptyPathIsRefusedHoweverItIsGiven) {
   const TempFolder folder;
   for (const std::string name :
-       {"token_file", "tls_cert", "tls_key", "tls_client_ca", "data_dir", "preload_dir"}) {
+       {"token_file", "tls_cert", "tls_key", "tls_client_ca", "data_dir", "preload_dir", "probe"}) {
     const std::string flag = "--" + name;
     const std::vector<std::string> words = {flag + " has an empty value"};
     ExpectRefusal({flag + "="}, words);
