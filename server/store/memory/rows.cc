@@ -15,8 +15,12 @@ constexpr int64_t kLeastCost = 512;
 // How much of an append is held twice at a time.
 constexpr int64_t kMoveBytes = int64_t{256} << 20;
 
+// The statistics of a narrower row take longer to fetch than to compute, and rival its own size.
+constexpr int64_t kLeastWidthWithStats = 32;
+
 int64_t StatsBytes(DType dtype, const Shape& shape) {
-  return IsFloat(dtype) && shape.size() == 2 ? sizeof(kernels::RowStats) : 0;
+  const bool kept = IsFloat(dtype) && shape.size() == 2 && shape[1] >= kLeastWidthWithStats;
+  return kept ? sizeof(kernels::RowStats) : 0;
 }
 
 int64_t RowBytes(DType dtype, const Shape& shape) {

@@ -15,9 +15,9 @@ namespace {
 using testing::ElementsAre;
 using Use = std::unique_ptr<DerivedCache::Use>;
 
-constexpr int64_t kWidth = 6;
+constexpr int64_t kWidth = 8;
 constexpr int64_t kRowBytes = kWidth * sizeof(float);
-constexpr int64_t kRowCost = 32;  // of a tensor, with its norm
+constexpr int64_t kRowCost = kRowBytes;  // of a tensor, too narrow for norms
 constexpr DerivedKind kCopy{.key = 1, .fixed_bytes = 256, .bytes_per_row = kRowBytes};
 
 template <typename T>
@@ -152,7 +152,7 @@ TEST_F(DerivedTest, ItUsesSpareRoomAndGivesAllOfItBackToTensors) {
   Limit(10'000);
   Add("x", 8000);
   const Seen partial = Refresh();
-  EXPECT_EQ(partial.rows, 2304);
+  EXPECT_EQ(partial.rows, 1536);
   Add("x", 100);
   EXPECT_FALSE(Refresh().needs_filling());
   Add("x", 1900);
@@ -162,7 +162,7 @@ TEST_F(DerivedTest, ItUsesSpareRoomAndGivesAllOfItBackToTensors) {
   ASSERT_TRUE(Ok(store_->Delete("x")));
   Add("x", 1000);
   Add("ballast", 8500);
-  EXPECT_EQ(Refresh().rows, 512);
+  EXPECT_EQ(Refresh().rows, 256);
   ASSERT_TRUE(Ok(store_->Delete("ballast")));
   EXPECT_EQ(Refresh().rows, 1000);
 }

@@ -120,10 +120,12 @@ Matrix StoreFixture::Read(const Pin& pin) {
   EXPECT_TRUE(Ok(store_->OnDevice([&](device::Workspace& workspace) {
     const size_t bytes = matrix.values.size() * sizeof(float);
     const std::byte* values = workspace.ReadBytes(pin->data, bytes);
-    const auto stats = workspace.Read(pin->row_stats, pin->shape[0]);
+    const bool wide = matrix.width >= 32;
+    EXPECT_EQ(pin->row_stats != nullptr, wide);
+    const auto stats = workspace.Read(pin->row_stats, wide ? pin->shape[0] : 0);
     workspace.Wait();
     std::memcpy(matrix.values.data(), values, bytes);
-    ExpectNorms(matrix, stats.data());
+    if (wide) ExpectNorms(matrix, stats.data());
     return absl::OkStatus();
   })));
   return matrix;

@@ -13,7 +13,7 @@ namespace {
 using std::chrono::milliseconds;
 using StoreRaceTest = StoreFixture;
 
-constexpr int64_t kWidth = 16;
+constexpr int64_t kWidth = 32;  // so that rows have norms
 
 template <typename T>
 bool StillWaiting(const std::future<T>& result) {

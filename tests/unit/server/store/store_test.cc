@@ -187,10 +187,20 @@ TEST_F(StoreTest, ADeviceOutOfMemoryFailsOnlyThatPut) {
   EXPECT_TRUE(Ok(Put({.name = "x", .verb = Verb::kAppend, .if_rows = 3000}, more)));
 }
 
+TEST_F(StoreTest, NarrowRowsCostOnlyTheirElementsAndNoLaunch) {
+  faults_->launches_until_lost = 0;
+  ASSERT_TRUE(Ok(Put({.name = "narrow"}, Matrix::Counting(100, 31))));
+  EXPECT_EQ(store_->resident_bytes(), 100 * 31 * 4);
+  const auto writer = Begin({.name = "empty"});
+  ASSERT_TRUE(Ok(writer->AddSent(DType::kFloat64, {int64_t{1} << 40, 0}, {})));
+  ASSERT_TRUE(Ok(Commit(*writer)));
+  EXPECT_EQ(store_->resident_bytes(), (100 * 31 * 4) + 512);
+}
+
 TEST_F(StoreTest, ALostDeviceIsUnavailable) {
   faults_->launches_until_lost = 0;
   EXPECT_TRUE(
-      Refused(Put({.name = "x"}, Matrix::Filled(1, 4, 1)), StatusCode::kUnavailable, "lost"));
+      Refused(Put({.name = "x"}, Matrix::Filled(1, kWidth, 1)), StatusCode::kUnavailable, "lost"));
   EXPECT_TRUE(device_->lost());
   EXPECT_EQ(store_->Find("x"), nullptr);
 }
