@@ -58,6 +58,7 @@ v1::PutRequest FirstMessage(const std::string& name, const PutOptions& options) 
   message.set_name(name);
   message.set_append(options.append);
   message.set_if_exists(options.if_exists);
+  message.set_if_not_replaced_since(options.if_not_replaced_since);
   message.mutable_columns()->Add(options.columns.begin(), options.columns.end());
   message.set_write_id(options.write_id.empty() ? internal::NewWriteId() : options.write_id);
   if (options.persist) message.set_persist(*options.persist);

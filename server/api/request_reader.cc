@@ -47,6 +47,14 @@ absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
 
 absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
                        const DecodeContext& context, ops::OutputOptions& options) {
+  for (const auto& [field, columns] : output.columns()) {
+    if (!output.store().contains(field)) {
+      return Invalid(
+          "output.columns has a field that output.store lacks; it names the columns of stored "
+          "results");
+    }
+    options.labels[field].columns.assign(columns.names().begin(), columns.names().end());
+  }
   if (output.store().empty()) {
     if (!output.has_ttl() && output.write_id().empty()) return absl::OkStatus();
     return Invalid("output.%s is set without output.store; it applies only to stored results",
@@ -70,7 +78,9 @@ absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
     if (std::ranges::any_of(options.store, [&](const auto& kept) { return kept.second == name; })) {
       return Invalid("output.store uses the name \"%s\" twice; give each field its own", name);
     }
-    VR_RETURN_IF_ERROR(context.store.Check({.name = name, .verb = store::Verb::kStore}).status());
+    const store::Change change{
+        .name = name, .verb = store::Verb::kStore, .columns = options.labels[field].columns};
+    VR_RETURN_IF_ERROR(context.store.Check(change).status());
     options.store.emplace_back(field, name);
   }
   return absl::OkStatus();
@@ -212,19 +222,38 @@ void RequestReader::Compares(int64_t m, int64_t n, int64_t width) {
                                 static_cast<double>(std::max<int64_t>(width, 1)));
 }
 
-absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::string_view field) {
-  for (const auto& [pinned_name, pin] : pins_) {
-    if (pinned_name == name) return pin;
+void RequestReader::Mirrors(absl::string_view field, const ops::Operand& input) {
+  mirror_ = field;
+  mirrored_ = &input;
+}
+
+void RequestReader::PassLabelsOn(ops::OutputOptions& options) const {
+  if (mirrored_ == nullptr || !mirrored_->resident || mirrored_->column_major) return;
+  const Shape& seen = mirrored_->shape;
+  const Shape& stored = mirrored_->resident->shape;
+  if (!std::equal(seen.begin() + 1, seen.end(), stored.begin() + 1, stored.end())) return;
+  const Pinned& source = *std::ranges::find(pins_, mirrored_->resident, &Pinned::pin);
+  for (const auto& [field, name] : options.store) {
+    if (field != mirror_) continue;
+    ops::Labels& labels = options.labels[field];
+    if (source.columns && labels.columns.empty()) labels.columns = *source.columns;
+    labels.keeps_rows = name == source.name && !mirrored_->take && seen == stored;
   }
-  store::Pin pin = context_.store.Find(name);
-  if (pin == nullptr) {
+}
+
+absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::string_view field) {
+  for (const Pinned& pinned : pins_) {
+    if (pinned.name == name) return pinned.pin;
+  }
+  store::Entry entry = context_.store.FindEntry(name);
+  if (entry.version == nullptr) {
     VR_RETURN_IF_ERROR(store::CheckName(absl::StrCat(field, ".name"), name));
     return absl::NotFoundError(absl::StrCat(
         field, ".name is \"", name,
         "\", and this server has no such tensor; Put it first, or see List for those it has"));
   }
-  pins_.emplace_back(name, pin);
-  return pin;
+  pins_.push_back({name, std::move(entry.version), std::move(entry.columns)});
+  return pins_.back().pin;
 }
 
 absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, const v1::Along& along,
@@ -254,12 +283,13 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   const ops::Fields fields = job->ReplyFields();
   job->output.raw = output.raw();
   VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
+  PassLabelsOn(job->output);
   job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
   VR_RETURN_IF_ERROR(CountResults(fields, context_, *job));
   VR_RETURN_IF_ERROR(CheckWork(steps_, fields, data_));
 
   job->pins.reserve(pins_.size());
-  for (auto& [name, pin] : pins_) job->pins.push_back(std::move(pin));
+  for (Pinned& pinned : pins_) job->pins.push_back(std::move(pinned.pin));
   pins_.clear();
   job->versions = std::move(versions_);
   job->demand = job->Describe();

@@ -45,18 +45,31 @@ class RequestReader {
   // For a job that takes each of `m` things with each of `n`, over `width` elements.
   void Compares(int64_t m, int64_t n, int64_t width);
 
+  // For a job whose `field` has the rows and columns of `input`, an operand that this has read. If
+  // the field is stored, it keeps their names and numbers as far as they still hold.
+  void Mirrors(absl::string_view field, const ops::Operand& input);
+
   // The last step of every decoder. Checks `output` against the job's ReplyFields, the caller's
   // rights and the limit on replies, and the job's work against its data. Sets the job's output,
   // pins, demand and bytes.
   Decoded Finish(std::unique_ptr<ops::Job> job, const v1::Output& output);
 
  private:
+  struct Pinned {
+    absl::string_view name;
+    store::Pin pin;
+    store::Columns columns;
+  };
+
+  void PassLabelsOn(ops::OutputOptions& options) const;
   absl::StatusOr<store::Pin> Pin(absl::string_view name, absl::string_view field);
   absl::StatusOr<ops::Vectors> Vectors(const v1::Tensor& input, const v1::Along& along,
                                        const v1::Tensor* weights);
 
   const DecodeContext& context_;
-  absl::InlinedVector<std::pair<absl::string_view, store::Pin>, 2> pins_;
+  absl::InlinedVector<Pinned, 2> pins_;
+  absl::string_view mirror_;  // the arguments of Mirrors
+  const ops::Operand* mirrored_ = nullptr;
   std::vector<std::pair<store::Pin, uint64_t>> versions_;
   int64_t sent_bytes_ = 0;
   int64_t data_ = 0;  // the elements read, without those that `take` repeats

@@ -144,7 +144,8 @@ absl::StatusOr<store::Change> DecodeChange(const v1::PutRequest& request,
   store::Change change{.name = request.name(),
                        .verb = VerbOf(request),
                        .if_exists = request.if_exists(),
-                       .columns = ColumnsOf(request, context.store, own_read)};
+                       .columns = ColumnsOf(request, context.store, own_read),
+                       .if_not_replaced_since = request.if_not_replaced_since()};
   if (request.has_persist()) change.persist = request.persist();
   if (request.has_if_rows()) change.if_rows = request.if_rows();
   if (request.has_ttl()) {

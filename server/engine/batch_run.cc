@@ -103,9 +103,12 @@ std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
   if (!job.ok()) return nullptr;
   Member& member = MemberOf(job);
   (*draft)->read_version = member.read_versions[result.stored_as];
+  const ops::Labels& labels = job.output.labels[std::string(result.field)];
   member.write.changes.push_back({.name = result.stored_as,
                                   .verb = store::Verb::kStore,
                                   .ttl = job.output.ttl,
+                                  .columns = labels.columns,
+                                  .keeps_rows = labels.keeps_rows,
                                   .draft = *draft});
   job.results.push_back(std::move(result));
   return (*draft)->rows.data();

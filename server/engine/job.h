@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -60,10 +61,17 @@ struct Field {
 };
 using Fields = absl::InlinedVector<Field, 3>;
 
+// What is known of a stored field's columns and rows, as in store::Change.
+struct Labels {
+  std::vector<std::string> columns;
+  bool keeps_rows = false;
+};
+
 struct OutputOptions {
   bool raw = false;
   // Reply fields to keep on the server, each with its tensor's name.
   std::vector<std::pair<std::string, std::string>> store;
+  std::map<std::string, Labels> labels;  // of some of those fields
   std::optional<std::chrono::nanoseconds> ttl;
   std::string write_id;
   int64_t max_reply_bytes = 0;

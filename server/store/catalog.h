@@ -27,10 +27,12 @@ struct Entry {
   Origin origin = Origin::kMemory;
   std::optional<std::chrono::nanoseconds> ttl;
   Columns columns;
+  uint64_t first_version = 0;  // as in TensorInfo; in a planned entry, 0 stands for the write's own
 
   bool persistent() const { return origin == Origin::kPersistent; }
   TensorInfo Info(const std::string& name) const {
-    return {name, version->dtype, version->shape, persistent(), version->number, ttl, columns};
+    return {name, version->dtype, version->shape, persistent(), version->number,
+            ttl,  columns,        first_version};
   }
 };
 

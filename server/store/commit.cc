@@ -73,7 +73,8 @@ class Store::Step {
   TensorInfo Outline() const {
     if (change_.verb == Verb::kDelete) return {.name = name()};
     const Rows& rows = overwrites() ? old_.version->rows : NewRows();
-    return {name(), rows.dtype(), rows.shape(), new_.persistent(), 0, new_.ttl, new_.columns};
+    return {name(), rows.dtype(), rows.shape(), new_.persistent(),
+            0,      new_.ttl,     new_.columns, new_.first_version};
   }
 
   // Adds what the database must do, if anything.
@@ -88,6 +89,7 @@ class Store::Step {
 
   // Returns the entry to publish. Fails only if the device does.
   absl::StatusOr<Entry> Apply(uint64_t version) {
+    if (new_.first_version == 0) new_.first_version = version;
     if (overwrites()) {
       VR_RETURN_IF_ERROR(Overwrite(version));
       new_.version = old_.version;
@@ -226,7 +228,7 @@ absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step
   for (Step& step : steps) {
     VR_RETURN_IF_ERROR(step.Prepare());
     step.AddEdit(edits);
-    // Or after a restart, a repeat of an earlier write in memory would undo this one.
+    // Noted receipts may not be on the disk yet, and a repeat of theirs would undo this write.
     if (step.becomes_durable()) receipts_.CollectUnsaved(step.name(), receipts);
   }
   if (!write.id.empty()) {
@@ -241,7 +243,10 @@ absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step
     VR_ASSIGN_OR_RETURN(version, database_->Commit(edits, receipts, version));
     VersionAfter(version);
   }
-  if (!write.id.empty()) receipts.back().tensor.version = version;
+  if (!write.id.empty()) {
+    receipts.back().tensor.version = version;
+    if (edits.empty() && database_) database_->Note(receipts.back());
+  }
   for (const Receipt& receipt : receipts) receipts_.Add(receipt, /*saved=*/!edits.empty());
   return version;
 }

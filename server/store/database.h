@@ -21,18 +21,19 @@ using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
 // Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
 using ByteSource = std::function<absl::Status(ByteSink)>;
 
-// Thread-safe. The store calls List, Read for each tensor and BeginWriting, and then Commit.
+// Thread-safe. The store calls List, Read for each tensor and BeginWriting, and then the rest.
 class Database {
  public:
   struct Contents {
     std::vector<TensorInfo> tensors;
     std::vector<Receipt> receipts;  // oldest first
+    std::vector<Receipt> noted;     // likewise, those that Note was given
   };
 
   // A Change that has been checked.
   struct Edit {
     Verb verb;          // kReplace for any that creates a tensor, and never kStore
-    TensorInfo tensor;  // as it will be, but for its version
+    TensorInfo tensor;  // as it will be, but for its version, and its first one if that is 0
     std::span<const int64_t> at_rows;
     ByteSource new_rows;
   };
@@ -53,6 +54,9 @@ class Database {
   virtual absl::StatusOr<uint64_t> Commit(std::span<const Edit> edits,
                                           std::span<const Receipt> receipts,
                                           uint64_t least_version) = 0;
+
+  // Keeps the receipt of a write that has no edits, as well as can be done without waiting.
+  virtual void Note(const Receipt& receipt) = 0;
 };
 
 // How often what is left of deleted and overwritten rows is erased from a data folder.

@@ -47,6 +47,7 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Options& options, devic
   }
   if (database) {
     VR_ASSIGN_OR_RETURN(const Database::Contents contents, database->List());
+    for (const Receipt& receipt : contents.noted) store->receipts_.Add(receipt, /*saved=*/false);
     for (const Receipt& receipt : contents.receipts) store->receipts_.Add(receipt, /*saved=*/true);
     for (const TensorInfo& tensor : contents.tensors) {
       store->VersionAfter(tensor.version);
@@ -93,7 +94,8 @@ absl::Status Store::Load(const TensorInfo& tensor, Origin origin, const ByteSour
     return absl::OkStatus();
   }));
   const auto version = FirstVersion(tensor.name, std::move(*draft), tensor.version);
-  catalog_.Publish({{tensor.name, {version, origin, std::nullopt, tensor.columns}}});
+  catalog_.Publish(
+      {{tensor.name, {version, origin, std::nullopt, tensor.columns, tensor.first_version}}});
   return absl::OkStatus();
 }
 

@@ -70,6 +70,12 @@ absl::Status CheckConditions(const Change& change, const Entry& old) {
                                             change.if_exists ? "if_exists" : "at_rows",
                                             " needs one"));
   }
+  if (const uint64_t since = change.if_not_replaced_since;
+      since != 0 && (!old.version || since < old.first_version || since > old.version->number)) {
+    return absl::NotFoundError(absl::StrCat(
+        "the tensor \"", name, "\" of version ", since, " is no longer on this server",
+        old.version ? "; another has taken its name, and its row numbers may differ" : ""));
+  }
   const int64_t rows = old.version ? old.version->shape[0] : 0;
   if (change.if_rows && *change.if_rows != rows) {
     return Unmet("if_rows is ", *change.if_rows, ", but \"", name, "\" has ", rows, " rows");
@@ -115,14 +121,16 @@ absl::StatusOr<Entry> PlanAmendment(const Change& change, const Entry& old) {
   }
   VR_RETURN_IF_ERROR(CheckSameColumns(change, old));
   if (change.draft) VR_RETURN_IF_ERROR(CheckRowsFit(change, *old.version));
-  return Entry{nullptr, old.origin, change.ttl ? change.ttl : old.ttl, old.columns};
+  return Entry{nullptr, old.origin, change.ttl ? change.ttl : old.ttl, old.columns,
+               old.first_version};
 }
 
-Entry PlanResult(const Change& change, const Entry& old) {
+absl::StatusOr<Entry> PlanResult(const Change& change, const Entry& old) {
+  if (change.draft) VR_RETURN_IF_ERROR(CheckColumnCount(change, change.draft->rows.shape()));
   Entry entry{.ttl = change.ttl.value_or(kResultTtl)};
-  if (!old.version) return entry;
-  if (!change.ttl) entry = {.origin = old.origin, .ttl = old.ttl};
-  if (change.draft && change.draft->rows.shape() == old.version->shape) entry.columns = old.columns;
+  if (old.version && !change.ttl) entry = {.origin = old.origin, .ttl = old.ttl};
+  entry.columns = ShareColumns(change.columns);
+  if (change.keeps_rows) entry.first_version = old.first_version;
   return entry;
 }
 

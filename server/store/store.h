@@ -49,6 +49,9 @@ class Store {
   // or a write. Drop pins as soon as their job has run: overwriting rows may wait for them.
   Pin Find(absl::string_view name) { return catalog_.Use(name).version; }
 
+  // The same, with what else is known of that version.
+  Entry FindEntry(absl::string_view name) { return catalog_.Use(name); }
+
   // Those of `names` that exist, or all if it is empty. Sorted by name.
   std::vector<TensorInfo> List(const std::set<std::string>& names = {}) {
     return catalog_.List(names);

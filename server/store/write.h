@@ -34,6 +34,7 @@ struct TensorInfo {
   uint64_t version = 0;
   std::optional<std::chrono::nanoseconds> ttl;
   Columns columns;
+  uint64_t first_version = 0;  // that of the write which created or last replaced it
 };
 
 // Receipts on disk hold these letters.
@@ -55,6 +56,9 @@ struct Change {
   std::optional<int64_t> if_rows;
   bool if_exists = false;
   std::vector<std::string> columns;
+  uint64_t if_not_replaced_since = 0;
+  // For kStore: each new row stands for the old row of its number, so this is no replacement.
+  bool keeps_rows = false;
   // The new rows, with their statistics. The device has finished writing them.
   std::shared_ptr<Draft> draft;
 

@@ -270,7 +270,10 @@ TEST(ClientWriteTest, WhatOneServerDescribedIsNotTakenForAnothersTensor) {
   EXPECT_TRUE(Fails(other.Get("described", {.version = info.version()}), StatusCode::kAborted));
   EXPECT_THAT(IntsOf(client.Get("described", {.version = info.version()}).value()),
               ElementsAre(3, 4));
+  const PutOptions same_tensor{.append = true, .if_not_replaced_since = info.version()};
   EXPECT_TRUE(IsOk(client.Put("described", ResidentAsOf(info))));
+  EXPECT_TRUE(Fails(client.Put("described", MakeTensor({5, 6}, {1, 2}), same_tensor),
+                    StatusCode::kNotFound, {"another has taken its name"}));
 }
 
 }  // namespace

@@ -50,6 +50,9 @@ struct PutOptions {
   std::optional<absl::Duration> ttl;
   bool if_exists = false;  // so that an append does not start a tensor that is gone anew
   std::vector<std::string> columns;
+  // The version in any TensorInfo of the tensor. NOT_FOUND if it has been deleted or replaced
+  // since, so that rows never go to another tensor of its name. 0: no such condition.
+  uint64_t if_not_replaced_since = 0;
   std::string write_id;  // omitted: a new one, which this call's retries share
   CallOptions call;
 };

@@ -4,6 +4,7 @@ import contextlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import vecreduce
 from support import Relay, Server, wait_until
+from vecreduce.v1 import tensor_pb2
 
 X = np.arange(1.0, 13).reshape(4, 3)
 UNIT = X / np.linalg.norm(X, axis=1, keepdims=True)
@@ -93,6 +95,20 @@ def test_a_put_that_read_its_own_tensor_is_not_made_again(server, client):
     with pytest.raises(vecreduce.AbortedError, match=r'read "x" .* changed nothing'):
         overtaken.put("x", np.array([5, 6]), at_rows=x)
     assert_array_equal(client.get("x"), [1, 0, 2])
+
+
+def test_a_delete_of_nothing_is_remembered_after_a_crash(tmp_path):
+    def delete(server):
+        with grpc.insecure_channel(server.address) as channel:
+            request = tensor_pb2.DeleteRequest(name="z", write_id="once")
+            channel.unary_unary("/vecreduce.v1.TensorService/Delete")(request.SerializeToString())
+
+    with Server(f"--data_dir={tmp_path}") as server:
+        delete(server)
+    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+        client.put("z", X)
+        delete(server)
+        assert_array_equal(client.get("z"), X)
 
 
 def test_uploads_outlive_a_crash_unless_told_otherwise(tmp_path):

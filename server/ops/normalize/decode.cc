@@ -15,6 +15,7 @@ Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context
   if (request.norm() == v1::NORM_L1) job->norm = kernels::Fold::kNormL1;
   if (request.norm() == v1::NORM_MAX) job->norm = kernels::Fold::kNormMax;
   job->norms_only = request.norms_only();
+  reader.Mirrors("normalized", job->vectors.input);
   return reader.Finish(std::move(job), request.output());
 }
 

@@ -15,6 +15,7 @@
 #include "server/store/chore.h"
 #include "server/store/file.h"
 #include "server/store/sqlite/chunks.h"
+#include "server/store/sqlite/receipt_log.h"
 #include "server/store/sqlite/records.h"
 
 namespace vecreduce::store {
@@ -49,6 +50,7 @@ constexpr const char* kFormat1 = R"sql(
 constexpr const char* kToFormat2 = R"sql(
   ALTER TABLE tensors ADD COLUMN version INTEGER;
   ALTER TABLE tensors ADD COLUMN columns TEXT;
+  ALTER TABLE tensors ADD COLUMN first_version INTEGER;
   CREATE TABLE receipts (number INTEGER PRIMARY KEY, write_id TEXT, what TEXT, name TEXT,
                          dtype INTEGER, shape TEXT, version INTEGER, persistent INTEGER,
                          ttl INTEGER, checksum INTEGER);
@@ -142,8 +144,10 @@ absl::Status Overwrite(Chunks& chunks, const Database::Edit& edit) {
 // Writes take turns.
 class DataFolder final : public Database {
  public:
-  DataFolder(File folder, std::unique_ptr<Sqlite> sqlite, int64_t format, const Clock& clock)
+  DataFolder(const fs::path& path, File folder, std::unique_ptr<Sqlite> sqlite, int64_t format,
+             const Clock& clock)
       : folder_(std::move(folder)),
+        log_(path),
         sqlite_(std::move(sqlite)),
         format_(format),
         scrubber_(
@@ -166,6 +170,7 @@ class DataFolder final : public Database {
       VR_ASSIGN_OR_RETURN(contents.receipts, ReadReceipts(*sqlite_));
       VR_ASSIGN_OR_RETURN(version_, sqlite_->QueryInteger("SELECT version FROM store"));
     }
+    VR_ASSIGN_OR_RETURN(contents.noted, log_.Read());
     return contents;
   }
 
@@ -206,6 +211,8 @@ class DataFolder final : public Database {
     VR_RETURN_IF_ERROR(status);
     return version_ = version;
   }
+
+  void Note(const Receipt& receipt) override { log_.Add(receipt); }
 
  private:
   Chunks ChunksOf(const Record& record) {
@@ -252,6 +259,7 @@ class DataFolder final : public Database {
     const bool creates = edit.verb == Verb::kReplace;
     Record record{creates ? ++last_id_ : records_.at(name).id, edit.tensor};
     record.tensor.version = version;
+    if (record.tensor.first_version == 0) record.tensor.first_version = version;
     const int64_t old_bytes = creates ? 0 : BytesOf(records_.at(name).tensor);
     Chunks chunks(*sqlite_, record.id, name, old_bytes);
     if (creates) VR_RETURN_IF_ERROR(chunks.Create());
@@ -281,7 +289,8 @@ class DataFolder final : public Database {
   }
 
   const File folder_;  // locked
-  std::mutex mutex_;   // guards the rest
+  ReceiptLog log_;
+  std::mutex mutex_;  // guards the rest
   const std::unique_ptr<Sqlite> sqlite_;
   int64_t format_;
   Records records_;
@@ -306,7 +315,8 @@ absl::StatusOr<std::unique_ptr<Database>> OpenDataFolder(const std::string& fold
   VR_RETURN_IF_ERROR(sqlite->Execute("PRAGMA locking_mode = EXCLUSIVE"));
   VR_ASSIGN_OR_RETURN(const int64_t format, ReadFormat(*sqlite, path));
   VR_RETURN_IF_ERROR(sqlite->Execute(kSettings));
-  return std::make_unique<DataFolder>(std::move(lock), std::move(sqlite), format, clock);
+  return std::make_unique<DataFolder>(fs::path(path).parent_path(), std::move(lock),
+                                      std::move(sqlite), format, clock);
 }
 
 }  // namespace vecreduce::store

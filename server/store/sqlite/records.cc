@@ -15,15 +15,6 @@
 namespace vecreduce::store {
 namespace {
 
-// A size that is not a number becomes -1.
-Shape ParseShape(const std::string& text) {
-  Shape shape;
-  for (const absl::string_view part : absl::StrSplit(text, ',', absl::SkipEmpty())) {
-    if (!absl::SimpleAtoi(part, &shape.emplace_back())) shape.back() = -1;
-  }
-  return shape;
-}
-
 // One name on each line, with C's escapes.
 std::string ColumnsText(const Columns& columns) {
   std::string text;
@@ -55,6 +46,12 @@ int64_t ChecksumOf(const absl::AlphaNum& key, const TensorInfo& tensor, int64_t 
   return Checksum(0, std::as_bytes(std::span(text)));
 }
 
+int64_t ChecksumOf(const Record& record, int64_t format) {
+  std::string key = absl::StrCat(record.id);
+  if (format > 1) absl::StrAppend(&key, " ", record.tensor.first_version);
+  return ChecksumOf(key, record.tensor, format);
+}
+
 int64_t TtlOf(const TensorInfo& tensor) { return tensor.ttl ? tensor.ttl->count() : 0; }
 
 int64_t ChecksumOf(const Receipt& receipt) {
@@ -66,14 +63,23 @@ int64_t ChecksumOf(const Receipt& receipt) {
 
 }  // namespace
 
+Shape ParseShape(const std::string& text) {
+  Shape shape;
+  for (const absl::string_view part : absl::StrSplit(text, ',', absl::SkipEmpty())) {
+    if (!absl::SimpleAtoi(part, &shape.emplace_back())) shape.back() = -1;
+  }
+  return shape;
+}
+
 absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format) {
   Records records;
   const auto read = [&](const Sqlite::Row& row) {
     Record record{row.Integer(5), TensorIn(row)};
     TensorInfo& tensor = record.tensor;
     tensor.columns = ParseColumns(row.Text(4));
+    tensor.first_version = row.Integer(7);
     records[tensor.name] = record;
-    if (row.Integer(6) == ChecksumOf(record.id, tensor, format) && record.id > 0 &&
+    if (row.Integer(6) == ChecksumOf(record, format) && record.id > 0 &&
         std::ranges::count(kDTypeTraits, tensor.dtype, &DTypeTraits::dtype) == 1 &&
         !tensor.shape.empty() && IsPossible(tensor.shape) && CheckName("name", tensor.name).ok()) {
       return absl::OkStatus();
@@ -82,7 +88,7 @@ absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format) {
   };
   VR_RETURN_IF_ERROR(sqlite.Run(
       absl::StrCat("SELECT name, dtype, shape, ", format > 1 ? "version, columns" : "1, ''",
-                   ", id, checksum FROM tensors"),
+                   ", id, checksum, ", format > 1 ? "first_version" : "1", " FROM tensors"),
       {}, read));
   VR_ASSIGN_OR_RETURN(
       const int64_t tables,
@@ -110,10 +116,10 @@ absl::StatusOr<std::vector<Receipt>> ReadReceipts(Sqlite& sqlite) {
 absl::Status WriteRecord(Sqlite& sqlite, const Record& record) {
   const TensorInfo& tensor = record.tensor;
   return sqlite.Run(
-      "REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?)",
+      "REPLACE INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
       {record.id, tensor.name, static_cast<int64_t>(tensor.dtype), absl::StrJoin(tensor.shape, ","),
-       ChecksumOf(record.id, tensor, kFormatVersion), static_cast<int64_t>(tensor.version),
-       ColumnsText(tensor.columns)});
+       ChecksumOf(record, kFormatVersion), static_cast<int64_t>(tensor.version),
+       ColumnsText(tensor.columns), static_cast<int64_t>(tensor.first_version)});
 }
 
 absl::Status WriteReceipt(Sqlite& sqlite, const Receipt& receipt) {

@@ -19,6 +19,9 @@ struct Record {
 };
 using Records = std::map<std::string, Record>;  // by name
 
+// From sizes joined by commas. One that is not a number becomes -1.
+Shape ParseShape(const std::string& text);
+
 // DATA_LOSS if a row fails its checks. Receipts come oldest first.
 absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format);
 absl::StatusOr<std::vector<Receipt>> ReadReceipts(Sqlite& sqlite);

@@ -1,6 +1,7 @@
 // Lifetimes, versions, write ids and column names, as callers see them.
 #include <gmock/gmock.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -284,6 +285,91 @@ TEST_F(WritesTest, RowsMustComeInTheTensorsOwnColumns) {
   EXPECT_THAT(Info("t").columns(), ElementsAre("x", "y"));
   EXPECT_EQ(Call(PutOf("t", {1, 2})), StatusCode::kOk);
   EXPECT_THAT(Info("t").columns(), IsEmpty());
+}
+
+TEST_F(WritesTest, AResultHasItsOwnColumnsAndNeverThoseOfWhatItReplaces) {
+  ASSERT_EQ(Call(WithColumns(PutOf("in", {1, 2, 3, 4}), {"x", "y"})), StatusCode::kOk);
+  const auto columns = [&](v1::NormalizeRequest request) {
+    (*request.mutable_output()->mutable_store())["norms"] = "norms";
+    EXPECT_EQ(Call(WithColumns(PutOf("out", {1, 2, 3, 4}), {"old", "older"})), StatusCode::kOk);
+    EXPECT_EQ(Call(request), StatusCode::kOk);
+    EXPECT_THAT(Info("norms").columns(), IsEmpty());
+    Restart();
+    return Info("out").columns();
+  };
+  v1::NormalizeRequest request = NormalizeOf("in", "out");
+  EXPECT_THAT(columns(request), ElementsAre("x", "y"));
+  request.mutable_input()->mutable_take()->add_ints(1);
+  EXPECT_THAT(columns(request), ElementsAre("x", "y"));
+  request = NormalizeOf("in", "out");
+  request.mutable_input()->set_column_major(true);
+  EXPECT_THAT(columns(request), IsEmpty());
+  request = NormalizeOf("in", "out");
+  request.mutable_input()->add_shape(4);
+  EXPECT_THAT(columns(request), IsEmpty());
+  *request.mutable_input() = PutOf("", {2, 1, 4, 3}).rows();
+  EXPECT_THAT(columns(request), IsEmpty());
+
+  auto& given = *request.mutable_output()->mutable_columns();
+  given["normalized"].add_names("y");
+  EXPECT_EQ(Call(request), StatusCode::kInvalidArgument);
+  given["normalized"].add_names("x");
+  EXPECT_THAT(columns(request), ElementsAre("y", "x"));
+  given["norms"].add_names("not stored");
+  EXPECT_EQ(Call(request), StatusCode::kInvalidArgument);
+}
+
+TEST_F(WritesTest, RowsCanBeKeptFromAnotherTensorOfTheSameName) {
+  v1::PutRequest append = AppendOf("x", {0, 1});
+  v1::PutRequest overwrite = PutOf("x", {0, 1});
+  overwrite.mutable_at_rows()->add_ints(0);
+  v1::NormalizeRequest picked = NormalizeOf("x", "x");
+  picked.mutable_input()->mutable_take()->add_ints(0);
+  ASSERT_EQ(Call(PutOf("y", {1, 2})), StatusCode::kOk);
+  const std::vector<std::function<StatusCode()>> replacements = {
+      [&] { return Delete("x"); },
+      [&] {
+        return Delete("x") == StatusCode::kOk ? Call(AppendOf("x", {9, 9})) : StatusCode::kUnknown;
+      },
+      [&] { return Call(PutOf("x", {9, 9})); }, [&] { return Call(picked); },
+      [&] { return Call(NormalizeOf("y", "x")); }};
+  for (const auto& replace : replacements) {
+    ASSERT_EQ(Call(PutOf("x", {3, 4})), StatusCode::kOk);
+    append.set_if_not_replaced_since(put_.info().version());
+    overwrite.set_if_not_replaced_since(put_.info().version());
+    const auto amend = [&] { return std::vector{Call(append), Call(overwrite)}; };
+    EXPECT_THAT(amend(), testing::Each(StatusCode::kOk));
+    ASSERT_EQ(Call(NormalizeOf("x", "x")), StatusCode::kOk);
+    EXPECT_THAT(amend(), testing::Each(StatusCode::kOk));
+    Restart();
+    EXPECT_THAT(amend(), testing::Each(StatusCode::kOk));
+
+    ASSERT_EQ(replace(), StatusCode::kOk);
+    const uint64_t version = Info("x").version();
+    EXPECT_THAT(amend(), testing::Each(StatusCode::kNotFound));
+    Restart();
+    EXPECT_THAT(amend(), testing::Each(StatusCode::kNotFound));
+    EXPECT_EQ(Info("x").version(), version);
+  }
+}
+
+TEST_F(WritesTest, AWriteThatChangedNothingDurableIsNotRepeatedAfterARestart) {
+  ASSERT_EQ(Call(PutOf("in", {0, 2})), StatusCode::kOk);
+  v1::PutRequest scratch = WithTtl(PutOf("z", {1, 2}), seconds(5));
+  scratch.set_write_id("put\t\n\\");
+  v1::NormalizeRequest result = NormalizeOf("in", "z");
+  result.mutable_output()->set_write_id("result");
+  const auto writes = [&] {
+    const std::vector codes = {Delete("z", "of nothing"), Call(scratch), Call(result),
+                               Delete("z", "of a result")};
+    EXPECT_THAT(codes, testing::Each(StatusCode::kOk));
+    return put_.DebugString() + normalized_.DebugString();
+  };
+  const std::string replies = writes();
+  Restart();
+  ASSERT_EQ(Call(PutOf("z", {7, 8})), StatusCode::kOk);
+  EXPECT_EQ(writes(), replies);
+  EXPECT_THAT(Elements("z"), ElementsAre(7, 8));
 }
 
 TEST_F(WritesTest, ALaterMessageMayRepeatTheOptionsButNotChangeThem) {

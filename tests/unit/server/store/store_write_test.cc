@@ -16,7 +16,7 @@ using absl::StatusCode;
 class MapDatabase final : public Database {
  public:
   absl::StatusOr<Contents> List() override {
-    Contents contents{.receipts = receipts_};
+    Contents contents{.receipts = receipts_, .noted = noted_};
     for (const auto& [name, stored] : tensors_) contents.tensors.push_back(stored.info);
     return contents;
   }
@@ -40,6 +40,11 @@ class MapDatabase final : public Database {
     return version_;
   }
 
+  void Note(const Receipt& receipt) override {
+    const std::lock_guard lock(mutex_);
+    noted_.push_back(receipt);
+  }
+
   std::function<absl::Status()> before_commit = absl::OkStatus;
 
  private:
@@ -54,6 +59,7 @@ class MapDatabase final : public Database {
     Stored& stored = tensors_[edit.tensor.name];
     stored.info = edit.tensor;
     stored.info.version = version_;
+    if (stored.info.first_version == 0) stored.info.first_version = version_;
     std::vector<std::byte> rows;
     VR_RETURN_IF_ERROR(edit.new_rows([&](std::span<const std::byte> piece) {
       rows.insert(rows.end(), piece.begin(), piece.end());
@@ -71,6 +77,7 @@ class MapDatabase final : public Database {
   std::mutex mutex_;
   std::map<std::string, Stored> tensors_;
   std::vector<Receipt> receipts_;
+  std::vector<Receipt> noted_;
   uint64_t version_ = uint64_t{1} << 60;  // ahead of the store's own
 };
 

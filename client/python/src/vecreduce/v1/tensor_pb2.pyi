@@ -16,6 +16,12 @@ DATA_TYPE_UINT8: DataType
 DATA_TYPE_UNSPECIFIED: DataType
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ColumnNames(_message.Message):
+    __slots__ = ["names"]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class DeleteRequest(_message.Message):
     __slots__ = ["name", "write_id"]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -59,7 +65,14 @@ class ListResponse(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ["raw", "store", "ttl", "write_id"]
+    __slots__ = ["columns", "raw", "store", "ttl", "write_id"]
+    class ColumnsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: ColumnNames
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[ColumnNames, _Mapping]] = ...) -> None: ...
     class StoreEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,22 +80,25 @@ class Output(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     TTL_FIELD_NUMBER: _ClassVar[int]
     WRITE_ID_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.MessageMap[str, ColumnNames]
     raw: bool
     store: _containers.ScalarMap[str, str]
     ttl: _duration_pb2.Duration
     write_id: str
-    def __init__(self, raw: bool = ..., store: _Optional[_Mapping[str, str]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., write_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, raw: bool = ..., store: _Optional[_Mapping[str, str]] = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., write_id: _Optional[str] = ..., columns: _Optional[_Mapping[str, ColumnNames]] = ...) -> None: ...
 
 class PutRequest(_message.Message):
-    __slots__ = ["append", "at_rows", "columns", "if_exists", "if_rows", "name", "persist", "rows", "ttl", "write_id"]
+    __slots__ = ["append", "at_rows", "columns", "if_exists", "if_not_replaced_since", "if_rows", "name", "persist", "rows", "ttl", "write_id"]
     APPEND_FIELD_NUMBER: _ClassVar[int]
     AT_ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IF_EXISTS_FIELD_NUMBER: _ClassVar[int]
+    IF_NOT_REPLACED_SINCE_FIELD_NUMBER: _ClassVar[int]
     IF_ROWS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PERSIST_FIELD_NUMBER: _ClassVar[int]
@@ -93,13 +109,14 @@ class PutRequest(_message.Message):
     at_rows: Tensor
     columns: _containers.RepeatedScalarFieldContainer[str]
     if_exists: bool
+    if_not_replaced_since: int
     if_rows: int
     name: str
     persist: bool
     rows: Tensor
     ttl: _duration_pb2.Duration
     write_id: str
-    def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., append: bool = ..., persist: bool = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., at_rows: _Optional[_Union[Tensor, _Mapping]] = ..., if_rows: _Optional[int] = ..., if_exists: bool = ..., write_id: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., append: bool = ..., persist: bool = ..., ttl: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., at_rows: _Optional[_Union[Tensor, _Mapping]] = ..., if_rows: _Optional[int] = ..., if_exists: bool = ..., write_id: _Optional[str] = ..., columns: _Optional[_Iterable[str]] = ..., if_not_replaced_since: _Optional[int] = ...) -> None: ...
 
 class PutResponse(_message.Message):
     __slots__ = ["info"]
