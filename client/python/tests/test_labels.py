@@ -109,6 +109,16 @@ def test_writes_follow_the_tensors_columns(client):
     assert client.put("copy", client.tensor("docs").take([0])).columns == ("x", "y", "z")
 
 
+def test_stored_results_have_the_names_of_their_input(client):
+    cosines = client.similarity(XYZ, XYZ).scores
+    for rows in (YZX, client.put("source", YZX)):
+        client.put("unit", XYZ)
+        client.normalize(rows, store={"normalized": "unit"})
+        assert_allclose(client.similarity(XYZ, "unit").scores, cosines)
+    client.reduce_by_key(YZX, [0, 1, 2], store={"values": "sums"})
+    assert_array_equal(client.similarity(XYZ, "sums", "dot").scores, DOTS)
+
+
 def test_rows_line_up_by_index(client, rng):
     frame = pd.DataFrame({"key": rng.choice([*"pqr"], 40), "id": rng.integers(0, 3, 40)})
     frame[["x", "w"]] = rng.random((40, 2))

@@ -90,7 +90,7 @@ def test_pieces_see_one_version(client, small):
     result = small.with_options(progress=replace_once).similarity(X, corpus)
     assert_same(result, client.similarity(X, -CORPUS))
 
-    busy = small.with_options(progress=lambda *_: small.put(corpus, CORPUS[:1], at_rows=[0]))
+    busy = small.with_options(progress=lambda *_: small.put("corpus", X[:1], at_rows=[0]))
     with pytest.raises(vecreduce.AbortedError, match="changed under it"):
         busy.similarity(X, corpus)
 

@@ -169,6 +169,36 @@ def test_rows_without_elements_go_in_one_block(client):
     assert seen == [(2**22, 2**22)]
 
 
+@pytest.mark.parametrize("how", [{"append": True}, {"at_rows": [0]}])
+def test_a_handle_does_not_write_to_a_successor(client, connect, how):
+    client = connect(client.address)
+    for replace in (
+        lambda: (client.delete("x"), client.put("x", -X, append=True)),
+        lambda: client.put("x", -X),
+    ):
+        x = client.put("x", X)
+        client.put(x, X, append=True)
+        client.normalize(x, store={"normalized": "x"})
+        client.put(x, X[:1], **how)  # it is still the same tensor
+        replace()
+        with pytest.raises(vecreduce.NotFoundError):
+            client.put(x, X[:1], **how)
+        assert_array_equal(client.get("x"), -X)
+
+
+def test_the_handle_of_a_stored_result_describes_it(client, connect):
+    client = connect(client.address)
+    x = client.put("x", pd.DataFrame(X, columns=[*"abc"]))
+    result = client.normalize(x, store={"normalized": "x", "norms": "norms"})
+    most = client.reduce_by_key(X, [0, 0, 1, 1], ["max"], store={"max": "most"}, ttl=30)
+    handles = result.normalized, result.norms, most.aggregates["max"]
+    assert [(h.persistent, h.ttl, h.columns) for h in handles] == [
+        (True, None, ("a", "b", "c")),
+        (False, 600, None),
+        (False, 30, None),
+    ]
+
+
 def test_an_append_sets_the_ttl(client):
     assert client.put(client.put("x", X, ttl=60), X, append=True, ttl=600).ttl == 600
 

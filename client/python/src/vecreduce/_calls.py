@@ -4,7 +4,7 @@ The clients and streams turn these into their methods, with the same parameters 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from vecreduce import _results as results
@@ -12,9 +12,9 @@ from vecreduce._connection import Connection
 from vecreduce._enums import enum_number
 from vecreduce._errors import not_found
 from vecreduce._group_splitting import between_groups
-from vecreduce._inputs import Labels, is_pandas
+from vecreduce._inputs import Labels, Local, is_pandas
 from vecreduce._keys import as_key_columns, read_keys
-from vecreduce._labels import Match, labels_along
+from vecreduce._labels import Match, column_names, labels_along
 from vecreduce._operators import Quantiles, laid_out, set_operators
 from vecreduce._plan import Call
 from vecreduce._splitting import between_queries, between_vectors
@@ -99,7 +99,9 @@ def normalize(
     request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    return _call(results.NormalizeResult, request, tensors, matches, store, ttl, timeout)
+    call = _call(results.NormalizeResult, request, tensors, matches, store, ttl, timeout)
+    _name_columns(request, ["normalized"], tensors["input"])
+    return call
 
 
 def reduce(
@@ -179,6 +181,8 @@ def reduce_by_key(
         levels=[column.level for column in columns],
     )
     call = _call(results.ReduceByKeyResult, request, tensors, matches, store, ttl, timeout)
+    matrices = [op if layout.listed else "values" for op in layout.ops if op != "quantile"]
+    _name_columns(request, matrices, tensors["values"])
 
     def read(reply: pb.ReduceByKeyResponse, connection: Connection) -> results.ReduceByKeyResult:
         result = laid_out(call.read(reply, connection), layout)
@@ -360,6 +364,14 @@ def _is_matrix(operand: Operand | None) -> bool:
 def _labels(given: Any, operand: Operand, axis: int) -> Labels:
     """A frame's own, which need not be text."""
     return given.axes[axis] if is_pandas(given, "DataFrame") else labels_along(operand, axis)
+
+
+def _name_columns(request: Any, fields: Iterable[str], source: Operand) -> None:
+    """Gives those of `fields` that are stored the column names of a frame that is sent."""
+    stored = [field for field in fields if field in request.output.store]
+    if stored and isinstance(source, Local) and (names := column_names(labels_along(source, 1))):
+        for field in stored:
+            request.output.columns[field].names.extend(names)
 
 
 def _weighing(tensors: Mapping[str, Operand], lead: str, axis: int | None) -> list[Match]:

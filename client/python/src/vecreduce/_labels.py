@@ -9,6 +9,8 @@ from vecreduce._errors import listed
 from vecreduce._inputs import Labels, Local
 from vecreduce._tensors import Operand, Resident
 
+_MAX_NUMBERED_COLUMNS = 100_000
+
 
 class Match(NamedTuple):
     """An axis of one input, which runs along an axis of another."""
@@ -35,6 +37,13 @@ def is_numbered(labels: Labels) -> bool:
     return all(str(label) == str(place) for place, label in enumerate(labels))
 
 
+def column_names(labels: Labels | None) -> list[str]:
+    """What a tensor keeps of them. Default labels count too, unless too many for the server."""
+    if labels is None or (len(labels) > _MAX_NUMBERED_COLUMNS and is_numbered(labels)):
+        return []
+    return list(map(str, labels))
+
+
 def depends_on_server(tensors: Mapping[str, Operand], matches: Iterable[Match]) -> bool:
     """Whether `align` needs the column names that some resident tensor has now."""
     for match in matches:
@@ -48,7 +57,7 @@ def depends_on_server(tensors: Mapping[str, Operand], matches: Iterable[Match]) 
         sides = (tensors[match.field], match.axis), (lead, match.lead_axis)
         for (one, axis), (other, other_axis) in (sides, sides[::-1]):
             if isinstance(one, Resident) and axis in (1, -1):
-                undescribed = isinstance(other, Resident) and other.dtype is None
+                undescribed = isinstance(other, Resident) and other.persistent is None
                 if labels_along(other, other_axis) is not None or (undescribed and other_axis):
                     return True
     return False

@@ -107,11 +107,14 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
     refusal = None
     if not split or split.step >= split.total_cost:
         try:
-            return call.read((yield _step(call, call.request, tensors)), connection)
+            result = call.read((yield _step(call, call.request, tensors)), connection)
         except ResourceExhaustedError as error:
             if not (call.split and is_too_large(error)):
                 _give_up(error)
             refusal = error
+        else:
+            stores = call.writes and result is not None
+            return (yield from _with_stored_described(result, connection)) if stores else result
     for _ in range(_STARTS):
         try:
             return (yield from _in_pieces(call, refusal, connection))
@@ -122,6 +125,27 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
         f"{cause}; this call is made in pieces, and a tensor changed under it {_STARTS} times. "
         "Ask for less at a time, or use a copy of the tensor",
     )
+
+
+def _with_stored_described(result: Any, connection: Connection) -> Steps[Any]:
+    """`result` with the lifetime and column names of what it stored, which its reply lacks."""
+    aggregates = getattr(result, "aggregates", None) or {}
+    try:
+        present = yield from look_up([*vars(result).values(), *aggregates.values()], connection)
+    except Error:  # the write has been applied, so the call must not seem to have failed
+        return result
+
+    def described(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {op: described(aggregate) for op, aggregate in value.items()}
+        now = present.get(value.name) if isinstance(value, Resident) else None
+        if not now or now.version != value.version:
+            return value
+        return dataclasses.replace(
+            value, persistent=now.persistent, ttl=now.ttl, columns=now.columns
+        )
+
+    return dataclasses.replace(result, **{f: described(v) for f, v in vars(result).items()})
 
 
 def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> Steps[R]:

@@ -14,7 +14,7 @@ from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, rounded_integ
 from vecreduce._connection import Connection
 from vecreduce._errors import Error, not_found
 from vecreduce._inputs import Local
-from vecreduce._labels import Match, align, find_order, is_numbered, labels_along
+from vecreduce._labels import Match, align, column_names, find_order, is_numbered, labels_along
 from vecreduce._plan import look_up, settle
 from vecreduce._tensors import (
     Operand,
@@ -35,9 +35,6 @@ from vecreduce.v1 import tensor_pb2 as pb
 R = TypeVar("R")
 
 BLOCK_BYTES = 2 << 20
-
-# A frame's default labels are kept as names, up to a width at which they fit the server's limit.
-_MAX_NUMBERED_COLUMNS = 100_000
 
 _COLUMNS = Match("rows", 1, "the tensor", 1, spare=False)
 
@@ -138,8 +135,7 @@ class _Upload(Transfer[Resident]):
             if names is not None:
                 names = target.columns or names  # the server checks that they are still these
             self._joined_dtype = parse_dtype(target.dtype) if target.dtype else None
-        if names is not None and (len(names) <= _MAX_NUMBERED_COLUMNS or not is_numbered(names)):
-            self._first.columns.extend(map(str, names))
+        self._first.columns.extend(column_names(names))
         if target._rows is not None:
             encode(target._rows, self._first.at_rows)
         self._rows = rows
@@ -276,7 +272,7 @@ def put(
             integers are not rounded to join a tensor of floats, but refused.
         columns: Names for the columns of an array. A frame brings its own.
         append: Add to the tensor's end instead of replacing it. Given a name, this creates the
-            tensor if need be. Given a handle, it fails if the tensor is gone.
+            tensor if need be. Given a handle, it fails if that tensor is gone or was replaced.
         at_rows: Overwrite these rows instead.
         if_rows: Fail unless the tensor has this many rows now.
         persist: Whether the tensor outlives a restart. By default it does, unless it has a `ttl`
@@ -290,9 +286,11 @@ def put(
         name=target.name,
         append=append,
         if_rows=if_rows,
-        if_exists=isinstance(name, Resident) and (append or at_rows is not None),
         write_id=new_write_id(),
     )
+    if isinstance(name, Resident) and (append or at_rows is not None):
+        first.if_exists = True
+        first.if_not_replaced_since = name.version or 0
     if persist is not None:
         first.persist = persist
     if ttl is not None:
