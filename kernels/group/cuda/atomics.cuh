@@ -26,11 +26,20 @@ struct Atomic {
 };
 
 // Shared memory has fast atomics for 32 bits only. So a sum is kept there as far as it fits, and
-// when it wraps, the 2^32 that it has lost go to a wider word. Says whether it has wrapped.
-__device__ inline bool AddAndWrap(int32_t& narrow, int32_t amount) {
-  const int32_t before = atomicAdd(&narrow, amount);
+// when it wraps, the 2^32 that it has lost go to a wider word.
+//
+// This adds to `narrow`, which is in shared memory, and returns a negative number if it has
+// wrapped. An amount of 0 is skipped. The assembly keeps the test for wrapping out of that branch,
+// where it would make each of a thread's atomics wait for the one before.
+__device__ inline int32_t AddNarrow(int32_t& narrow, int32_t amount) {
+  int32_t before = 0;
+  asm volatile(
+      "{ .reg .pred adds; setp.ne.s32 adds, %2, 0; @adds atom.shared.add.s32 %0, [%1], %2; }"
+      : "+r"(before)
+      : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(&narrow))), "r"(amount)
+      : "memory");
   const auto after = static_cast<int32_t>(static_cast<uint32_t>(before) + amount);
-  return ((before ^ after) & (amount ^ after)) < 0;
+  return (before ^ after) & (amount ^ after);
 }
 
 __device__ inline uint64_t LostByWrapping(int32_t amount) {

@@ -85,6 +85,7 @@ struct WriteAnswers : Step {
 template <typename Task>
 void Run(const std::vector<Step>& steps, const Elements& elements, cuda::Context& context) {
   std::vector<Task> tasks;
+  tasks.reserve(steps.size());
   for (const Step& step : steps)
     tasks.push_back({{step.task, step.first_element, step.first_cell, elements}});
   Launch(ForEach<Task>{tasks}, context);

@@ -311,8 +311,7 @@ __global__ void __launch_bounds__(kSettleThreads) Settle(WorkList<Walk> blocks) 
       own_count +=
           task.SplitElement<T>(row, cell - group * task.summands.width, cell, own_not_finite,
                                [&](int sum, int limb, int32_t amount) {
-                                 if (amount == 0 || !cuda::AddAndWrap(narrow[sum][limb], amount))
-                                   return;
+                                 if (cuda::AddNarrow(narrow[sum][limb], amount) >= 0) return;
                                  Atomic::Add(reinterpret_cast<uint64_t&>(sums[sum].limbs[limb]),
                                              cuda::LostByWrapping(amount));
                                });

@@ -30,33 +30,32 @@ struct Layout {
   bool claimed;   // there are fewer places than cells
 };
 
-template <typename T>
-struct Block {
+template <typename T, bool kWeighted>
+struct BlockTable {
   using Words = Cell<T>;
   using Key = typename T::Key;
   static constexpr int kExtremes = T::kHasExtremes ? 2 : 0;
 
-  static int BytesPerPlace(bool weighted, bool claimed) {
-    return kExtremes * sizeof(Key) + (Words::AddedWords(weighted) + claimed) * sizeof(int32_t);
+  static int BytesPerPlace(bool claimed) {
+    return kExtremes * sizeof(Key) + (Words::AddedWords(kWeighted) + claimed) * sizeof(int32_t);
   }
 
   const Table& table;
   const Layout layout;
-  const bool weighted;
   Key* const extremes;     // [kExtremes, places]
   int32_t* const narrow;   // [added words, places]
   uint32_t* const owners;  // [places], if claimed: one more than the cell's number
 
-  __device__ Block(const Table& of, Layout with, void* shared)
+  __device__ BlockTable(const Table& of, Layout with, void* shared)
       : table(of),
         layout(with),
-        weighted(T::kMayWeigh && of.summands.weights != nullptr),
         extremes(static_cast<Key*>(shared)),
         narrow(reinterpret_cast<int32_t*>(extremes + kExtremes * layout.places)),
-        owners(reinterpret_cast<uint32_t*>(narrow + Words::AddedWords(weighted) * layout.places)) {}
+        owners(reinterpret_cast<uint32_t*>(narrow + Words::AddedWords(kWeighted) * layout.places)) {
+  }
 
   __device__ uint64_t* WordsOf(uint32_t cell) const {
-    return table.words + uint64_t{cell} * Words::Words(weighted);
+    return table.words + uint64_t{cell} * Words::Words(kWeighted);
   }
 
   __device__ void Clear() const {
@@ -76,19 +75,17 @@ struct Block {
   __device__ void AddNear(uint32_t place, uint32_t cell, const Key* keys,
                           const int32_t (&amounts)[Words::kMaxAddedWords]) const {
     atomicAdd(narrow + place, amounts[0]);  // a count cannot wrap
-    unsigned wrapped = 0;
+    int32_t wrapped[Words::kMaxAddedWords];
+    int32_t any = 0;
 #pragma unroll
-    for (int word = 1; word < Words::kMaxAddedWords; ++word) {
-      if (amounts[word] == 0) continue;
-      if (cuda::AddAndWrap(narrow[word * layout.places + place], amounts[word])) {
-        wrapped |= 1U << word;
-      }
+    for (int word = 1; word < Words::AddedWords(kWeighted); ++word) {
+      any |= wrapped[word] = cuda::AddNarrow(narrow[word * layout.places + place], amounts[word]);
     }
-    if (wrapped != 0) [[unlikely]] {
+    if (any < 0) [[unlikely]] {
 #pragma unroll
-      for (int word = 1; word < Words::kMaxAddedWords; ++word) {
-        if ((wrapped >> word & 1) == 0) continue;
-        Atomic::Add(WordsOf(cell)[word], cuda::LostByWrapping(amounts[word]));
+      for (int word = 1; word < Words::AddedWords(kWeighted); ++word) {
+        if (wrapped[word] < 0)
+          Atomic::Add(WordsOf(cell)[word], cuda::LostByWrapping(amounts[word]));
       }
     }
     if (amounts[0] == 0) return;
@@ -117,13 +114,13 @@ struct Block {
     }
     if (cell == kNoCell || amounts[0] == 0) return;
     for (int i = 0; i < kExtremes; ++i) {
-      Atomic::Raise(WordsOf(cell)[Words::AddedWords(weighted) + i], keys[i]);
+      Atomic::Raise(WordsOf(cell)[Words::AddedWords(kWeighted) + i], keys[i]);
     }
   }
 
   __device__ void Flush() const {
-    const uint32_t added = Words::AddedWords(weighted);
-    const uint32_t words = Words::Words(weighted);
+    const uint32_t added = Words::AddedWords(kWeighted);
+    const uint32_t words = Words::Words(kWeighted);
     const uint32_t copies = 1U << layout.copy_bits;
     for (uint32_t i = threadIdx.x; i < (layout.places >> layout.copy_bits) * words; i += kThreads) {
       const uint32_t word = i % words;
@@ -163,7 +160,7 @@ __device__ void ChooseWindows(const Table& table, typename Cell<T>::Window (&win
       table.Sample<T>(i * kThreads + threadIdx.x, exponents);
     }
   }
-  for (int sum = 0; sum < T::kSums; ++sum) Atomic::Raise(greatest[sum], exponents[sum] + kBias);
+  for (int sum = 0; sum < T::kSums; ++sum) atomicMax(greatest + sum, exponents[sum] + kBias);
   __syncthreads();
   for (int sum = 0; sum < T::kSums; ++sum) {
     windows[sum] = Cell<T>::Window::Around(static_cast<int>(greatest[sum]) - kBias);
@@ -173,7 +170,7 @@ __device__ void ChooseWindows(const Table& table, typename Cell<T>::Window (&win
 
 // Loads a thread's next elements, which lie kThreads apart. Past the end, or for a key that has no
 // slot, the cell is kNoCell.
-template <typename T, int kAtOnce, typename Number = typename T::Number>
+template <bool kWeighted, int kAtOnce, typename Number>
 __device__ void Load(const Table& table, uint32_t first, uint32_t (&cells)[kAtOnce],
                      Number (&values)[kAtOnce], Number (&weights)[kAtOnce]) {
   const Summands& summands = table.summands;
@@ -202,7 +199,7 @@ __device__ void Load(const Table& table, uint32_t first, uint32_t (&cells)[kAtOn
   });
 #pragma unroll
   for (int i = 0; i < kAtOnce; ++i) {
-    weights[i] = T::kMayWeigh ? summands.WeightAt<Number>(rows[i], column(i)) : 1;
+    weights[i] = kWeighted ? summands.WeightAt<Number>(rows[i], column(i)) : 1;
   }
 #pragma unroll
   for (int i = 0; i < kAtOnce; ++i) {
@@ -214,12 +211,12 @@ __device__ void Load(const Table& table, uint32_t first, uint32_t (&cells)[kAtOn
   }
 }
 
-template <typename T>
+template <typename T, bool kWeighted>
 __global__ void __launch_bounds__(kThreads, 1) Fill(const Table table, const Layout layout) {
   using Number = typename T::Number;
-  constexpr int kAtOnce = T::kPass == Pass::kPlain && sizeof(Number) == 4 ? 8 : 4;
+  constexpr int kAtOnce = !kWeighted && sizeof(Number) == 4 ? 8 : 4;
   extern __shared__ uint64_t shared[];
-  const Block<T> block(table, layout, shared);
+  const BlockTable<T, kWeighted> block(table, layout, shared);
   block.Clear();
   typename Cell<T>::Window windows[T::kSums];
   ChooseWindows<T>(table, windows);
@@ -230,15 +227,21 @@ __global__ void __launch_bounds__(kThreads, 1) Fill(const Table table, const Lay
     uint32_t cells[kAtOnce];
     Number values[kAtOnce];
     Number weights[kAtOnce];
-    Load<T>(table, first + threadIdx.x, cells, values, weights);
+    Load<kWeighted>(table, first + threadIdx.x, cells, values, weights);
+    Center<typename T::Real> centers[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (T::kPass != Pass::kSpread || cells[i] == kNoCell) continue;
+      centers[i] = static_cast<const Center<typename T::Real>*>(table.centers)[cells[i]];
+    }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       uint32_t cell = cells[i];
       typename T::Entry entry = {};
       int32_t amounts[Cell<T>::kMaxAddedWords] = {};
       if (cell != kNoCell) {
-        entry = table.EntryOf<T>(values[i], weights[i], cell);
-        if (const uint64_t marks = Cell<T>::Encode(entry, windows, block.weighted, amounts)) {
+        entry = T::EntryOf(values[i], weights[i], centers[i], table.summands.skip_nan);
+        if (const uint64_t marks = Cell<T>::Encode(entry, windows, kWeighted, amounts)) {
           auto* const word = cuda::Word(*block.WordsOf(cell));
           // Looking first spares nearly every thread the atomic. A stale look only lacks marks.
           if ((~*word & marks << 32) != 0) atomicOr(word, marks << 32);
@@ -263,27 +266,33 @@ __global__ void __launch_bounds__(kReadThreads) Read(const ReadTable args, uint3
   if (cell < cells) args.Do<T>(cell);
 }
 
+template <typename T, bool kWeighted>
+void StartFill(const Table& table, cuda::Context& context) {
+  const int64_t blocks =
+      std::min<int64_t>(CeilDiv(table.elements(), kLeastElementsPerBlock), context.multiprocessors);
+  const auto room = [&](bool claimed) {
+    return (context.max_shared_bytes - kStaticSharedBytes) /
+           BlockTable<T, kWeighted>::BytesPerPlace(claimed);
+  };
+  Layout layout = {.claimed = table.cells() > room(false)};
+  // Copies cost the time to clear and to flush them.
+  const int64_t wanted = std::min<int64_t>(room(false), table.elements() / blocks / 4);
+  while (1 << layout.copy_bits < kLanes && table.cells() << (layout.copy_bits + 1) <= wanted) {
+    ++layout.copy_bits;
+  }
+  layout.places = layout.claimed ? room(true) : table.cells() << layout.copy_bits;
+  context.Start(Fill<T, kWeighted>, static_cast<unsigned>(blocks), kThreads,
+                layout.places * BlockTable<T, kWeighted>::BytesPerPlace(layout.claimed), table,
+                layout);
+}
+
 }  // namespace
 
 void Launch(const FillTable& args, cuda::Context& context) {
   const Table& table = args.table;
   VisitTally(table.summands.number, table.pass, [&]<typename T>(const T& /*type*/) {
-    const bool weighted = table.summands.weights != nullptr;
-    const int64_t blocks = std::min<int64_t>(CeilDiv(table.elements(), kLeastElementsPerBlock),
-                                             context.multiprocessors);
-    const auto room = [&](bool claimed) {
-      return (context.max_shared_bytes - kStaticSharedBytes) /
-             Block<T>::BytesPerPlace(weighted, claimed);
-    };
-    Layout layout = {.claimed = table.cells() > room(false)};
-    // Copies cost the time to clear and to flush them.
-    const int64_t wanted = std::min<int64_t>(room(false), table.elements() / blocks / 4);
-    while (1 << layout.copy_bits < kLanes && table.cells() << (layout.copy_bits + 1) <= wanted) {
-      ++layout.copy_bits;
-    }
-    layout.places = layout.claimed ? room(true) : table.cells() << layout.copy_bits;
-    context.Start(Fill<T>, static_cast<unsigned>(blocks), kThreads,
-                  layout.places * Block<T>::BytesPerPlace(weighted, layout.claimed), table, layout);
+    if (table.summands.weights != nullptr) return StartFill<T, T::kMayWeigh>(table, context);
+    StartFill<T, false>(table, context);
   });
 }
 

@@ -223,12 +223,10 @@ void SortByKeys(Plans& plans, Batch& batch) {
   DropFailed(plans);
 }
 
-void ReduceSegments(Plans& plans, Batch& batch) {
+void ReduceSegments(const Plans& plans, Batch& batch) {
   if (plans.empty()) return;
   Launches launches(batch);
-  for (Plan& plan : plans) {
-    if (Emit(plan, plan.job->KnownGroups(), batch)) launches.Add(plan);
-  }
+  for (const Plan& plan : plans) launches.Add(plan);
   launches.Run();
 }
 

@@ -89,6 +89,6 @@ void TallyInTables(Plans& plans, Batch& batch);
 void SortByKeys(Plans& plans, Batch& batch);
 
 // Writes every aggregate of groups whose rows have been brought together.
-void ReduceSegments(Plans& plans, Batch& batch);
+void ReduceSegments(const Plans& plans, Batch& batch);
 
 }  // namespace vecreduce::ops::by_key

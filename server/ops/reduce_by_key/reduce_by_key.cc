@@ -173,6 +173,8 @@ void ReduceByKeyJob::RunBatch(Batch& batch) const {
   std::vector<kernels::MaterializeTask> repeats;
   for (ReduceByKeyJob* job : jobs) {
     Plan& plan = plans.emplace_back(Read(*job, inputs));
+    // Memory for large results takes a while to get, and the device should not wait for it midway.
+    if (!job->has_keys() || job->num_groups > 0) by_key::Emit(plan, job->KnownGroups(), batch);
     const auto weights_as = [&](DType dtype) {
       return job->weights ? ReadWeights(*job, dtype, inputs, repeats, workspace) : nullptr;
     };
