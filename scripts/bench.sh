@@ -8,7 +8,7 @@ Usage: ./run bench SET [flags of the set's program]
 
   SET      What                                    python3 needs
   kernels  Normalize, ArgMax and sums on the GPU   torch
-  keys     ReduceByKey, top-k and ScoreFeatures    torch, numpy
+  keys     Top-k and ScoreFeatures                 torch, numpy
   shapes   Calls of random shapes                  torch, numpy, grpcio, protobuf
   cluster  Cluster                                 numpy, scipy, grpcio, protobuf
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf

@@ -1,11 +1,10 @@
-// Times whole calls of ReduceByKey on unsorted keys, ArgMax with k, and ScoreFeatures, with
-// resident inputs and stored results. Checks each answer, and prints a line of JSON for each case.
+// Times whole calls of ArgMax with k and of ScoreFeatures, with resident inputs and stored results.
+// Checks each answer, and prints a line of JSON for each case.
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <iostream>
-#include <numeric>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -67,28 +66,6 @@ void Measure(BenchClient& service, const std::string& name, const Request& reque
              R"({"case": "%s", "by": "vecreduce", "device": "%s", "ms": %.3f, "min_ms": %.3f})",
              name, service.device_name(), times[times.size() / 2], times[0])
       << std::endl;
-}
-
-template <typename Key>
-void SumByKey(BenchClient& service, const std::vector<float>& values, DType dtype, int64_t groups) {
-  const std::string name = absl::StrCat("by_key/", NameOf(dtype), "/", groups);
-  if (!Wanted(name)) return;
-  const std::vector<Key> keys = Uniform<Key>(kValues, static_cast<double>(groups), 2);
-  v1::ReduceByKeyRequest request;
-  request.mutable_values()->set_name("values");
-  *request.mutable_keys() = service.Put("keys", dtype, {kValues}, keys);
-  Store({"values", "keys", "counts"}, *request.mutable_output());
-  Measure(service, name, request, [&] {
-    std::vector<double> expected(groups);
-    for (int64_t i = 0; i < kValues; ++i) expected[keys[i]] += values[i];
-    const auto sums = service.Get<float>("out.values");
-    const auto found = service.Get<int64_t>("out.keys");
-    const auto counts = service.Get<int64_t>("out.counts");
-    for (size_t i = 0; i < sums.size(); ++i) {
-      if (!(std::abs(sums[i] - expected.at(found[i])) <= 2e-6 * expected[found[i]])) return false;
-    }
-    return std::reduce(counts.begin(), counts.end()) == kValues;
-  });
 }
 
 void TopK(BenchClient& service, const std::vector<float>& values, int64_t length, int k) {
@@ -175,10 +152,6 @@ void RunCases() {
                                   {1 << 26, 10},
                                   {1 << 26, 65'536}}) {
     TopK(service, values, length, k);
-  }
-  for (const int64_t groups : {16, 10'000, 10'000'000}) {
-    SumByKey<int32_t>(service, values, DType::kInt32, groups);
-    SumByKey<int64_t>(service, values, DType::kInt64, groups);
   }
 }
 

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 VALUES = 1 << 26
-GROUPS = (16, 10_000, 10_000_000)
 TOP_K = (
     (16, 2),
     (1024, 10),
@@ -39,9 +38,6 @@ class NumPy:
 
     def wait(self) -> None:
         pass
-
-    def sum_by_key(self, values: Any, keys: Any, groups: int) -> Any:
-        return np.bincount(keys, values, groups)
 
     def top_k(self, rows: Any, k: int) -> Any:
         best = np.take_along_axis(rows, np.argpartition(rows, -k)[:, -k:], axis=1)
@@ -73,13 +69,6 @@ class PyTorch:
     def wait(self) -> None:
         self.torch.cuda.synchronize()
 
-    def sum_by_key(self, values: Any, keys: Any, groups: int) -> Any:
-        # Its default adds with atomics, and differs from run to run.
-        self.torch.use_deterministic_algorithms(True)
-        sums = values.new_zeros(groups).index_add_(0, keys, values)
-        self.torch.use_deterministic_algorithms(False)
-        return sums
-
     def top_k(self, rows: Any, k: int) -> Any:
         return rows.topk(k).values
 
@@ -108,20 +97,12 @@ def top_k_case(peer: Peer, values: Array, length: int, k: int) -> Case:
     return partial(peer.top_k, peer.put(values.reshape(-1, length)), k), best
 
 
-def by_key_case(peer: Peer, rng: np.random.Generator, values: Array, groups: int) -> Case:
-    keys = rng.integers(0, groups, VALUES)
-    first = values[keys == 0].sum(dtype=np.float64)
-    return partial(peer.sum_by_key, peer.put(values), peer.put(keys), groups), first
-
-
 def cases(peer: Peer) -> Iterator[tuple[str, Callable[[], Case]]]:
     rng = np.random.default_rng(1)
     values = rng.random(VALUES, dtype=np.float32)
     yield "score_features", partial(score_case, peer, rng)
     for length, k in TOP_K:
         yield f"top_k/{length}/{k}", partial(top_k_case, peer, values, length, k)
-    for groups in GROUPS:
-        yield f"by_key/INT64/{groups}", partial(by_key_case, peer, rng, values, groups)
 
 
 def milliseconds(peer: Peer, run: Callable[[], Any]) -> float:

@@ -1,4 +1,4 @@
-"""Fixed large cases, whose times docs/groups.md quotes."""
+"""Fixed large cases, whose times docs/performance.md quotes."""
 
 from collections.abc import Iterator
 
