@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.cluster import hierarchy
@@ -107,6 +108,34 @@ def test_an_empty_value_is_refused(cli, option):
     assert f"{option[2:]} is empty" in err
 
 
+def test_many_operators_take_one_call_and_agree_with_pandas(cli, server, rng):
+    frame = pd.DataFrame({"a": rng.choice(["x", "y"], 200), "b": rng.choice([9, 10, 11], 200)})
+    frame[["u", "v"]] = np.where(rng.random((200, 2)) < 0.1, np.nan, rng.normal(size=(200, 2)))
+    frame.to_csv("in.csv", index=False)
+    ops = {"std": "std", "count": "count", "argmax": "idxmax", "argmin": "idxmin"}
+    ops |= {"median": "median", "mean": "mean"}
+    options = "".join(f"--op {op} " for op in ops) + "--quantiles 0.1,0.9 --ddof 1 --skip-nan"
+    before = server.calls("ReduceByKey")
+    groups = pd.read_csv(io.StringIO(cli(f"reduce-by-key in.csv -k a,b {options}").out))
+    assert server.calls("ReduceByKey") == before + 1
+
+    def expected(data):
+        results = {op: data.agg(name) for op, name in ops.items()}
+        return results | {f"quantile_{q}": data.quantile(q) for q in (0.1, 0.9)}
+
+    for op, values in expected(frame.groupby(["a", "b"])).items():
+        assert list(zip(groups.a, groups.b, strict=True)) == list(values.index)
+        assert_allclose(groups[[f"u_{op}", f"v_{op}"]], values, rtol=1e-12)
+
+
+def test_a_sum_past_int64_is_refused_or_rounded_on_request(cli):
+    times = "1700000000000000001\n" * 6
+    status, _, err = cli("reduce", times)
+    assert status == 1
+    assert "--round" in err
+    assert cli("reduce --round", times).out == "1.02e+19\n"
+
+
 def test_resident_tensors(cli):
     assert cli("put docs --dtype float16 vectors.csv").status == 0
     found = cli("similarity queries.npy @docs -k 1 --corpus-labels vectors.csv")
@@ -184,6 +213,8 @@ def test_plots_show_labels_as_they_are(cli):
         ("put x vectors.csv --persist --no-persist", "contradict"),
         ("similarity vectors.csv -c x", "--metric euclidean"),
         ("reduce vectors.csv --ddof 1", "ddof"),
+        ("reduce vectors.csv --op quantile", "needs --quantiles"),
+        ("reduce vectors.csv --quantiles 90", "'90' is not a number from 0 to 1"),
         ("reduce vectors.csv --op var --ddof 99999999999", "out of range"),
         ("reduce-by-key embeddings.npy", "--key"),
         ("argmax vectors.csv -k 0", "k is 0"),

@@ -223,5 +223,7 @@ def test_integers_past_2_to_the_53_stay_exact_or_are_refused(cli):
         assert "would be rounded" in cli("reduce --skip-nan", rounded).err
         assert cli("reduce --skip-nan --round", rounded).status == 0
     cli("put floats", "0.5\n")
-    assert "would be rounded" in cli("put floats --append", f"{large}\n").err
-    assert cli("get floats").out == "0.5\n"
+    for content in (f"{large}\n", parquet(x=[large])):
+        assert "round" in cli("put floats --append", content).err
+        assert cli("put floats --append --round", content).status == 0
+    assert cli("get floats").out == "0.5\n" + f"{2**53}\n" * 2

@@ -139,6 +139,14 @@ def _row_numbers(text: str) -> list[int]:
     return [_count(part.strip()) for part in text.split(",")]
 
 
+def _fractions(text: str) -> list[float]:
+    parts = [part.strip() for part in text.split(",")]
+    for part in parts:
+        if not re.fullmatch(r"0?\.\d+|0|1(\.0*)?", part):
+            raise argparse.ArgumentTypeError(f"{part!r} is not a number from 0 to 1, such as 0.9")
+    return list(map(float, parts))
+
+
 def _seconds(text: str) -> float:
     if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)(ms|s|m|h|d)?", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30, 90s, 10m or 2h")
@@ -230,7 +238,11 @@ def _add_operator(parser: argparse.ArgumentParser) -> None:
     _choice(
         parser, "--op", _calls.Op, None, "repeat it for several (default: sum)", action="append"
     )
-    help = "the variance divides by the count less this: 0 as in NumPy, 1 as in pandas"
+    help = "give these quantiles, from 0 to 1, interpolated as in NumPy"
+    parser.add_argument(
+        "--quantiles", type=_fractions, action="extend", metavar="0.1,0.9", help=help
+    )
+    help = "variance and std divide by the count less this: 0 as in NumPy, 1 as in pandas"
     parser.add_argument("--ddof", type=int, default=0, metavar="N", help=help)
     _add_skip_nan(parser)
 
@@ -349,6 +361,7 @@ _COMMANDS: dict[str, tuple[Any, Callable[[argparse.ArgumentParser], None], str, 
         "reduce groups of rows",
         [
             "sales.csv --key region --op sum --op max --counts",
+            "sales.csv -k region --op median --quantiles 0.1,0.9",
             "sales.csv -k region -c price --op mean --weights units",
         ],
     ),

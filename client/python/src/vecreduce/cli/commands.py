@@ -1,10 +1,11 @@
 """Each command: loads its input, calls the server, and lays the result out as a sheet."""
 
 import contextlib
+import functools
 import math
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,11 +18,10 @@ from vecreduce import (
     SimilarityResult,
 )
 from vecreduce._arrays import Array
-from vecreduce._calls import Metric, Op
+from vecreduce._calls import Metric
 from vecreduce.cli import plot
-from vecreduce.cli.cells import EXACT_LIMIT, CellError
+from vecreduce.cli.cells import EXACT_LIMIT
 from vecreduce.cli.console import UsageError, listed, note
-from vecreduce.cli.frame import ReadOptions
 from vecreduce.cli.inputs import (
     Input,
     load,
@@ -32,31 +32,23 @@ from vecreduce.cli.inputs import (
     read_options,
 )
 from vecreduce.cli.keys import number_keys
-from vecreduce.cli.table import Table, Text, check_exact
+from vecreduce.cli.table import Table, Text
 from vecreduce.cli.write import Column, Sheet, stack
 
-_STORED_SECONDS = 600  # as the server keeps a new stored result
+_Reduced = TypeVar("_Reduced", ReduceResult, ReduceByKeyResult)
 
 
 def normalize(client: Client, args: Namespace) -> Sheet:
     source = _load(client, args)
     axis = _axis(args, source)
     field = "norms" if args.norms else "normalized"
-    # A call carries no column names, so a result that needs a file's is put with them.
-    names = None if args.norms or isinstance(source.tensor, Resident) else _names_to_keep(source)
-    store = {field: args.store} if args.store and not names else None
-    result = client.normalize(
-        source.tensor, args.norm, axis=axis, norms_only=args.norms, store=store
-    )
+    store = {field: args.store} if args.store else None
+    rows: Any = source.tensor
+    if store and not isinstance(rows, Resident) and (names := _names_to_keep(source)):
+        rows = dict(zip(names, rows.T, strict=True))  # so that the result has them too
+    result = client.normalize(rows, args.norm, axis=axis, norms_only=args.norms, store=store)
     if store:
-        return _describe([client.tensor(args.store)])
-    if args.store:
-        persist, ttl = False, cast(float | None, _STORED_SECONDS)
-        with contextlib.suppress(NotFoundError):
-            replaced = client.tensor(args.store)
-            persist, ttl = bool(replaced.persistent), replaced.ttl
-        stored = client.put(args.store, result.normalized, columns=names, persist=persist, ttl=ttl)
-        return _describe([stored])
+        return _describe([getattr(result, field)])
     if args.norms:
         return _one_for_each_vector(source, axis, {"norm": result.norms})
     return _matrix(source.table.labels, source.names, result.normalized, source.has_header)
@@ -65,15 +57,13 @@ def normalize(client: Client, args: Namespace) -> Sheet:
 def reduce(client: Client, args: Namespace) -> Sheet:
     source = _load(client, args)
     axis = _axis(args, source)
-
-    def call(values: Array | Resident, op: Op, ddof: int) -> ReduceResult:
-        return client.reduce(values, op, axis=axis, skip_nan=args.skip_nan, ddof=ddof)
-
+    ops = args.op or ["sum"]
     results: dict[str, Array] = {}
-    for op, ddof in _operators(args):
-        results[op] = call(source.tensor, op, ddof).values
-    if _is_rounded(source, results):
-        results = {op: call(_as_integers(source), op, ddof).values for op, ddof in _operators(args)}
+    for op in ops:  # Reduce takes one operator a call
+        ddof = args.ddof if op == "variance" or "variance" not in ops else 0
+        one = Namespace(**vars(args) | {"op": [op], "ddof": ddof})
+        call = functools.partial(client.reduce, axis=axis, **_operators(one))
+        results |= _aggregates(_exactly(call, source, one), one)
     return _one_for_each_vector(source, axis, results)
 
 
@@ -84,26 +74,16 @@ def reduce_by_key(client: Client, args: Namespace) -> Sheet:
     codes, keys = None, list[Text]()
     if args.group_size is None:
         codes, keys = number_keys(_keys(source, args))
-
-    def call(values: Array | Resident) -> tuple[ReduceByKeyResult, dict[str, Array]]:
-        results: dict[str, Array] = {}
-        for op, ddof in _operators(args):
-            result = client.reduce_by_key(
-                values,
-                None if args.runs else codes,
-                op,
-                run_keys=codes if args.runs else None,
-                group_size=args.group_size,
-                weights=source.table.weights,
-                skip_nan=args.skip_nan,
-                ddof=ddof,
-            )
-            results[op] = result.values
-        return result, results
-
-    result, results = call(source.tensor)
-    if _is_rounded(source, results):
-        result, results = call(_as_integers(source))
+    call = functools.partial(
+        client.reduce_by_key,
+        keys=None if args.runs else codes,
+        run_keys=codes if args.runs else None,
+        group_size=args.group_size,
+        weights=source.table.weights,
+        **_operators(args),
+    )
+    result = _exactly(call, source, args)
+    results = _aggregates(result, args)
     columns: list[Column] = [(name, pick(cells, result.keys)) for name, cells in keys]
     for op, values in results.items():
         names = source.names if len(results) == 1 else [f"{name}_{op}" for name in source.names]
@@ -112,7 +92,7 @@ def reduce_by_key(client: Client, args: Namespace) -> Sheet:
         per_column = result.counts.ndim == 2
         names = [f"count_{name}" for name in source.names] if per_column else ["count"]
         return Sheet(columns + _columns(names, result.counts), source.has_header)
-    return Sheet(columns, source.has_header, result.values if len(results) == 1 else None)
+    return Sheet(columns, source.has_header, values if len(results) == 1 else None)
 
 
 def argmax(client: Client, args: Namespace) -> Sheet:
@@ -189,22 +169,26 @@ def cluster(client: Client, args: Namespace) -> Sheet:
 
 
 def put(client: Client, args: Namespace) -> Sheet:
-    options = read_options(args)
-    [source] = load(client, [args.input], options)
+    [source] = load(client, [args.input], read_options(args))
     if source.table.labels:
         note("the server keeps no labels; similarity --corpus-labels FILE brings them back")
-    names = _names_to_keep(source)
+    names, dtype = _names_to_keep(source), args.dtype
     if args.append or args.at_rows is not None:
         with contextlib.suppress(NotFoundError):
             target = client.tensor(args.name)
-            _fit_to(client, source, target, options)
+            if not args.by_position:
+                match_columns(client, source, target.columns, f"the input and {args.name}")
+                if source.columns and not target.columns:
+                    note(f"{args.name} has no column names, so the input's are not checked")
+            if args.round and not isinstance(source.tensor, Resident):
+                dtype = dtype or target.dtype
             # The server checks these, in case the tensor has been replaced since.
             names = target.columns if source.columns else None
     stored = client.put(
         args.name,
         source.tensor,
         columns=None if isinstance(source.tensor, Resident) else names,
-        dtype=args.dtype,
+        dtype=dtype,
         append=args.append,
         at_rows=args.at_rows,
         if_rows=args.if_rows,
@@ -262,39 +246,46 @@ def _names_to_keep(source: Input) -> Sequence[str] | None:
     return names if names and all(names) and len(set(names)) == len(names) else None
 
 
-def _fit_to(client: Client, source: Input, target: Resident, options: ReadOptions) -> None:
-    """Makes rows ready to join those of `target`."""
-    if not options.by_position:
-        match_columns(client, source, target.columns, f"the input and {target.name}")
-        if source.columns and not target.columns:
-            note(f"{target.name} has no column names, so the input's are not checked")
-    if target.dtype == "float64" and not isinstance(source.tensor, Resident):
-        try:
-            check_exact(source.tensor, options)
-        except CellError as error:
-            raise UsageError(f"{target.name} is float64, so {error}") from None
+def _operators(args: Namespace) -> dict[str, Any]:
+    """The arguments that say what to compute. --quantiles implies its operator."""
+    quantiles = list(dict.fromkeys(args.quantiles or []))
+    ops = list(dict.fromkeys((args.op or []) + ["quantile"] * bool(quantiles))) or ["sum"]
+    if "quantile" in ops and not quantiles:
+        raise UsageError("--op quantile needs --quantiles, such as 0.1,0.9")
+    op = ops if len(ops) > 1 else ops[0]
+    return {"op": op, "quantiles": quantiles or None, "ddof": args.ddof, "skip_nan": args.skip_nan}
 
 
-def _operators(args: Namespace) -> list[tuple[Op, int]]:
-    """Each with its ddof, which is for the variance where there is one."""
-    ops = dict.fromkeys(args.op or ["sum"])
-    return [(op, args.ddof if op == "variance" or "variance" not in ops else 0) for op in ops]
+def _aggregates(result: ReduceResult | ReduceByKeyResult, args: Namespace) -> dict[str, Array]:
+    """By the name that each has in the output. Each quantile is one."""
+    asked = _operators(args)
+    named: dict[str, Array] = {}
+    for op, values in (result.aggregates or {asked["op"]: result.values}).items():
+        if op == "quantile":
+            for i, q in enumerate(asked["quantiles"]):
+                named[f"quantile_{q}"] = np.atleast_1d(values[..., i])
+        else:
+            named[op] = values
+    return named
 
 
-def _is_rounded(source: Input, results: Mapping[str, Array]) -> bool:
-    """Whether a file's integers, reduced as floats, gave an integer too large for those."""
-    whole = (results[op] for op in ("sum", "product", "min", "max") if op in results)
-    floats = (values for values in whole if values.dtype.kind == "f")
-    return source.table.are_integers and any((abs(v) >= EXACT_LIMIT).any() for v in floats)
-
-
-def _as_integers(source: Input) -> Array:
-    table = source.table
+def _exactly(
+    call: Callable[[Array | Resident], _Reduced], source: Input, args: Namespace
+) -> _Reduced:
+    """A file's integers are reduced as floats, and again as INT64 if that may round a result."""
+    result, table = call(source.tensor), source.table
+    if not table.are_integers or not any(
+        op in ("sum", "product", "min", "max")
+        and v.dtype.kind == "f"
+        and (abs(v) >= EXACT_LIMIT).any()
+        for op, v in _aggregates(result, args).items()
+    ):
+        return result
     if any(np.isnan(part).any() for part in (table.values, table.weights) if part is not None):
         raise UsageError(
             "beside missing values, a result past 2^53 would be rounded; pass --round to allow that"
         )
-    return table.values.astype(np.int64)
+    return call(table.values.astype(np.int64))
 
 
 def _axis(args: Namespace, source: Input) -> int | None:

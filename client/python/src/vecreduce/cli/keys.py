@@ -2,7 +2,7 @@
 
 import itertools
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal, InvalidOperation
 
 import numpy as np
@@ -15,13 +15,24 @@ from vecreduce.cli.table import Text
 
 def number_keys(keys: list[Text]) -> tuple[Array, list[Text]]:
     """Each row's group, with groups in ascending order of key, and the keys of each group."""
-    columns = [[unicodedata.normalize("NFC", cell) for cell in key.cells] for key in keys]
-    ranks = [{cell: rank for rank, cell in enumerate(_in_order(column))} for column in columns]
-    rows = list(zip(*columns, strict=True))
-    groups = sorted(set(rows), key=lambda row: [*map(dict.__getitem__, ranks, row)])
-    numbers = {group: number for number, group in enumerate(groups)}
-    named = [Text(key.name, [group[i] for group in groups]) for i, key in enumerate(keys)]
-    return np.array([numbers[row] for row in rows], np.int64), named
+    groups = np.zeros(len(keys[0].cells), np.int64)
+    ranked = [_rank(key.cells) for key in keys]
+    for ranks, distinct in ranked:
+        _, rows, groups = np.unique(
+            groups * len(distinct) + ranks, return_index=True, return_inverse=True
+        )
+    return groups, [
+        Text(key.name, [distinct[rank] for rank in ranks[rows]])
+        for key, (ranks, distinct) in zip(keys, ranked, strict=True)
+    ]
+
+
+def _rank(cells: Sequence[str]) -> tuple[Array, list[str]]:
+    """Each cell's place among the distinct keys, and those."""
+    composed = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
+    distinct = _in_order(composed.values())
+    places = {key: place for place, key in enumerate(distinct)}
+    return np.array([places[composed[cell]] for cell in cells], np.int64), distinct
 
 
 def _in_order(cells: Iterable[str]) -> list[str]:

@@ -181,11 +181,11 @@ def _filled(array: Array, cells: Cells, options: ReadOptions) -> Array:
         raise CellError(row, f"{seen}; fill it in, or pass --missing nan or zero")
     if options.missing == "zero":
         return zeroed
-    check_exact(zeroed, options)
+    _check_exact(zeroed, options)
     return np.where(absent, np.nan, zeroed)
 
 
-def check_exact(block: Array, options: ReadOptions) -> None:
+def _check_exact(block: Array, options: ReadOptions) -> None:
     """That FLOAT64 holds these numbers, unless they may be rounded."""
     if block.dtype.kind in "iu" and not options.round:
         for index in np.argwhere(abs(block.astype(np.float64)) >= EXACT_LIMIT):
@@ -204,7 +204,7 @@ def _side_by_side(
     if dtype.kind == "f":
         for column, block in zip(columns, blocks, strict=True):
             with _locating(frame, [column]):
-                check_exact(block, options)
+                _check_exact(block, options)
     matrices = [block if block.ndim == 2 else block[:, None] for block in blocks]
     if len(matrices) == 1:
         return matrices[0].astype(dtype, copy=False)
