@@ -156,7 +156,15 @@ struct PlantRowsTask {
 
   Forest<T> forest;
   Interval rows;
-  AsDistance as_distance;
+  // Null if the scores are distances. For cosines, each row's with itself: 0 marks a zero row, and
+  // two of those are at distance 0 like any other copies.
+  const T* own_cosines;
+
+  VR_HOST_DEVICE T DistanceAt(int64_t row, int64_t column) const {
+    const T score = forest.row(row)[column];
+    if (own_cosines == nullptr) return score;
+    return own_cosines[column] == 0 && own_cosines[row] == 0 ? 0 : 1 - score;
+  }
 
   VR_HOST_DEVICE int64_t columns() const { return forest.stride - rows.begin; }
   int64_t items() const { return CeilDiv(rows.size(), kBand) * columns(); }
@@ -177,8 +185,7 @@ struct PlantRowsTask {
     for (int i = 0; i < kBand; ++i) {
       own.distances[i] = Forest<T>::kFar;
       if (!leaf || i >= band.size() || column == band.begin + i) continue;
-      const T score = forest.row(band.begin + i)[column];
-      own.distances[i] = as_distance == AsDistance::kOneMinusScore ? 1 - score : score;
+      own.distances[i] = DistanceAt(band.begin + i, column);
     }
     for (int i = 0; i < kBand; ++i) {
       if (i < band.size()) forest.row(band.begin + i)[column] = own.distances[i];

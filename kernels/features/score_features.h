@@ -46,6 +46,8 @@ struct ScoreFeatures {
   void* errors;                     // [features]; zeros at first. Integers wrap
   DType errors_dtype;               // kFloat32, kFloat64 or kInt64
 
+  double weight_scale = 1;  // multiplies float weights
+
   VR_HOST_DEVICE bool ShouldFire(int64_t row) const {
     return labels == nullptr || labels[std::min(row, rows - 1)] > 0;
   }
@@ -54,7 +56,12 @@ struct ScoreFeatures {
   template <typename Weight>
   VR_HOST_DEVICE Weight WeightOf(int64_t row) const {
     if (row >= rows) return 0;
-    return weights != nullptr ? static_cast<const Weight*>(weights)[row] : Weight{1};
+    const Weight weight = weights != nullptr ? static_cast<const Weight*>(weights)[row] : 1;
+    if constexpr (std::is_integral_v<Weight>) {
+      return weight;
+    } else {
+      return weight * weight_scale;
+    }
   }
 };
 

@@ -108,6 +108,24 @@ TEST(ClusterTest, FewMutualNeighbours) {
   ExpectEveryLinkageRight(Raw(DType::kFloat32, {kRows, kRows}, star));
 }
 
+TEST(ClusterTest, ZeroRowsAreCopiesOfEachOtherAndFarFromTheRest) {
+  for (const DType dtype : kAllDTypes) {
+    // Longer than one slice of the CPU's, with orthogonal rows among the zeros.
+    constexpr int64_t kRows = 300;
+    std::vector<double> values(2 * kRows);
+    values[2 * 2] = values[2 * 295 + 1] = 3;
+    v1::ClusterRequest request =
+        ClusterOf(Raw(dtype, {kRows, 2}, values), v1::LINKAGE_AVERAGE, v1::METRIC_COSINE);
+    Labels expected(kRows, 0);
+    expected[2] = 1;
+    expected[295] = 2;
+    for (const double max_distance : {0.0, 0.99}) {
+      request.set_max_distance(max_distance);
+      EXPECT_EQ(ToInts(Clustered(request).labels()), expected) << NameOf(dtype);
+    }
+  }
+}
+
 TEST(ClusterTest, IdenticalRowsMergeAtZero) {
   const v1::Tensor input = Raw(DType::kFloat32, {200, 3}, std::vector<double>(600, 0.1));
   ExpectEveryLinkageRight(input);

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <limits>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -109,6 +110,31 @@ TEST(ScoreFeaturesTest, IntegerErrorsAreTrueOrRefused) {
   EXPECT_THAT(ToInts(call({-1, -kMost, 0}).value().errors()), ElementsAre(-kMost, -kMost - 1));
   EXPECT_TRUE(Fails(call({1, kMost, 0}), absl::StatusCode::kOutOfRange, {"feature 1", "INT64"}));
   EXPECT_TRUE(Fails(call({2, -kMost, -2}), absl::StatusCode::kOutOfRange, {"feature 0"}));
+}
+
+TEST(ScoreFeaturesTest, FloatErrorsThatFitAreRightThoughTheirSumsOverflow) {
+  for (const auto& [dtype, large, tiny] :
+       {std::tuple{DType::kFloat64, 0x1p1023, 0x1p-1070}, {DType::kFloat32, 0x1p127, 0x1p-140}}) {
+    // Feature 0 misses all but the last sample, feature 1 the last, and feature 2 the first two.
+    for (const int64_t rows : {4, 1500}) {
+      std::vector<double> samples(rows * 4, 0);
+      std::vector<double> weights(rows, 0);
+      for (int64_t row = 0; row < rows; ++row) {
+        samples[4 * row + (row == rows - 1 ? 0 : 1)] = 1;
+        samples[4 * row + 2] = row < 2 ? 0 : 1;
+      }
+      weights[0] = weights[1] = large;
+      weights[rows - 2] = -large;
+      weights[rows - 1] = tiny;
+      Request request;
+      *request.mutable_samples() = Raw(DType::kUint8, {rows, 4}, samples);
+      *request.mutable_high() = Ints({0, 1, 2}, {3, 1});
+      *request.mutable_low() = Ints({3, 3, 3}, {3, 1});
+      *request.mutable_weights() = Raw(dtype, {rows}, weights);
+      EXPECT_THAT(ToDoubles(TestServer::Shared().Call(request).value().errors()),
+                  ElementsAre(large, tiny, kInfinity));
+    }
+  }
 }
 
 TEST(ScoreFeaturesTest, EveryDTypeAndSampleCount) {

@@ -25,6 +25,7 @@ Real Distance(v1::Metric metric, const Vector& a, const Vector& b) {
     bb += b[i] * b[i];
     squares += (a[i] - b[i]) * (a[i] - b[i]);
   }
+  if (squares == 0) return 0;
   if (metric == v1::METRIC_COSINE) return aa == 0 || bb == 0 ? 1 : 1 - dot / std::sqrt(aa * bb);
   return metric == v1::METRIC_EUCLIDEAN ? std::sqrt(squares) : squares;
 }

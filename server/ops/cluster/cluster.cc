@@ -147,16 +147,25 @@ bool Plant(const ClusterJob& job, const Rows& rows, const Forest<T>& forest, Bat
                              .corpus = rows,
                              .columns = forest.stride,
                              .scores = forest.distances};
+  constexpr DType kScores = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
+  T* own_cosines = nullptr;
+  if (TraitsOf(job.metric).as_distance == kernels::AsDistance::kOneMinusScore) {
+    kernels::PairwiseTask own = task;
+    own.pairing = kernels::Pairing::kRowByRow;
+    own.columns = 1;
+    own.query_window = {0, rows.count};
+    own.column_window = {0, 1};
+    own.scores = own_cosines = workspace.Scratch<T>(rows.count);
+    workspace.Launch(kernels::Pairwise{kScores, {&own, 1}});
+  }
   for (int64_t row = 0; row < rows.count; row += slicing.rows) {
     task.query_window = Interval{row, std::min(row + slicing.rows, rows.count)};
     for (int64_t column = row; column < rows.count; column += columns) {
       task.column_window = Interval{column, std::min(column + columns, rows.count)};
-      workspace.Launch(
-          kernels::Pairwise{sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64, {&task, 1}});
+      workspace.Launch(kernels::Pairwise{kScores, {&task, 1}});
       if (!batch.Continue()) return false;
     }
-    const kernels::PlantRowsTask<T> plant{forest, task.query_window,
-                                          TraitsOf(job.metric).as_distance};
+    const kernels::PlantRowsTask<T> plant{forest, task.query_window, own_cosines};
     workspace.Launch(kernels::ForEach<kernels::PlantRowsTask<T>>{{&plant, 1}});
   }
   return true;

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 #include <span>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
@@ -165,12 +166,35 @@ void CheckErrorsFit(ScoreFeaturesJob& job, kernels::ScoreFeatures all, Batch& ba
   }
 }
 
+// Sums of FLOAT64 weights may overflow on the way to an error that fits. Errors that are not finite
+// are therefore summed again, from weights too small for that.
+void MendOverflows(ScoreFeaturesJob& job, kernels::ScoreFeatures all, Batch& batch) {
+  device::Workspace& workspace = batch.workspace();
+  auto* errors = static_cast<double*>(all.errors);
+  const std::span<const double> first = workspace.Read(errors, all.features);
+  workspace.Wait();
+  const auto finite = [](double error) { return std::isfinite(error); };
+  if (std::ranges::all_of(first, finite) || !batch.Charge(job, 32 * all.features)) return;
+  std::vector<double> mended(first.begin(), first.end());
+  all.weight_scale = 0x1p-64;
+  Score(job, all, batch);
+  const std::span<const double> scaled = workspace.Read(errors, all.features);
+  workspace.Wait();
+  for (int64_t i = 0; i < all.features; ++i) {
+    if (!finite(mended[i])) mended[i] = scaled[i] / all.weight_scale;
+  }
+  workspace.Copy(errors, workspace.Upload(mended), all.features * sizeof(double));
+}
+
 void Run(ScoreFeaturesJob& job, Batch& batch) {
   kernels::ScoreFeatures all = Read(job, batch.workspace());
   const bool may_wrap = job.ok() && all.features > 0 && Inspect(job, all, batch.workspace());
   if (job.ok()) all.errors = batch.Emit(job, "errors", all.errors_dtype, {all.features});
   if (job.ok() && all.features > 0) Score(job, all, batch);
   if (job.ok() && may_wrap) CheckErrorsFit(job, all, batch);
+  if (job.ok() && all.features > 0 && all.errors_dtype == DType::kFloat64) {
+    MendOverflows(job, all, batch);
+  }
 }
 
 }  // namespace
