@@ -18,7 +18,7 @@ namespace {
 
 // By rising number of held vectors. The first two are bound by memory, and the last by arithmetic.
 using FloatTiles = std::tuple<Tile<float, 1, 32, 1, 1, 64, 16>, Tile<float, 1, 64, 4, 2, 32, 8>,
-                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 16, 8, 8, 32, 2>>;
+                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 16, 4, 8, 32, 3>>;
 using DoubleTiles = std::tuple<Tile<double, 1, 32, 1, 1, 32, 16>, Tile<double, 1, 64, 4, 1, 32, 8>,
                                Tile<double, 8, 16, 4, 4, 16, 3>>;
 
