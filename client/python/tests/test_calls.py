@@ -131,6 +131,11 @@ def test_get_info(client):
     assert info.limits["max_k"] == 65536
 
 
+def test_an_integer_sum_that_does_not_fit_is_out_of_range(client):
+    with pytest.raises(vecreduce.OutOfRangeError):
+        client.reduce([2**62, 2**62])
+
+
 def test_errors_carry_the_servers_message(client):
     with pytest.raises(vecreduce.InvalidArgumentError, match=r"weights.*3") as caught:
         client.normalize([1.0, 2.0], weights=[1.0, 2.0, 3.0])

@@ -135,6 +135,12 @@ def test_weights_masks_labels_and_pairs_line_up(client):
     resident = client.put("docs", XYZ)
     assert_array_equal(client.reduce(resident, weights=by_column).values, XYZ @ by_column)
     assert_array_equal(client.reduce(XYZ, axis=0, weights=by_row).values, XYZ.loc["c"])
+    for values in (XYZ, resident, "docs"):
+        weighed = (XYZ * by_column)[[*"xyz"]].sum()
+        sums = client.reduce_by_key(values, [0, 0, 0], weights=by_column).values
+        assert_array_equal(sums, [weighed])
+    sums = client.reduce_by_key(XYZ, [0, 0, 0], weights=by_row.to_frame("w")).values
+    assert_array_equal(sums, XYZ.loc[["c"]])
     assert_array_equal(client.reduce(XYZ, weights=YZX[::-1]).values, DOTS.diagonal())
     pairs = client.similarity(XYZ, YZX[::-1], "dot", pairs="row_by_row")
     assert_array_equal(pairs.scores, DOTS.diagonal())

@@ -1,8 +1,10 @@
 """A call made in pieces gives the bits of the same call made whole."""
 
 import asyncio
+import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -11,13 +13,14 @@ import vecreduce
 RNG = np.random.default_rng(3)
 X = RNG.standard_normal((701, 60), np.float32)
 CORPUS = RNG.standard_normal((90, 60), np.float32)
+CUBE = X.reshape(701, 6, 10)
 
 CALLS = {
     "rows": lambda c: c.normalize(X),
     "columns": lambda c: c.normalize(X, axis=0, weights=X[:, 0]),
     "fortran": lambda c: c.normalize(np.asfortranarray(X), weights=X),
-    "middle axis": lambda c: c.normalize(X.reshape(701, 6, 10), axis=1),
-    "first of three": lambda c: c.argmax(X.reshape(701, 6, 10), 2, axis=-3),
+    "middle axis": lambda c: c.normalize(CUBE, axis=1),
+    "first of three": lambda c: c.argmax(CUBE, 2, axis=-3),
     "reply alone too large": lambda c: c.normalize((X > 0).astype(np.uint8)),
     "reduce": lambda c: c.reduce(X, "variance", weights=X[0] ** 2),
     "all pairs": lambda c: c.similarity(X, CORPUS),
@@ -28,9 +31,15 @@ CALLS = {
 }
 
 
+def arrays_of(result):
+    fields = {field: value for field, value in vars(result).items() if field != "_layout"}
+    return (fields.pop("aggregates", None) or {}) | fields
+
+
 def assert_same(result, expected):
-    for field, array in vars(expected).items():
-        assert_array_equal(getattr(result, field), array, strict=True)
+    assert list(arrays_of(result)) == list(arrays_of(expected))
+    for field, array in arrays_of(expected).items():
+        assert_array_equal(arrays_of(result)[field], array, field, strict=True)
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -79,6 +88,41 @@ def test_views_and_other_resident_inputs_are_split(client, small):
     assert_same(small.normalize(small.put("x", X)), client.normalize(X))
 
 
+# Of such mixed sizes that a sum of rounded partial sums would be wrong.
+WILD = (RNG.standard_normal((9000, 2)) * 2.0 ** RNG.integers(-30, 30, (9000, 2))).astype("f4")
+KEYS = np.where(RNG.random(9000) < 0.2, 77, RNG.integers(0, 3000, 9000))
+GROUPS = {
+    "keys": {"keys": KEYS},
+    "wide keys": {"keys": (KEYS - 1500) * 2**52},
+    "text": {"keys": KEYS.astype(str)},
+    "columns": {"keys": {"a": KEYS % 7, "b": KEYS.astype(str)}},
+    "numbered": {"keys": KEYS + 5000, "num_groups": 12000},
+    "runs": {"run_keys": np.sort(KEYS) % 3},
+    "offsets": {"offsets": np.searchsorted(np.sort(KEYS), np.arange(3001))},
+    "size": {"group_size": 7},
+    "weights of rows": {"keys": KEYS, "weights": np.float32(KEYS % 3)},
+    "weights of columns": {"group_size": 2, "weights": np.float32([2, 0.5])},
+}
+
+
+@pytest.mark.parametrize("op", ["argmin", ["sum", "mean", "argmax", "variance"]], ids=str)
+@pytest.mark.parametrize("name", GROUPS)
+def test_groups_stay_whole(client, small, name, op):
+    seen = {}
+    result = small.with_options(progress=seen.__setitem__).reduce_by_key(
+        WILD, op=op, **GROUPS[name]
+    )
+    assert len(seen) > 1
+    assert_same(result, client.reduce_by_key(WILD, op=op, **GROUPS[name]))
+
+
+def test_split_sums_are_correctly_rounded(small):
+    groups = pd.DataFrame(WILD).groupby(KEYS)
+    exact = groups.agg(lambda column: math.fsum(column.tolist())).to_numpy(np.float32)
+    for values in (WILD, small.put("wild", WILD)):
+        assert_array_equal(small.reduce_by_key(values, KEYS).values, exact, strict=True)
+
+
 def test_pieces_see_one_version(client, small):
     versions = [-CORPUS]
 
@@ -115,6 +159,7 @@ def test_a_large_call_is_split_before_any_refusal(server, client):
     [
         lambda c: c.normalize(X, store={"normalized": "unit"}),
         lambda c: c.reduce(X, axis=None),
+        lambda c: c.reduce_by_key(X, np.arange(701) % 350 == 0),
         lambda c: c.similarity(X, top_k=1),
         lambda c: c.similarity(CORPUS, X),
     ],
