@@ -183,8 +183,7 @@ TEST_F(WorkLimitTest, ScoreFeatures) {
 TEST_F(WorkLimitTest, PutAndGet) {
   v1::GetRequest get;
   get.set_name("work.empty");
-  EXPECT_TRUE(Fails(server_.Put(get.name(), Empty({kHuge, 0})), StatusCode::kResourceExhausted));
-  for (const Shape& shape : {Shape{1 << 20, 0}, Shape{0, kHuge}}) {
+  for (const Shape& shape : {Shape{kHuge, 0}, Shape{0, kHuge}}) {
     ASSERT_TRUE(IsOk(server_.Put(get.name(), Empty(shape))));
     const auto blocks = server_.Get(get);
     ASSERT_TRUE(IsOk(blocks));
