@@ -10,7 +10,8 @@ build vecreduce_proto
 
 # The build's own flags name GCC's precompiled headers and nvcc's options, and Clang reads neither.
 flags=(-std=c++20 -I "$root" -I "$root/client/cpp" -isystem "$root/build/proto"
-  -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL '-DVECREDUCE_VERSION=""')
+  -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL '-DVECREDUCE_VERSION=""'
+  -DVECREDUCE_OLDEST_CARD=75 '-DVECREDUCE_WHY_NO_CUDA=""')
 sources=("$@")
 (($# > 0)) || mapfile -t sources < <(files '*.cu' '*.cc')
 if have nvcc; then

@@ -94,11 +94,14 @@ __host__ __device__ __noinline__
   };
   CompensatedSum<Wide> total;
   VisitTerm(metric, [&]<typename M>(M) {
-    for (int64_t i = 0; i < width;) {
+    for (int64_t first = 0; first < width; first += kChunk) {
       Wide chunk;
-      do {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+      for (int64_t i = first; i < width && i < first + kChunk; ++i) {
         chunk = M::Add(element(a, i), element(b, i), chunk);
-      } while (++i < width && i % kChunk != 0);
+      }
       total.Add(chunk);
     }
   });

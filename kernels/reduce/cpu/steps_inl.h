@@ -15,6 +15,7 @@ namespace vecreduce::kernels::cpu::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
 template <Loop kLoop>
+// NOLINTNEXTLINE(google-readability-casting): it takes the template's argument for a cast
 inline constexpr bool kHasPosition = kLoop == Loop::kMin || kLoop == Loop::kMax;
 
 // Writes a register's worth of doubles.

@@ -17,7 +17,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::HWY_NAMESPACE {
 namespace {
-namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr int kRowsAtOnce = Cells::kMinColumns;
 using RowBytes = const int8_t* [kRowsAtOnce];
@@ -51,6 +50,8 @@ class PlainQueries {
 };
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+namespace hn = hwy::HWY_NAMESPACE;
+
 using Words = hn::ScalableTag<int32_t>;
 using Register = hn::Vec<Words>;
 constexpr int kRegisterLanes = hn::MaxLanes(Words());

@@ -2,7 +2,9 @@
 // into cells. Rows are copied one by one, so a list of them is read as fast as a range.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/search/bounds.h"
 #include "kernels/search/cuda/tensor_cores.cuh"
@@ -42,7 +44,9 @@ __device__ __forceinline__ void CopyPacket(uint32_t to, const void* from, bool z
 // otherwise work it out again for each copy, which takes longer than the copies do.
 template <typename T>
 __device__ __forceinline__ T Kept(T value) {
-  return __shfl_sync(~0U, value, static_cast<int>(threadIdx.x % 32));
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return std::bit_cast<T>(
+      __shfl_sync(~0U, std::bit_cast<Bits>(value), static_cast<int>(threadIdx.x % 32)));
 }
 
 // A block's place in its work. Blocks that run together share the larger side, which is thus read
@@ -97,15 +101,14 @@ class Loader {
     const bool past_end = offset >= pitch;
     const uint32_t to =
         Kept(SharedAddress(&stage.rows[PlaceOf<kPackets>(line(), thread() % kPackets)]));
-    const uint64_t rows = Kept(reinterpret_cast<uint64_t>(args_.sketch.bytes + offset));
-    const uint64_t queries = Kept(reinterpret_cast<uint64_t>(
-        args_.queries.bytes + uint64_t{pitch} * (at_.first_query + line()) +
-        (past_end ? 0 : offset)));
+    const int8_t* rows = Kept(args_.sketch.bytes + offset);
+    const int8_t* queries =
+        Kept(args_.queries.bytes + uint64_t{pitch} * (at_.first_query + line()) +
+             (past_end ? 0 : offset));
     if (!past_end) {
 #pragma unroll
       for (int i = 0; i < kRowPackets; ++i) {
-        CopyPacket(to + i * kLoaders * kPacketBytes,
-                   reinterpret_cast<void*>(rows + uint64_t{rows_[i]} * pitch));
+        CopyPacket(to + i * kLoaders * kPacketBytes, rows + uint64_t{rows_[i]} * pitch);
       }
     }
     // Past the end of a query come zeros, so that it does not matter what the rows have there.
@@ -114,7 +117,7 @@ class Loader {
     for (int i = 0; i < kBlockQueries / kLinesAtOnce; ++i) {
       if (line() + i * kLinesAtOnce >= queries_left) break;
       CopyPacket(to + sizeof(stage.rows) + i * kLoaders * kPacketBytes,
-                 reinterpret_cast<void*>(queries + uint64_t{pitch} * (i * kLinesAtOnce)), past_end);
+                 queries + uint64_t{pitch} * (i * kLinesAtOnce), past_end);
     }
     if (at_.step == at_.steps - 1) FillTerms(stage, queries_left);
     at_.Advance();
