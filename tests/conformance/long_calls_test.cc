@@ -63,7 +63,7 @@ class LongCallsTest : public testing::Test {
 
   // Many rows for a short request: a few resident ones, repeated.
   v1::Tensor RepeatedRows(int64_t rows, int64_t width) {
-    constexpr int64_t kDistinct = 16;
+    constexpr int64_t kDistinct = 128;
     EXPECT_TRUE(IsOk(server_.Put("rows", Random(DType::kFloat16, {kDistinct, width}, 1))));
     v1::Tensor tensor = Named("rows");
     *tensor.mutable_take() = Ints(RandomInts(rows, 0, kDistinct, 2));
