@@ -79,12 +79,13 @@ TEST_F(ServiceTest, CallsNeedNoTransportAndAreCounted) {
   EXPECT_EQ(Sum(SumOf("b")), StatusCode::kNotFound);
 
   const std::string text = service_->metrics().Text();
-  for (const char* line : {R"(grpc_server_handled_total{grpc_code="NotFound",grpc_method="Reduce",)"
-                           R"(grpc_service="vecreduce.v1.ReductionService",grpc_type="unary"} 1)",
-                           R"(vecreduce_batch_requests_bucket{operation="Reduce",le="1"} 1)",
-                           R"(vecreduce_batch_requests_bucket{operation="Reduce",le="+Inf"} 1)",
-                           R"(vecreduce_stage_seconds_count{operation="Reduce",stage="encode"} 1)",
-                           "\nvecreduce_queue_bytes 0"}) {
+  const char* not_found = R"(grpc_server_handled_total{grpc_code="NotFound",grpc_method="Reduce",)"
+                          R"(grpc_service="vecreduce.v1.ReductionService",grpc_type="unary"} 1)";
+  for (const char* line :
+       {not_found, R"(vecreduce_batch_requests_bucket{operation="Reduce",le="1"} 1)",
+        R"(vecreduce_batch_requests_bucket{operation="Reduce",le="+Inf"} 1)",
+        R"(vecreduce_stage_seconds_count{operation="Reduce",stage="encode"} 1)",
+        "\nvecreduce_queue_bytes 0"}) {
     EXPECT_TRUE(text.find(std::string(line) + "\n") != std::string::npos) << line;
   }
 }
