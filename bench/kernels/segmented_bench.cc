@@ -5,6 +5,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <ranges>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "bench/kernels/device_helpers.h"
 #include "kernels/core/cuda/context.h"
+#include "kernels/select/select.h"
 #include "server/device/device.h"
 #include "server/device/workspace.h"
 
@@ -39,6 +41,8 @@ struct Case {
   int64_t length;
   int64_t segments;
   int64_t inner = 1;
+  bool weighted = false;  // with weights of 1 along the vectors
+  int64_t k = 0;          // if not 0, the k best are selected in place of a fold
 };
 
 std::vector<Case> Cases() {
@@ -61,6 +65,26 @@ std::vector<Case> Cases() {
       const int64_t rows = kGiB / SizeOf(dtype) / 769;
       cases.push_back({name + "axis0", fold, dtype, rows, 1, 769});
       cases.push_back({name + "axis1", fold, dtype, 769, rows});
+    }
+  }
+  for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+    const std::string name = absl::StrCat("weighted/", NameOf(dtype), "/");
+    cases.push_back({name + "2048x128x768/axis1", Fold::kSum, dtype, 128, 2048, 768, true});
+    cases.push_back({name + "262144x768/axis1", Fold::kSum, dtype, 768, 262'144, 1, true});
+  }
+  for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
+    for (const auto& [rows, length, k] : std::initializer_list<std::array<int64_t, 3>>{
+             {1'600'000, 118, 59},   {1'600'000, 118, 1},    {4'000'000, 16, 4},
+             {500'000, 256, 8},      {100'000, 1000, 1},     {100'000, 1000, 10},
+             {100'000, 1000, 100},   {100'000, 1000, 500},   {10'000, 10'000, 32},
+             {10'000, 10'000, 256},  {1000, 100'000, 1000},  {1, 1 << 26, 1},
+             {1, 1 << 26, 10},       {1, 1 << 26, 100},      {1, 1 << 26, 1000},
+             {1, 1 << 26, 16'000},   {1, 1 << 20, 1000},     {1000, 20'000, 4096},
+             {1000, 20'000, 16'000}, {100, 1'000'000, 4096}, {100, 1'000'000, 16'000},
+             {4, 1'000'000, 4096},   {4, 1'000'000, 16'000}, {4, 1'000'000, 100'000}}) {
+      cases.push_back({absl::StrCat("top/", NameOf(dtype), "/", k, "of", rows, "x", length),
+                       Fold::kArgMax, dtype, length, std::min(rows, kGiB / SizeOf(dtype) / length),
+                       1, false, k});
     }
   }
   // Row-major matrices. A column-major one is the same bytes with the axes exchanged.
@@ -112,6 +136,7 @@ class Bench {
   }
 
   void Run(const Case& c) {
+    if (c.k > 0) return RunSelect(c);
     const int size = SizeOf(c.dtype);
     SegmentedTask task{.fold = c.fold,
                        .input = input_.data(),
@@ -135,6 +160,12 @@ class Bench {
     if (c.fold == Fold::kArgMax) task.indices = workspace_.Scratch<int64_t>(vectors);
     task.overflow = workspace_.ZeroedScratch<int32_t>(1);
     if (c.fold == Fold::kNormL2) task.normalized = output_.data();
+    if (c.weighted) {
+      const bool rows = c.inner > 1;
+      task.weights = workspace_.Upload(std::vector<float>(rows ? task.rows : c.length, 1));
+      task.weights_layout =
+          rows ? SegmentedTask::Weights::kPerRow : SegmentedTask::Weights::kPerPosition;
+    }
     FillElements(input_.data(), c.dtype, elements, stream_);
 
     // Each input read once and each output written once.
@@ -164,6 +195,40 @@ class Bench {
   }
 
  private:
+  void RunSelect(const Case& c) {
+    const int64_t results = c.segments * c.k;
+    const kernels::SelectTask task{.input = input_.data(),
+                                   .elements = c.segments * c.length,
+                                   .vectors = c.segments,
+                                   .length = c.length,
+                                   .k = c.k,
+                                   .values = workspace_.ScratchBytes(results * SizeOf(c.dtype)),
+                                   .indices = workspace_.ZeroedScratch<int64_t>(results)};
+    FillElements(input_.data(), c.dtype, task.elements, stream_);
+    const int64_t bytes = task.elements * SizeOf(c.dtype) + results * (SizeOf(c.dtype) + 8);
+    const double seconds = MedianSeconds(
+        [&] {
+          const device::Workspace::ScratchScope scope(workspace_);
+          workspace_.Launch(kernels::Select{c.dtype, {&task, 1}});
+        },
+        bytes < kGiB / 2);
+
+    // The last vector, against a heap.
+    const auto got = workspace_.Read(task.indices + results - c.k, c.k);
+    workspace_.Wait();
+    std::vector<std::pair<float, int64_t>> best(c.k);
+    std::ranges::partial_sort_copy(
+        std::views::iota(int64_t{0}, c.length) | std::views::transform([&](int64_t i) {
+          return std::pair(-Element<float>(task.elements - c.length + i), i);
+        }),
+        best);
+    if (!std::ranges::equal(got, best | std::views::values)) {
+      throw std::runtime_error(absl::StrCat(c.name, " is wrong"));
+    }
+    Report(c.name, "vecreduce", seconds, bytes, Digest(task.indices, 8 * results));
+    workspace_.Reset();
+  }
+
   // Small inputs would stay in the L2 cache, so it is overwritten before each run.
   double MedianSeconds(absl::FunctionRef<void()> launch, bool clear_cache) {
     std::vector<std::array<cudaEvent_t, 2>> events(absl::GetFlag(FLAGS_repeats));

@@ -14,7 +14,7 @@ int64_t SelectScratchBytes(int64_t elements, int64_t vectors, int64_t length, in
   const int64_t windows = length > shortest_part ? CeilDiv(elements, shortest_part) : 0;
   const int64_t partials = 2 * windows * kept * kEntryBytes;
   // A large k is sorted between two buffers with room to spare, beside a histogram.
-  const int64_t sorted = kept > 1024 ? vectors * (3 * kept + 6144) * kEntryBytes : 0;
+  const int64_t sorted = kept > 2048 ? vectors * (3 * kept + 6144) * kEntryBytes : 0;
   return partials + sorted;
 }
 

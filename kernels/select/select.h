@@ -1,8 +1,9 @@
 // The k best elements of each of many vectors, best first, in the order of rank.h.
 //
 // Launches do not grow with the tasks or the vectors. Tasks alike in k and length take one launch,
-// or two if a vector may be long. On the GPU, a k above 1,024 takes about twenty, as does one
-// above 256 of very long vectors.
+// or two if a vector may be long. On the GPU, a k too large for shared memory takes about twenty:
+// on an H100, above 21,000 for floats with indices below 2^31, and otherwise above 10,000. So does
+// a k of over 4,096 or 8,192 of a few vectors, where that is faster.
 #pragma once
 
 #include <cstdint>
@@ -30,10 +31,12 @@ struct SelectTask {
   const uint32_t* counts = nullptr;
 
   // An element's index is its position in its vector plus `index_base`, or else its entry in
-  // `ids`, [elements]. Ids are below 2^62 and distinct within a vector. An element with a negative
-  // id is left out, so earlier results can be merged, padding and all.
+  // `ids`, [elements]. Ids are below `id_limit` and distinct within a vector. An element with a
+  // negative id is left out, so earlier results can be merged, padding and all.
   const int64_t* ids = nullptr;
   int64_t index_base = 0;
+  int64_t id_limit =
+      int64_t{1} << 62;  // at most this. Below 2^31, floats are twice as fast on the GPU
 
   int64_t k = 1;  // 1 or more
   bool smallest = false;

@@ -20,6 +20,13 @@ struct alignas(16) Entry {
   // Twice the index, plus 1 for a -0, whose sign the key has lost.
   uint64_t tie;
 
+  template <typename T>
+  static VR_HOST_DEVICE Entry Of(T score, int64_t index, bool smallest) {
+    const bool negative_zero =
+        std::is_floating_point_v<T> && std::bit_cast<RankKeyOf<T>>(score) == kSignBitOf<T>;
+    return {RankKey(score, smallest), 2 * static_cast<uint64_t>(index) + (negative_zero ? 1 : 0)};
+  }
+
   // Ranks after every element.
   static VR_HOST_DEVICE Entry None() { return {~uint64_t{0}, ~uint64_t{0}}; }
   VR_HOST_DEVICE bool is_none() const { return tie == ~uint64_t{0}; }
@@ -67,7 +74,7 @@ struct CutTask : SelectTask {
   int64_t windows = 0;  // 0 if no vector is longer than a part
   // [2, windows, kept]: the best of later parts, by window, then of long vectors' first parts, by
   // the window of their second.
-  Entry* partials = nullptr;
+  void* partials = nullptr;
 
   explicit CutTask(const SelectTask& task)
       : SelectTask(task), longest(LongestOf(task)), kept(std::clamp<int64_t>(longest, 1, task.k)) {
@@ -109,25 +116,23 @@ struct CutTask : SelectTask {
   }
 
   // Where the best of a long vector's part are kept. Those of its later parts are adjacent.
-  VR_HOST_DEVICE Entry* PartialsOf(const Part& of, int64_t number) const {
-    return partials + (of.vector_begin / part + (number == 0 ? windows + 1 : number)) * kept;
+  template <typename Kept = Entry>
+  VR_HOST_DEVICE Kept* PartialsOf(const Part& of, int64_t number) const {
+    const int64_t window = of.vector_begin / part + (number == 0 ? windows + 1 : number);
+    return static_cast<Kept*>(partials) + window * kept;
   }
 
-  VR_HOST_DEVICE Entry* PartialsOf(const Part& of) const {
-    return PartialsOf(of, (of.begin - of.vector_begin) / part);
+  template <typename Kept = Entry>
+  VR_HOST_DEVICE Kept* PartialsOf(const Part& of) const {
+    return PartialsOf<Kept>(of, (of.begin - of.vector_begin) / part);
   }
 
   // Element `at` of the input, whose value is `score`.
   template <typename T>
   VR_HOST_DEVICE Entry EntryOf(T score, int64_t at, const Part& in) const {
     const int64_t index = ids != nullptr ? ids[at] : at - in.vector_begin + index_base;
-    uint64_t negative_zero = 0;
-    if constexpr (std::is_floating_point_v<T>) {
-      if (skip_nan && score != score) return Entry::None();  // NOLINT(misc-redundant-expression)
-      negative_zero = std::bit_cast<RankKeyOf<T>>(score) == kSignBitOf<T> ? 1 : 0;
-    }
-    if (index < 0) return Entry::None();
-    return {RankKey(score, smallest), 2 * static_cast<uint64_t>(index) + negative_zero};
+    const bool skipped = skip_nan && score != score;  // NOLINT(misc-redundant-expression): NaN
+    return skipped || index < 0 ? Entry::None() : Entry::Of(score, index, smallest);
   }
 
   template <typename T>

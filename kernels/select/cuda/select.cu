@@ -1,6 +1,6 @@
-// Top-k in one read of the input. A team of threads streams through each part of a vector and
-// drops whatever cannot beat its k-th best so far; a second launch merges the parts of long
-// vectors.
+// Top-k in one read of the input. A short vector is sorted in the registers of a few lanes. Through
+// each part of a longer one streams a warp or a block, which drops whatever cannot beat its k-th
+// best so far, and a second launch merges the parts.
 #include <algorithm>
 #include <cstdint>
 #include <vector>
@@ -16,224 +16,289 @@ namespace vecreduce::kernels {
 namespace select {
 namespace {
 
-constexpr int kLoadsInFlight = 8;
-constexpr int64_t kMaxBlocks = 1 << 20;
+constexpr int kWarpsInBlock = 8;  // of the kernels whose warps work alone
+constexpr int kMostThreads = 1024;
+constexpr int64_t kLongestPart = 1 << 30;  // so that an int counts its elements
+constexpr int64_t kMaxBlocks = 1 << 16;
 
-// Offers `selector` the entries 0 up to `count`. `key_at` is the hot path; `entry_at` is asked
-// only for the few whose key is good enough. With `later_loses`, ties rise with the position.
-template <typename Key, typename Selector, typename KeyAt, typename EntryAt>
-__device__ void Stream(Selector& selector, int64_t count, bool later_loses, const KeyAt& key_at,
-                       const EntryAt& entry_at) {
-  constexpr int kStep = Selector::kThreads;
-  for (int64_t base = 0; base < count; base += kStep * kLoadsInFlight) {
-    const int64_t first = base + Selector::Member();
-    const int left = static_cast<int>(min(count - first, int64_t{kStep * kLoadsInFlight}));
-    Key keys[kLoadsInFlight];
-    // Past the end, read the last element again: a branch would make each load wait for the last.
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) keys[i] = key_at(first + min(i * kStep, left - 1));
+// The elements of a part.
+template <typename T, typename Word>
+class Scores {
+ public:
+  __device__ Scores(const CutTask& task, const Part& part)
+      : scores_(static_cast<const T*>(task.input) + part.begin),
+        ids_(task.ids != nullptr ? task.ids + part.begin : nullptr),
+        first_index_(part.begin - part.vector_begin + task.index_base),
+        smallest_(task.smallest),
+        skip_nan_(task.skip_nan) {}
 
-    const bool strict = later_loses && !selector.bound().is_none();
-    const Key worst = static_cast<Key>(selector.bound().key) - (strict ? 1 : 0);
-    unsigned pending = 0;
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (i * kStep < left && keys[i] <= worst) pending |= 1U << i;
-    }
+  __device__ T Load(int i) const { return __ldg(scores_ + i); }
+  __device__ auto Key(T score) const { return RankKey(score, smallest_); }
+  __device__ Word WordAt(int i, T score) const {
+    const int64_t index = ids_ != nullptr ? __ldg(ids_ + i) : first_index_ + i;
+    const bool left_out = (skip_nan_ && score != score) || index < 0;
+    return left_out ? NoWord<Word>() : WordOf<Word>(Entry::Of(score, index, smallest_));
+  }
 
-    // Each thread offers its best first, which tightens the bound on the rest.
-    while (Selector::Any(pending != 0)) {
-      int best = -1;
-      Key best_key = ~Key{0};
-#pragma unroll
-      for (int i = kLoadsInFlight - 1; i >= 0; --i) {
-        if ((pending >> i & 1) != 0 && keys[i] <= best_key) {
-          best = i;
-          best_key = keys[i];
-        }
-      }
-      selector.Offer(best >= 0 ? entry_at(first + best * kStep) : Entry::None());
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (i == best || keys[i] > static_cast<Key>(selector.bound().key)) pending &= ~(1U << i);
-      }
-    }
+ private:
+  const T* scores_;
+  const int64_t* ids_;
+  int64_t first_index_;
+  bool smallest_;
+  bool skip_nan_;
+};
+
+// The best of each of a vector's parts.
+template <typename Word>
+struct Partials {
+  const Word* first;
+  const Word* later;
+  int kept;
+
+  __device__ Word Load(int i) const { return *(i < kept ? first + i : later + (i - kept)); }
+  __device__ auto Key(Word word) const { return KeyOf(word); }
+  __device__ Word WordAt(int /*i*/, Word word) const { return word; }
+};
+
+template <typename T, typename Word>
+__device__ auto WriterOf(const CutTask& task, const Part& part) {
+  Word* const partials = part.whole() ? nullptr : task.PartialsOf<Word>(part);
+  return [&, partials](int64_t rank, Word word) {
+    if (partials == nullptr) return task.Write<T>(part.vector, rank, EntryOf(word));
+    partials[rank] = word;
+  };
+}
+
+__device__ void ForEachWarpItem(int64_t items, const auto& visit) {
+  for (int64_t item = int64_t{blockIdx.x} * kWarpsInBlock + threadIdx.x / 32; item < items;
+       item += int64_t{gridDim.x} * kWarpsInBlock) {
+    visit(item);
   }
 }
 
-template <typename T, typename Selector>
-__device__ void WriteResults(const CutTask& task, const Part& part, Selector& selector) {
-  selector.Finish(task.k,
-                  [&](int64_t rank, const Entry& best) { task.Write<T>(part.vector, rank, best); });
+// A team has this power of two of lanes.
+VR_HOST_DEVICE int TeamLog2(const CutTask& task) {
+  return CeilLog2(CeilDiv(std::min(task.longest, int64_t{kPerWarp}), kPerThread));
 }
 
-template <typename T, typename Selector>
-__global__ void __launch_bounds__(kBlockThreads) SelectInParts(WorkList<CutTask> work) {
-  constexpr int kTeams = kBlockThreads / Selector::kThreads;
-  for (int64_t item = int64_t{blockIdx.x} * kTeams + threadIdx.x / Selector::kThreads;
-       item < work.items; item += int64_t{gridDim.x} * kTeams) {
+// Takes the vectors of up to kPerWarp elements, and leaves any others.
+template <typename T, typename Word>
+__global__ void __launch_bounds__(32 * kWarpsInBlock) SortShortVectors(WorkList<CutTask> work) {
+  __shared__ Word shared[kWarpsInBlock][kPerWarp];
+  ForEachWarpItem(work.items, [&](int64_t item) {
+    const auto found = work[item];
+    const CutTask& task = found.task;
+    const int lanes = 1 << TeamLog2(task);
+    const int member = Lane() & (lanes - 1);
+    const int64_t number = (found.number * 32 + Lane()) >> TeamLog2(task);
+    const Part vector = number < task.vectors ? task.Vector(number) : Part{};
+    const bool taken = vector.exists() && vector.end - vector.begin <= kPerWarp;
+    if (__any_sync(kAllLanes, taken) == 0) return;
+
+    const int length = taken ? static_cast<int>(vector.end - vector.begin) : 0;
+    const Scores<T, Word> source{task, vector};
+    T scores[kPerThread];
+    HeldWords<Word> held;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      scores[i] = member + i * lanes < length ? source.Load(member + i * lanes) : T{0};
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      const int at = member + i * lanes;
+      held.at[i] = at < length ? source.WordAt(at, scores[i]) : NoWord<Word>();
+    }
+
+    // For a few results, it is cheaper to take the best of the lanes' best again and again.
+    const bool few = 2 * task.k <= lanes;
+    held.Sort(few ? 1 : lanes);
+    const SharedWords<Word> sorted{shared[threadIdx.x / 32]};
+    const int first = (Lane() - member) * kPerThread;
+    for (int rank = 0; few && rank < task.k; ++rank) {
+      Word best = held.at[0];
+      for (int bit = 1; bit < lanes; bit *= 2) best = Keep(best, FromLane(best, Lane() ^ bit), 0);
+      if (member == 0) sorted[first + rank] = best;
+      if (held.at[0] != best) continue;
+#pragma unroll
+      for (int i = 1; i < kPerThread; ++i) held.at[i - 1] = held.at[i];
+      held.at[kPerThread - 1] = NoWord<Word>();
+    }
+#pragma unroll
+    for (int i = 0; !few && i < kPerThread; ++i) sorted[Lane() * kPerThread + i] = held.at[i];
+    __syncwarp();
+    const CutTask output = task;  // which the compiler then knows that no result overwrites
+    for (int64_t rank = member; taken && rank < output.k; rank += lanes) {
+      output.Write<T>(
+          number, rank,
+          rank < length ? EntryOf(sorted[first + static_cast<int>(rank)]) : Entry::None());
+    }
+    __syncwarp();
+  });
+}
+
+template <typename T, typename Word>
+__global__ void __launch_bounds__(32 * kWarpsInBlock) SelectInWarps(WorkList<CutTask> work) {
+  ForEachWarpItem(work.items, [&](int64_t item) {
     const auto found = work[item];
     const CutTask& task = found.task;
     const Part part = task.PartOf(found.number);
-    if (!part.exists()) continue;
+    if (!part.exists()) return;
+    WarpSelector<Word> selector(static_cast<int>(task.kept));
+    selector.Stream(Scores<T, Word>{task, part}, static_cast<int>(part.end - part.begin),
+                    task.ids == nullptr);
+    selector.Finish(part.whole() ? task.k : task.kept, WriterOf<T, Word>(task, part));
+  });
+}
 
-    const T* scores = static_cast<const T*>(task.input) + part.begin;
-    const bool smallest = task.smallest;
-    Selector selector(static_cast<int>(task.kept));
-    Stream<RankKeyOf<T>>(
-        selector, part.end - part.begin, task.ids == nullptr,
-        [&](int64_t i) { return RankKey(__ldg(scores + i), smallest); },
-        [&](int64_t i) { return task.EntryOf(__ldg(scores + i), part.begin + i, part); });
-
-    if (part.whole()) {
-      WriteResults<T>(task, part, selector);
+// Leaves the vectors that SortShortVectors takes. With kMerges, an item is a window, and the block
+// merges the parts of the vector whose second begins there.
+template <typename T, typename Word, bool kMerges>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    SelectInBlocks(WorkList<CutTask> work, int capacity) {
+  extern __shared__ uint4 shared[];
+  for (int64_t item = blockIdx.x; item < work.items; item += gridDim.x) {
+    const auto found = work[item];
+    const CutTask& task = found.task;
+    const Part part = kMerges ? task.LongVector(found.number) : task.PartOf(found.number);
+    if (!part.exists() || part.vector_end - part.vector_begin <= kPerWarp) continue;
+    BlockSelector<Word> selector(static_cast<int>(task.kept), capacity, 8 * sizeof(T), shared);
+    if constexpr (kMerges) {
+      selector.Stream(Partials<Word>{task.PartialsOf<Word>(part, 0), task.PartialsOf<Word>(part, 1),
+                                     static_cast<int>(task.kept)},
+                      static_cast<int>(task.PartsIn(part) * task.kept));
     } else {
-      Entry* partials = task.PartialsOf(part);
-      selector.Finish(task.kept, [&](int64_t rank, const Entry& best) { partials[rank] = best; });
+      selector.Stream(Scores<T, Word>{task, part}, static_cast<int>(part.end - part.begin));
+    }
+    selector.Finish(part.whole() ? task.k : task.kept, part.whole(), WriterOf<T, Word>(task, part));
+  }
+}
+
+template <typename T, typename Word>
+class Launcher {
+ public:
+  explicit Launcher(cuda::Context& context) : context_(context) {}
+
+  void Run(std::span<const CutTask> tasks) {
+    std::vector<CutTask> by_team;
+    std::vector<CutTask> by_warp;
+    std::vector<CutTask> by_block;
+    std::vector<CutTask> by_radix;
+    const auto suits_warp = [](const CutTask& task) {
+      return task.kept <= WarpSelector<Word>::kMaxK;
+    };
+    const bool has_warps = std::ranges::any_of(
+        tasks, [&](const CutTask& task) { return suits_warp(task) && task.longest > kPerWarp; });
+    for (const CutTask& task : tasks) {
+      if (has_warps && suits_warp(task)) {  // even a short one, which saves a launch
+        by_warp.push_back(task);
+      } else if (task.longest <= kPerWarp) {
+        by_team.push_back(task);
+      } else if (SuitsBlock(task)) {
+        by_block.push_back(task);
+        if (task.offsets != nullptr || task.counts != nullptr) by_team.push_back(task);
+      } else {
+        by_radix.push_back(task);
+      }
+    }
+    StartWarps(SortShortVectors<T, Word>, by_team,
+               [](const CutTask& task) { return CeilDiv(task.vectors, 32 >> TeamLog2(task)); });
+    Cut(by_warp, 64);
+    StartWarps(SelectInWarps<T, Word>, by_warp, [](const CutTask& task) { return task.items(); });
+    const Blocks blocks = BlocksFor(by_block);
+    Cut(by_block, kMostThreads / blocks.threads);
+    StartBlocks(SelectInBlocks<T, Word, false>, blocks, by_block,
+                [](const CutTask& task) { return task.items(); });
+
+    by_block.insert(by_block.end(), by_warp.begin(), by_warp.end());
+    std::erase_if(by_block, [](const CutTask& task) { return task.windows == 0; });
+    StartBlocks(SelectInBlocks<T, Word, true>, BlocksFor(by_block), by_block,
+                [](const CutTask& task) { return task.windows; });
+    if (!by_radix.empty()) SelectByRadix<T>(by_radix, context_);
+  }
+
+ private:
+  struct Blocks {
+    int threads;
+    int capacity;
+  };
+
+  int MostWords() const {
+    constexpr int kStaticBytes = 512;
+    const int bytes = context_.max_shared_bytes - kStaticBytes -
+                      BlockSelector<Word>::SharedBytes(0, kMostThreads);
+    return bytes / static_cast<int>(sizeof(Word)) / kPerThread * kPerThread;
+  }
+
+  // A few large sorts are better shared by the whole card.
+  bool SuitsBlock(const CutTask& task) const {
+    const bool large = task.kept * sizeof(Word) > 64 << 10;
+    if (large && task.vectors <= context_.multiprocessors / 8) return false;
+    return std::min(task.longest, task.kept + task.kept / 4) <= MostWords();
+  }
+
+  Blocks BlocksFor(std::span<const CutTask> tasks) const {
+    int64_t kept = 0;
+    int64_t longest = 0;
+    int64_t vectors = 0;
+    for (const CutTask& task : tasks) {
+      kept = std::max(kept, task.kept);
+      longest = std::max(longest, task.longest);
+      vectors += task.vectors;
+    }
+    // Small blocks wait less at their barriers, if there are enough of them to fill the card.
+    const bool many = vectors >= 4 * context_.multiprocessors;
+    int threads = kept > 2048 || vectors < context_.multiprocessors ? kMostThreads : 512;
+    if (kept <= 2048 && (many || longest <= 2048)) threads = kept <= 512 ? 128 : 256;
+    const int64_t wanted = std::min(longest, std::max<int64_t>(4 * kept, 12 * threads));
+    return {threads, static_cast<int>(std::min<int64_t>(RoundUp(wanted, kPerThread), MostWords()))};
+  }
+
+  // Into about as many parts as there can be teams on the card at once.
+  void Cut(std::vector<CutTask>& tasks, int teams_per_multiprocessor) {
+    const int64_t teams = int64_t{context_.multiprocessors} * teams_per_multiprocessor;
+    for (CutTask& task : tasks) {
+      const int64_t parts = task.offsets != nullptr
+                                ? teams
+                                : std::max(teams / task.vectors, int64_t{1}) * task.vectors;
+      task.CutInto(std::min(PartLength(task.elements + parts - 1, task.longest, task.kept, parts),
+                            kLongestPart));
+      if (task.windows > 0)
+        task.partials = context_.runner.Scratch<Word>(2 * task.windows * task.kept);
     }
   }
-}
 
-// A block for each window.
-template <typename T>
-__global__ void __launch_bounds__(kBlockThreads) MergeParts(WorkList<CutTask> work) {
-  const auto found = work[blockIdx.x];
-  const CutTask& task = found.task;
-  const Part vector = task.LongVector(found.number);
-  if (!vector.exists()) return;
-
-  const int64_t kept = task.kept;
-  const Entry* first = task.PartialsOf(vector, 0);
-  const Entry* later = task.PartialsOf(vector, 1);
-  const auto at = [&](int64_t i) { return i < kept ? first + i : later + (i - kept); };
-  BlockSelector selector(static_cast<int>(kept));
-  Stream<uint64_t>(
-      selector, task.PartsIn(vector) * kept, /*later_loses=*/false,
-      [&](int64_t i) { return at(i)->key; }, [&](int64_t i) { return *at(i); });
-  WriteResults<T>(task, vector, selector);
-}
-
-// A vector too short to occupy a warp goes to one thread, which holds its keys in registers and
-// takes the best of them k times.
-constexpr int kMostInThread = 32;
-
-bool FitsThread(const CutTask& task) {
-  return task.longest <= kMostInThread && task.k <= kMostInThread && task.ids == nullptr;
-}
-
-// Calls `visit` with constant positions, up to a little past `length`.
-template <typename Visit>
-__device__ void ForEachRegister(int length, const Visit& visit) {
-#pragma unroll
-  for (int first = 0; first < kMostInThread; first += kLoadsInFlight) {
-    if (first >= length) break;
-#pragma unroll
-    for (int i = first; i < first + kLoadsInFlight; ++i) visit(i);
+  void StartWarps(auto kernel, std::span<const CutTask> tasks, const auto& items_of) {
+    const WorkList<CutTask> work(context_.runner, tasks, items_of);
+    context_.Start(kernel, std::min(CeilDiv(work.items, kWarpsInBlock), kMaxBlocks),
+                   32 * kWarpsInBlock, 0, work);
   }
-}
 
-template <typename T>
-__device__ void SelectInThread(const CutTask task, const Part& vector) {
-  const T* scores = static_cast<const T*>(task.input) + vector.begin;
-  const int length = static_cast<int>(vector.end - vector.begin);
-  RankKeyOf<T> keys[kMostInThread] = {};
-  unsigned left = 0;
-  ForEachRegister(length, [&](int i) {
-    const T score = __ldg(scores + min(i, length - 1));
-    keys[i] = RankKey(score, task.smallest);
-    if (i < length && !(task.skip_nan && score != score)) left |= 1U << i;
-  });
-
-  int rank = 0;
-  for (; rank < task.k && left != 0; ++rank) {
-    int best = __ffs(static_cast<int>(left)) - 1;
-    auto best_key = ~RankKeyOf<T>{0};
-    ForEachRegister(length, [&](int i) {
-      if ((left >> i & 1) != 0 && keys[i] < best_key) {
-        best = i;
-        best_key = keys[i];
-      }
-    });
-    left &= ~(1U << best);
-    task.Write<T>(vector.vector, rank,
-                  task.EntryOf(__ldg(scores + best), vector.begin + best, vector));
+  void StartBlocks(auto kernel, Blocks blocks, std::span<const CutTask> tasks,
+                   const auto& items_of) {
+    const WorkList<CutTask> work(context_.runner, tasks, items_of);
+    context_.Start(kernel, std::min(work.items, kMaxBlocks), blocks.threads,
+                   BlockSelector<Word>::SharedBytes(blocks.capacity, blocks.threads), work,
+                   blocks.capacity);
   }
-  for (; rank < task.k; ++rank) task.Write<T>(vector.vector, rank, Entry::None());
-}
 
-template <typename T>
-__global__ void __launch_bounds__(kBlockThreads) SelectInThreads(WorkList<CutTask> work) {
-  for (int64_t item = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; item < work.items;
-       item += int64_t{gridDim.x} * kBlockThreads) {
-    const auto found = work[item];
-    SelectInThread<T>(found.task, found.task.Vector(found.number));
-  }
-}
-
-unsigned BlocksFor(int64_t items, int items_per_block) {
-  return std::min(CeilDiv(items, items_per_block), kMaxBlocks);
-}
-
-template <typename T, typename Selector>
-void LaunchTeams(std::vector<CutTask>& tasks, cuda::Context& context) {
-  // About as many parts as there can be teams on the card at once.
-  const int64_t parts = int64_t{context.multiprocessors} * (2048 / Selector::kThreads);
-  for (CutTask& task : tasks) {
-    task.CutInto(PartLength(task.elements, task.longest, task.kept, parts));
-    if (task.windows > 0)
-      task.partials = context.runner.Scratch<Entry>(2 * task.windows * task.kept);
-  }
-  const WorkList<CutTask> work(context.runner, tasks,
-                               [](const CutTask& task) { return task.items(); });
-  context.Start(SelectInParts<T, Selector>,
-                BlocksFor(work.items, kBlockThreads / Selector::kThreads), kBlockThreads, 0, work);
-}
-
-struct Tiers {
-  std::vector<CutTask> by_thread;
-  std::vector<CutTask> by_warp;
-  std::vector<CutTask> by_block;
-  std::vector<CutTask> by_radix;
-
-  std::vector<CutTask>& For(const CutTask& task) {
-    if (FitsThread(task)) return by_thread;
-    if (task.kept <= WarpSelector<uint32_t>::kMaxK) return by_warp;
-    // A block sorts its k again and again, in each part. Histograms only need the vector to be
-    // long.
-    const bool histograms_pay =
-        task.kept > 256 && task.offsets == nullptr && task.length >= 1 << 17;
-    return task.kept > BlockSelector::kMaxK || histograms_pay ? by_radix : by_block;
-  }
+  cuda::Context& context_;
 };
-
-template <typename T>
-void LaunchOnChip(Tiers& tiers, cuda::Context& context) {
-  const WorkList<CutTask> vectors(context.runner, tiers.by_thread,
-                                  [](const CutTask& task) { return task.vectors; });
-  context.Start(SelectInThreads<T>, BlocksFor(vectors.items, kBlockThreads), kBlockThreads, 0,
-                vectors);
-  LaunchTeams<T, WarpSelector<RankKeyOf<T>>>(tiers.by_warp, context);
-  LaunchTeams<T, BlockSelector>(tiers.by_block, context);
-
-  std::vector<CutTask> cut = tiers.by_warp;
-  cut.insert(cut.end(), tiers.by_block.begin(), tiers.by_block.end());
-  const WorkList<CutTask> windows(context.runner, cut,
-                                  [](const CutTask& task) { return task.windows; });
-  context.Start(MergeParts<T>, static_cast<unsigned>(windows.items), kBlockThreads, 0, windows);
-}
 
 }  // namespace
 }  // namespace select
 
 void Launch(const Select& args, cuda::Context& context) {
-  select::Tiers tiers;
+  std::vector<select::CutTask> tasks;
+  bool narrow = args.dtype == DType::kFloat32;
   for (const SelectTask& task : args.tasks) {
-    const select::CutTask cut(task);
-    if (task.vectors > 0) tiers.For(cut).push_back(cut);
+    if (task.vectors == 0) continue;
+    const select::CutTask& cut = tasks.emplace_back(task);
+    narrow &= (task.ids != nullptr ? task.id_limit : task.index_base + cut.longest) < int64_t{1}
+                                                                                          << 31;
   }
+  if (narrow) return select::Launcher<float, uint64_t>(context).Run(tasks);
   select::VisitScoreType(
-      args.dtype, [&](auto score) { select::LaunchOnChip<decltype(score)>(tiers, context); });
-  if (!tiers.by_radix.empty()) select::SelectByRadix(args.dtype, tiers.by_radix, context);
+      args.dtype, [&]<typename T>(T) { select::Launcher<T, __uint128_t>(context).Run(tasks); });
 }
 
 }  // namespace vecreduce::kernels

@@ -1,4 +1,4 @@
-// Top-k for a large k. Histograms of one digit after another narrow down where the k-th entry
+// Top-k for a huge k. Histograms of one digit after another narrow down where the k-th entry
 // lies, until those up to there fit a buffer a little larger than k. They are then gathered, in
 // any order, and merge sorted. Launches for digits that turn out not to be needed return at once.
 #include <algorithm>
@@ -8,13 +8,15 @@
 
 #include "kernels/core/work_list.h"
 #include "kernels/select/cuda/select_radix.h"
-#include "kernels/select/cuda/selectors.cuh"
+#include "kernels/select/cuda/words.cuh"
 
 namespace vecreduce::kernels::select {
 namespace {
 
 using Count = unsigned long long;  // NOLINT(google-runtime-int): what atomicAdd takes
 
+constexpr int kBlockThreads = 256;
+constexpr int kTileEntries = 2048;  // which a block sorts in shared memory
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kBinsPerThread = kBins / kBlockThreads;
@@ -77,7 +79,6 @@ __device__ void ForEachEntry(const CutTask task, const Part& part, const Visit& 
 
 // Finds the bin of the k-th entry, and leaves the histogram zero. Called by a whole block.
 __device__ void ChooseBin(const RadixTask& task, Search& search, Digit digit) {
-  __shared__ Count sums[kBlockThreads];
   Count before = search.before;
   Count counts[kBinsPerThread];
   Count sum = 0;
@@ -86,9 +87,7 @@ __device__ void ChooseBin(const RadixTask& task, Search& search, Digit digit) {
     counts[i] = atomicExch(&search.histogram[threadIdx.x * kBinsPerThread + i], 0);
     sum += counts[i];
   }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  for (unsigned thread = 0; thread < threadIdx.x; ++thread) before += sums[thread];
+  before += SumBefore(sum);
 
   const auto k = static_cast<Count>(task.kept);
 #pragma unroll
@@ -176,15 +175,18 @@ __device__ Tile TileOfBlock(const WorkList<RadixTask>& work) {
 }
 
 __global__ void __launch_bounds__(kBlockThreads) SortTiles(WorkList<RadixTask> work) {
-  __shared__ Entry entries[kTileEntries];
+  __shared__ __uint128_t shared[kTileEntries];
+  const SharedWords<__uint128_t> words{shared};
   const Tile tile = TileOfBlock(work);
   if (tile.begin >= tile.count) return;
   Entry* own = tile.buffer(0) + tile.begin;
   const int count = static_cast<int>(tile.end() - tile.begin);
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads) entries[i] = own[i];
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads)
+    words[i] = WordOf<__uint128_t>(own[i]);
   __syncthreads();
-  SortInBlock(entries, count);
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads) own[i] = entries[i];
+  SortInBlock(words, count);
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads)
+    own[i] = EntryOf(words[i]);
 }
 
 // Merges neighbouring sorted runs: an entry's place is its own, plus its rank in the other run.
@@ -228,8 +230,8 @@ void Run(const std::vector<RadixTask>& tasks, cuda::Context& context) {
   for (const RadixTask& task : tasks) {
     capacity = std::max(capacity, task.capacity);
     if (task.longest <= task.capacity) continue;
-    const auto indices = static_cast<uint64_t>(task.index_base + task.longest);
-    tie_bits = std::max<int>(tie_bits, task.ids != nullptr ? 63 : std::bit_width(2 * indices));
+    const int64_t limit = task.ids != nullptr ? task.id_limit : task.index_base + task.longest;
+    tie_bits = std::max<int>(tie_bits, std::bit_width(2 * static_cast<uint64_t>(limit) - 1));
   }
   std::vector<Digit> digits;
   if (tie_bits > 0) AppendDigits(/*of_tie=*/false, 8 * sizeof(T), digits);
@@ -256,7 +258,8 @@ void Run(const std::vector<RadixTask>& tasks, cuda::Context& context) {
 
 }  // namespace
 
-void SelectByRadix(DType dtype, std::span<const CutTask> tasks, cuda::Context& context) {
+template <typename T>
+void SelectByRadix(std::span<const CutTask> tasks, cuda::Context& context) {
   constexpr int64_t kShortestPart = 16 << 10;
   int64_t vectors = 0;
   for (const CutTask& task : tasks) vectors += task.vectors;
@@ -271,7 +274,11 @@ void SelectByRadix(DType dtype, std::span<const CutTask> tasks, cuda::Context& c
     radix_tasks.push_back({task, capacity, searches, {buffers, buffers + task.vectors * capacity}});
     searches += task.vectors;
   }
-  VisitScoreType(dtype, [&](auto score) { Run<decltype(score)>(radix_tasks, context); });
+  Run<T>(radix_tasks, context);
 }
+
+template void SelectByRadix<float>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<double>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<int64_t>(std::span<const CutTask>, cuda::Context&);
 
 }  // namespace vecreduce::kernels::select

@@ -2,13 +2,13 @@
 
 #include <span>
 
-#include "base/dtype.h"
 #include "kernels/core/cuda/context.h"
 #include "kernels/select/select_parts.h"
 
 namespace vecreduce::kernels::select {
 
 // Selects for tasks whose k is too large to keep in shared memory. They need not be cut yet.
-void SelectByRadix(DType dtype, std::span<const CutTask> tasks, cuda::Context& context);
+template <typename T>
+void SelectByRadix(std::span<const CutTask> tasks, cuda::Context& context);
 
 }  // namespace vecreduce::kernels::select

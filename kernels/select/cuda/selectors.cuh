@@ -1,167 +1,269 @@
-// Teams of threads that keep the k lowest entries they are offered. Every thread of a team must
-// make every call.
+// Teams of threads that stream through words and keep the k lowest. Every thread of a team must
+// make every call. A Source has
+//
+//   Item Load(i)
+//   Key(item)             the key of its word. This is the hot path
+//   WordAt(i, item)       asked only for the few whose key is good enough
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/select/select_parts.h"
+#include "kernels/select/cuda/words.cuh"
 
 namespace vecreduce::kernels::select {
 
-inline constexpr int kBlockThreads = 256;
-// What a block sorts in shared memory.
-inline constexpr int kTileEntries = 2048;
-
-// A bitonic network whose comparisons all point one way, so that those past `count` can be left
-// out. The entries must be visible to the block before, and are afterwards.
-__device__ inline void SortInBlock(Entry* entries, int count) {
-  for (int size = 2; size < 2 * count; size *= 2) {
-    for (int stride = size / 2; stride > 0; stride /= 2) {
-      const int flip = stride == size / 2 ? size - 1 : stride;
-      for (int pair = static_cast<int>(threadIdx.x);; pair += kBlockThreads) {
-        const int low = 2 * pair - (pair & (stride - 1));
-        if (low >= count) break;
-        const int high = low ^ flip;
-        if (high >= count) continue;
-        const Entry a = entries[low];
-        const Entry b = entries[high];
-        if (b < a) {
-          entries[low] = b;
-          entries[high] = a;
-        }
-      }
-      __syncthreads();
-    }
-  }
-}
-
-// Lane i holds the entry of rank i. Keys fit in `Key`, which saves a shuffle for floats.
-template <typename Key>
+// Lane i holds the word of rank i.
+template <typename Word>
 class WarpSelector {
  public:
-  static constexpr int kThreads = 32;
   static constexpr int kMaxK = 32;
 
   __device__ explicit WarpSelector(int k) : k_(k) {}
 
-  static __device__ int Member() { return static_cast<int>(threadIdx.x) % kThreads; }
-  static __device__ bool Any(bool value) { return __any_sync(kAll, value) != 0; }
+  // With `later_loses`, ties rise with the position.
+  template <typename Source>
+  __device__ void Stream(const Source& source, int count, bool later_loses) {
+    using Key = decltype(source.Key(source.Load(0)));
+    for (int base = 0; base < count; base += kPerWarp) {
+      const int first = base + Lane();
+      const int left = count - first;
+      Key keys[kPerThread];
+      // Past the end, read the last element again: a branch would make each load wait for the last.
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        keys[i] = source.Key(source.Load(first + min(i * 32, left - 1)));
+      }
+      const bool strict = later_loses && bound_ != NoWord<Word>();
+      const Key worst = static_cast<Key>(KeyOf(bound_)) - (strict ? 1 : 0);
+      unsigned pending = 0;
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (i * 32 < left && keys[i] <= worst) pending |= 1U << i;
+      }
 
-  // Entries from this one on can no longer be among the best.
-  __device__ const Entry& bound() const { return bound_; }
-
-  __device__ void Offer(Entry entry) {
-    entry.key = static_cast<Key>(entry.key);
-    unsigned better = __ballot_sync(kAll, entry < bound_);
-    if (better == 0) return;
-    if (__popc(better) > kMostInserted) {
-      Merge(entry);
-    } else {
-      for (; better != 0; better &= better - 1) Insert(From(entry, __ffs(better) - 1));
+      // Each thread offers its best first, which tightens the bound on the rest.
+      while (__any_sync(kAllLanes, pending != 0) != 0) {
+        int best = -1;
+        Key best_key = ~Key{0};
+#pragma unroll
+        for (int i = kPerThread - 1; i >= 0; --i) {
+          if ((pending >> i & 1) != 0 && keys[i] <= best_key) {
+            best = i;
+            best_key = keys[i];
+          }
+        }
+        const int at = first + best * 32;
+        Offer(best >= 0 ? source.WordAt(at, source.Load(at)) : NoWord<Word>());
+#pragma unroll
+        for (int i = 0; i < kPerThread; ++i) {
+          if (i == best || keys[i] > static_cast<Key>(KeyOf(bound_))) pending &= ~(1U << i);
+        }
+      }
     }
-    bound_ = From(mine_, k_ - 1);
   }
 
-  // Calls `write(rank, entry)` for each rank below `ranks`, on some thread.
-  template <typename Write>
-  __device__ void Finish(int64_t ranks, const Write& write) {
-    for (int64_t rank = Member(); rank < ranks; rank += kThreads) {
-      write(rank, rank < k_ && !mine_.is_none() ? mine_ : Entry::None());
+  // Calls `write(rank, word)` for each rank below `ranks`, on some thread.
+  __device__ void Finish(int64_t ranks, const auto& write) {
+    for (int64_t rank = Lane(); rank < ranks; rank += 32) {
+      write(rank, rank < k_ ? mine_ : NoWord<Word>());
     }
   }
 
  private:
-  static constexpr unsigned kAll = 0xffff'ffffU;
   static constexpr int kMostInserted = 12;  // beyond this, sorting all 32 is cheaper
 
-  static __device__ Entry From(const Entry& entry, int lane) {
-    return {__shfl_sync(kAll, static_cast<Key>(entry.key), lane),
-            __shfl_sync(kAll, entry.tie, lane)};
-  }
-
-  // Of two lanes that differ by `flip`, the one with `bit` clear gets the lower entry.
-  static __device__ Entry Exchange(const Entry& entry, int flip, int bit) {
-    const Entry other = From(entry, Member() ^ flip);
-    return (other < entry) == ((Member() & bit) == 0) ? other : entry;
-  }
-
-  __device__ void Insert(const Entry& entry) {
-    const Entry before = From(mine_, max(Member() - 1, 0));
-    if (entry < mine_) mine_ = Member() > 0 && entry < before ? before : entry;
-  }
-
-  __device__ void Merge(Entry entry) {
-#pragma unroll
-    for (int size = 2; size <= kThreads; size *= 2) {
-      entry = Exchange(entry, size - 1, size / 2);
-#pragma unroll
-      for (int stride = size / 4; stride > 0; stride /= 2) entry = Exchange(entry, stride, stride);
+  __device__ void Offer(Word word) {
+    unsigned better = __ballot_sync(kAllLanes, word < bound_);
+    if (better == 0) return;
+    if (__popc(better) > kMostInserted) {
+      Merge(word);
+    } else {
+      for (; better != 0; better &= better - 1) Insert(FromLane(word, __ffs(better) - 1));
     }
-    // The lower of each entry and its mirror image are the best 32, in bitonic order.
-    entry = From(entry, kThreads - 1 - Member());
-    if (entry < mine_) mine_ = entry;
+    bound_ = FromLane(mine_, k_ - 1);
+  }
+
+  static __device__ Word Exchange(Word word, int flip, int bit) {
+    return Keep(word, FromLane(word, Lane() ^ flip), bit);
+  }
+
+  __device__ void Insert(Word word) {
+    const Word before = FromLane(mine_, max(Lane() - 1, 0));
+    if (word < mine_) mine_ = Lane() > 0 && word < before ? before : word;
+  }
+
+  __device__ void Merge(Word word) {
 #pragma unroll
-    for (int stride = kThreads / 2; stride > 0; stride /= 2) {
-      mine_ = Exchange(mine_, stride, stride);
+    for (int size = 2; size <= 32; size *= 2) {
+      word = Exchange(word, size - 1, size / 2);
+#pragma unroll
+      for (int stride = size / 4; stride > 0; stride /= 2) word = Exchange(word, stride, stride);
     }
+    // The lower of each word and its mirror image are the best 32, in bitonic order.
+    word = FromLane(word, 31 - Lane());
+    if (word < mine_) mine_ = word;
+#pragma unroll
+    for (int stride = 16; stride > 0; stride /= 2) mine_ = Exchange(mine_, stride, stride);
   }
 
   int k_;
-  Entry mine_ = {static_cast<Key>(Entry::None().key), Entry::None().tie};
-  Entry bound_ = mine_;
+  Word mine_ = NoWord<Word>();
+  Word bound_ = NoWord<Word>();  // words from this one on can no longer be among the best
 };
 
-// Collects entries in shared memory, and sorts them down to k whenever there are twice as many.
+// Collects words in shared memory. When that is full, histograms of one digit after another find a
+// bound that a few more than k meet, and the rest are dropped. Only the last k are ever sorted.
+template <typename Word>
 class BlockSelector {
  public:
-  static constexpr int kThreads = kBlockThreads;
-  static constexpr int kMaxK = kTileEntries / 2;
+  static constexpr int kBinsPerThread = 4;
 
-  __device__ explicit BlockSelector(int k) : k_(k) {
+  static constexpr int SharedBytes(int capacity, int threads) {
+    return capacity * static_cast<int>(sizeof(Word)) + threads * kBinsPerThread * 4;
+  }
+
+  // The block has a power of two of threads. `capacity` is a multiple of kPerThread, and more than
+  // `k` unless that is all there will be. Keys have `key_bits`.
+  __device__ BlockSelector(int k, int capacity, int key_bits, void* shared)
+      : k_(k),
+        capacity_(capacity),
+        bits_(kHalfBits<Word> + key_bits),
+        words_{static_cast<Word*>(shared)},
+        bins_(reinterpret_cast<int*>(words_.words + capacity)) {
     __syncthreads();  // an earlier selector may still be reading
-    if (threadIdx.x == 0) Memory().count = 0;
+    if (threadIdx.x == 0) Common().count = 0;
     __syncthreads();
   }
 
-  static __device__ int Member() { return static_cast<int>(threadIdx.x); }
-  static __device__ bool Any(bool value) { return __syncthreads_or(value) != 0; }
-
-  __device__ const Entry& bound() const { return bound_; }
-
-  __device__ void Offer(const Entry& entry) {
-    const bool better = entry < bound_;
-    if (better) Memory().entries[atomicAdd(&Memory().count, 1)] = entry;
-    count_ += __syncthreads_count(better);
-    if (count_ < 2 * k_ && count_ <= kTileEntries - kThreads) return;
-    SortInBlock(Memory().entries, count_);
-    count_ = k_;
-    bound_ = Memory().entries[k_ - 1];
-    if (threadIdx.x == 0) Memory().count = k_;
-    __syncthreads();
+  template <typename Source>
+  __device__ void Stream(const Source& source, int count) {
+    const int step = static_cast<int>(blockDim.x) * kPerThread;
+    int first = static_cast<int>(threadIdx.x / 32) * kPerWarp + Lane();
+    decltype(source.Load(0)) items[kPerThread] = {};
+    const auto load = [&](int from) {
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (i * 32 < count - from) items[i] = source.Load(from + i * 32);
+      }
+    };
+    load(first);
+    for (int base = 0; base < count; base += step, first += step) {
+      unsigned pending = 0;
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (source.Key(items[i]) <= KeyOf(bound_)) pending |= 1U << i;
+      }
+      pending &= (1U << min(max(count - first + 31, 0) / 32, kPerThread)) - 1;
+      load(first + step);  // which fly while the rest goes on
+      while (true) {
+        for (; pending != 0; pending &= pending - 1) {
+          const int at = first + 32 * (__ffs(static_cast<int>(pending)) - 1);
+          if (!Offer(source.WordAt(at, source.Load(at)))) break;
+        }
+        if (__syncthreads_or(pending != 0) == 0) break;
+        Shrink(capacity_, k_ + (capacity_ - k_) / 8);
+      }
+    }
+    count_ = Common().count;
   }
 
-  template <typename Write>
-  __device__ void Finish(int64_t ranks, const Write& write) {
-    SortInBlock(Memory().entries, count_);
-    for (int64_t rank = Member(); rank < ranks; rank += kThreads) {
-      write(rank, rank < min(count_, k_) ? Memory().entries[rank] : Entry::None());
+  // Calls `write(rank, word)` for each rank below `ranks`, on some thread. Unless `sorted`, the
+  // best k come in any order.
+  __device__ void Finish(int64_t ranks, bool sorted, const auto& write) {
+    const int most = sorted ? min(1 << CeilLog2(k_), k_ + k_ / 8 + kPerWarp) : k_;
+    if (count_ > most) Shrink(count_, most);
+    if (sorted) SortInBlock(words_, count_);
+    for (int64_t rank = threadIdx.x; rank < ranks; rank += blockDim.x) {
+      write(rank, rank < min(count_, k_) ? words_[static_cast<int>(rank)] : NoWord<Word>());
     }
   }
 
  private:
   struct Shared {
-    Entry entries[kTileEntries];
-    int count;
+    int count;  // which passes the capacity when there is no room
+    // Of the bin that holds the k-th word: its number, and the words before it and up to its end.
+    int bin;
+    int before;
+    int through;
   };
 
-  static __device__ Shared& Memory() {
+  static __device__ Shared& Common() {
     __shared__ Shared shared;
     return shared;
   }
 
-  int k_;
+  // False if there is no room.
+  __device__ bool Offer(Word word) {
+    if (word > bound_) return true;
+    const int place = atomicAdd(&Common().count, 1);
+    if (place < capacity_) words_[place] = word;
+    return place < capacity_;
+  }
+
+  // Keeps from k to `most` of `count` words.
+  __device__ void Shrink(int count, int most) {
+    const int thread = static_cast<int>(threadIdx.x);
+    const int threads = static_cast<int>(blockDim.x);
+    Word low = 0;  // the k-th word is less than 2^shift above this
+    int shift = bits_;
+    int before = 0;
+    for (count_ = count; count_ > most && shift > 0;) {
+      const Word span = NoWord<Word>() >> (2 * kHalfBits<Word> - shift);
+      shift = max(shift - CeilLog2(threads * kBinsPerThread), 0);
+      reinterpret_cast<int4*>(bins_)[thread] = {};
+      __syncthreads();
+#pragma unroll 4
+      for (int i = thread; i < count; i += threads) {
+        const Word above = words_[i] - low;
+        if (above <= span) atomicAdd(bins_ + static_cast<int>(above >> shift), 1);
+      }
+      __syncthreads();
+      const int4 own = reinterpret_cast<const int4*>(bins_)[thread];
+      const int counts[] = {own.x, own.y, own.z, own.w};
+      before += SumBefore(own.x + own.y + own.z + own.w);
+#pragma unroll
+      for (int i = 0; i < kBinsPerThread; ++i) {
+        if (before < k_ && before + counts[i] >= k_) {
+          Common() = {0, thread * kBinsPerThread + i, before, before + counts[i]};
+        }
+        before += counts[i];
+      }
+      __syncthreads();
+      low += static_cast<Word>(Common().bin) << shift;
+      before = Common().before;
+      count_ = Common().through;
+    }
+    bound_ = low + ((Word{1} << shift) - 1);
+    if (bound_ == NoWord<Word>()) --bound_;
+
+    // A word moves only to a place that has been read.
+    for (int base = 0; base < count; base += threads * kPerThread / 2) {
+      Word held[kPerThread / 2];
+#pragma unroll
+      for (int i = 0; i < kPerThread / 2; ++i) {
+        const int at = base + i * threads + thread;
+        held[i] = at < count ? words_[at] : NoWord<Word>();
+      }
+      __syncthreads();
+      int kept = 0;
+#pragma unroll
+      for (int i = 0; i < kPerThread / 2; ++i) kept += held[i] <= bound_ ? 1 : 0;
+      int place = kept > 0 ? atomicAdd(&Common().count, kept) : 0;
+#pragma unroll
+      for (int i = 0; i < kPerThread / 2; ++i) {
+        if (held[i] <= bound_) words_[place++] = held[i];
+      }
+    }
+    __syncthreads();
+  }
+
+  const int k_;
+  const int capacity_;
+  const int bits_;
+  const SharedWords<Word> words_;
+  int* const bins_;
   int count_ = 0;
-  Entry bound_ = Entry::None();
+  Word bound_ = NoWord<Word>() - 1;  // words after this one can no longer be among the best
 };
 
 }  // namespace vecreduce::kernels::select

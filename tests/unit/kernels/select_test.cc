@@ -21,44 +21,51 @@ struct Case {
   int64_t length;
   int64_t k;
   bool with_ids;
+  int64_t base = int64_t{1} << 40;
+  int distinct = 3;  // scores; 0 for ones that fall, so that each displaces an earlier one
+  int64_t vectors = 3;
 };
 
-// Three vectors of tied scores: an empty one, a part-filled one and one whose count overflowed.
+// Vectors of tied scores: an empty one, a part-filled one, one whose count overflowed, and perhaps
+// some nearly empty ones.
 void Check(const Case& c, device::Workspace& workspace) {
-  SCOPED_TRACE(testing::Message() << "length " << c.length << " k " << c.k << " ids "
-                                  << c.with_ids);
-  constexpr int64_t kBase = int64_t{1} << 40;
-  const std::vector<uint32_t> counts = {0, static_cast<uint32_t>(c.length * 2 / 3), ~0U};
+  SCOPED_TRACE(testing::Message() << "length " << c.length << " k " << c.k << " ids " << c.with_ids
+                                  << " distinct " << c.distinct);
+  std::vector<uint32_t> counts = {0, static_cast<uint32_t>(c.length * 2 / 3), ~0U};
+  counts.resize(c.vectors, 3);
   const int64_t stride = c.k + 3;
   std::mt19937 random(1);
-  std::vector<float> scores(3 * c.length);
-  for (float& score : scores) score = static_cast<float>(random() % 3);
+  std::vector<float> scores(c.vectors * c.length);
+  for (int64_t i = 0; i < c.vectors * c.length; ++i) {
+    scores[i] = c.distinct > 0 ? static_cast<float>(random() % c.distinct) : static_cast<float>(-i);
+  }
   std::vector<int64_t> ids(scores.size());
-  std::iota(ids.begin(), ids.end(), kBase);
+  std::iota(ids.begin(), ids.end(), c.base);
   std::ranges::shuffle(ids, random);
   for (size_t i = 0; i < ids.size(); i += 5) ids[i] = -1;
 
   const SelectTask task = {.input = workspace.Upload(scores),
                            .elements = std::ssize(scores),
-                           .vectors = 3,
+                           .vectors = c.vectors,
                            .length = c.length,
                            .counts = workspace.Upload(counts),
                            .ids = c.with_ids ? workspace.Upload(ids) : nullptr,
-                           .index_base = kBase,
+                           .index_base = c.base,
+                           .id_limit = c.base + std::ssize(ids),
                            .k = c.k,
                            .smallest = true,
-                           .values = workspace.ZeroedScratch<float>(3 * stride),
-                           .indices = workspace.ZeroedScratch<int64_t>(3 * stride),
+                           .values = workspace.ZeroedScratch<float>(c.vectors * stride),
+                           .indices = workspace.ZeroedScratch<int64_t>(c.vectors * stride),
                            .output_stride = stride};
   workspace.Launch(Select{DType::kFloat32, {&task, 1}});
-  const auto indices = workspace.Read(task.indices, 3 * stride);
+  const auto indices = workspace.Read(task.indices, c.vectors * stride);
   workspace.Wait();
 
-  for (int64_t vector = 0; vector < 3; ++vector) {
+  for (int64_t vector = 0; vector < c.vectors; ++vector) {
     std::vector<std::pair<float, int64_t>> expected;
     for (int64_t i = 0; i < std::min<int64_t>(counts[vector], c.length); ++i) {
       const int64_t at = vector * c.length + i;
-      const int64_t index = c.with_ids ? ids[at] : kBase + i;
+      const int64_t index = c.with_ids ? ids[at] : c.base + i;
       if (index >= 0) expected.emplace_back(scores[at], index);
     }
     std::ranges::sort(expected);
@@ -81,6 +88,32 @@ TEST(SelectTest, CountsIdsBaseAndStride) {
         workspace.Reset();
       }
     }
+  }
+}
+
+// On either side of each length and k at which the GPU changes its method.
+TEST(SelectTest, EveryTeamSize) {
+  const auto device = test::OpenTestDevice();
+  device::Workspace workspace(*device);
+  for (const int64_t length : {8, 9, 33, 118, 256, 257, 384, 2049, 9'000}) {
+    for (const int64_t k : {1, 2, 16, 17, 32, 33, 256, 513, 2049}) {
+      Check({length, k, /*with_ids=*/(length + k) % 4 == 0, 5, k % 3 == 0 ? 0 : 500}, workspace);
+      workspace.Reset();
+    }
+  }
+}
+
+TEST(SelectTest, AKThatFillsSharedMemoryOrMore) {
+  const auto device = test::OpenTestDevice();
+  device::Workspace workspace(*device);
+  for (Case c : {Case{70'000, 16'000, false, 0, 1 << 20},
+                 {70'000, 21'000, false, 0, 0},
+                 {30'000, 10'000, true},
+                 {40'000, 9'000, true, 0},
+                 {40'000, 23'000, false, 0, 9}}) {
+    c.vectors = 20;  // a few would each be shared by the whole card
+    Check(c, workspace);
+    workspace.Reset();
   }
 }
 
