@@ -46,6 +46,8 @@ VR_HOST_DEVICE T MulAdd(T a, T b, T sum) {
 #endif
 }
 
+VR_HOST_DEVICE double Sqrt(double number) { return std::sqrt(number); }
+
 VR_HOST_DEVICE void ReportOverflow(const SegmentedTask& task) {
 #ifdef __CUDA_ARCH__
   *task.overflow = 1;
@@ -77,6 +79,7 @@ struct Element {
     if constexpr (kIsFloat<Acc>) {
       return value * weight;
     } else {
+      if (weight == 1) return value;  // which leaves no test in a plain run
       const __int128_t term = __int128_t{value} * weight;
       if (term != static_cast<Acc>(term)) ReportOverflow(task);
       return static_cast<Acc>(term);

@@ -29,16 +29,17 @@ __device__ typename Op::State FoldRun(const Op& op, const RunPlace<Index>& place
   if constexpr (!std::is_same_v<Op, reduce::Unbounded<reduce::WeightedMean, Acc>>) {
     if (IsPlain(op.task)) return op.Of(PlainRun<Acc, Index>(op.task, place));
   }
-  return op.Of(GeneralRun<Acc, Index>(op.task, place));
+  return op.Of(GeneralRun<Acc, Index, kGeneralBurst<Acc>>(op.task, place));
 }
 
 // Writes a run's terms, divided by their vector's norm, to its place in `out`.
 template <typename Acc, typename Index>
 __device__ void ScaleRun(const reduce::Norm<Acc>& op, typename reduce::Norm<Acc>::State total,
                          const RunPlace<Index>& place, void* out) {
-  const GeneralRun<Acc, Index> general(op.task, place);
+  const GeneralRun<Acc, Index, kGeneralBurst<Acc>> general(op.task, place);
   if (!op.IsOrdinary(total)) {
-    return general.Write(out, [&](const auto& element) { return op.Quotient(element, total); });
+    return general.Compact().Write(
+        out, [&](const auto& element) { return op.Quotient(element, total); });
   }
   const Acc norm = op.Root(total);
   const Acc reciprocal = 1 / norm;
@@ -98,7 +99,6 @@ __device__ void FinishVector(const Op& op, typename Op::State total, int64_t seg
   auto value = op.Finish(total, length);
   static_cast<decltype(value)*>(op.task.values)[at] = value;
   if constexpr (requires { total.index(); }) op.task.indices[at] = total.index();
-  if (op.task.lengths != nullptr && column == 0) op.task.lengths[segment] = length;
 }
 
 // For one thread, once the chunk's partial is stored. It may stand for `span` chunks.

@@ -68,9 +68,13 @@ struct RunPlace {
   int64_t column;
 };
 
-// The run of any task. It reads one element at a time, which takes few registers, so that these
-// options do not slow the plain tasks that share the kernel.
-template <typename Acc, typename Index>
+// Elements whose loads are in flight together in a GeneralRun. More would take registers from the
+// plain tasks that share the kernel.
+template <typename Acc>
+inline constexpr int kGeneralBurst = sizeof(Acc) == 4 ? 7 : 3;
+
+// The run of any task.
+template <typename Acc, typename Index, int kBurst = 1>
 class GeneralRun {
  public:
   static constexpr bool kPlain = false;
@@ -80,22 +84,36 @@ class GeneralRun {
 
   __device__ int64_t position() const { return place_.position; }
   __device__ bool empty() const { return place_.count == 0; }
-  __device__ GeneralRun Compact() const { return *this; }
+  __device__ GeneralRun<Acc, Index> Compact() const { return {task_, place_}; }
 
   __device__ void ForEach(auto body) const {
 #pragma unroll 1
-    for (int i = 0; i < place_.count; ++i) {
-      int64_t row = place_.row + i;
-      Index at = place_.first + i * place_.stride;
-      if (!std::is_same_v<Index, int> && task_.order != nullptr) {
-        row = task_.order[row];
-        at = static_cast<Index>(row * place_.stride + place_.column);
+    for (int first = 0; first < place_.count; first += kBurst) {
+      // Past the end, read the last element again: a branch would make each load wait for the last.
+      const auto index = [&](int i) {
+        return kBurst == 1 ? first : min(first + i, place_.count - 1);
+      };
+      const bool reordered = !std::is_same_v<Index, int> && task_.order != nullptr;
+      int64_t rows[kBurst];
+      Element<Acc> elements[kBurst];
+#pragma unroll
+      for (int i = 0; i < kBurst; ++i) {
+        rows[i] = reordered ? task_.order[place_.row + index(i)] : place_.row + index(i);
       }
-      Element<Acc> element = VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
-        return Element<Acc>::Of(i, static_cast<const T*>(place_.base)[at]);
+      VisitSource<Acc>(task_.dtype, [&]<typename T>(T) {
+#pragma unroll
+        for (int i = 0; i < kBurst; ++i) {
+          const Index at = std::is_same_v<Index, int> ? place_.first + index(i)
+                                                      : rows[i] * place_.stride + place_.column;
+          elements[i] = Element<Acc>::Of(first + i, static_cast<const T*>(place_.base)[at]);
+        }
       });
-      element.weight = Weight(i, row);
-      if (!task_.skip_nan || !element.TermIsNan()) body(element);
+      Weigh(rows, elements);
+#pragma unroll
+      for (int i = 0; i < kBurst; ++i) {
+        const bool skipped = task_.skip_nan && elements[i].TermIsNan();
+        if (first + i < place_.count && !skipped) body(elements[i]);
+      }
     }
   }
 
@@ -109,13 +127,16 @@ class GeneralRun {
   }
 
  protected:
-  __device__ Acc Weight(int i, int64_t row) const {
-    const auto* weights = static_cast<const Acc*>(task_.weights);
-    if (weights == nullptr) return 1;
+  __device__ void Weigh(const int64_t (&rows)[kBurst], Element<Acc> (&elements)[kBurst]) const {
     using Weights = SegmentedTask::Weights;
-    if (task_.weights_layout == Weights::kPerPosition) return weights[place_.position + i];
-    if (task_.weights_layout == Weights::kPerRow) return weights[row];
-    return weights[row * place_.stride + place_.column];
+    const auto* weights = static_cast<const Acc*>(task_.weights);
+    if (weights == nullptr) return;
+    const bool each = task_.weights_layout == Weights::kPerElement;
+    const int64_t stride = each ? place_.stride : 1;
+    int64_t first = each ? place_.column : 0;
+    if (task_.weights_layout == Weights::kPerPosition) first = place_.position - place_.row;
+#pragma unroll
+    for (int i = 0; i < kBurst; ++i) elements[i].weight = weights[first + rows[i] * stride];
   }
 
   const SegmentedTask& task_;

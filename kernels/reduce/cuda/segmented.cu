@@ -167,9 +167,10 @@ struct Kernels {
   void (*merge)(const PlannedTask*, int, PlannedTask);
 };
 
-template <typename Ops>
+template <typename Op>
 Kernels KernelsOf(const PlannedTask& first) {
-  if constexpr (std::is_same_v<typename Ops::Acc, float>) {
+  using Ops = Operators<Op>;
+  if constexpr (std::is_same_v<typename Op::Acc, float>) {
     if (first.lean && first.inner == 1) return {LeanRowsKernel<Ops>, MergeKernel<Ops>};
     if (first.lean) return {LeanColumnsKernel<Ops>, MergeKernel<Ops>};
   }
@@ -177,30 +178,28 @@ Kernels KernelsOf(const PlannedTask& first) {
 }
 
 // A kernel with one operator is a fifth faster than one with all, so the commonest have their own.
-template <typename Op, typename... Others>
-Kernels FloatKernelsFor(const std::vector<PlannedTask>& tasks) {
-  if (std::ranges::all_of(tasks, Op::Serves)) return KernelsOf<Operators<Op>>(tasks.front());
-  if constexpr (sizeof...(Others) > 0) {
-    return FloatKernelsFor<Others...>(tasks);
-  } else {
-    return KernelsOf<reduce::Reductions<float>>(tasks.front());
+template <typename Acc>
+Kernels ReductionKernels(const std::vector<PlannedTask>& tasks) {
+  if constexpr (kIsFloat<Acc>) {
+    using Sum = Unbounded<reduce::Sum, Acc>;
+    using Variance = Unbounded<reduce::Variance, Acc>;
+    using Extreme = reduce::Extreme<Acc>;
+    if (std::ranges::all_of(tasks, Sum::Serves)) return KernelsOf<Sum>(tasks.front());
+    if (std::ranges::all_of(tasks, Variance::Serves)) return KernelsOf<Variance>(tasks.front());
+    if (std::ranges::all_of(tasks, Extreme::Serves)) return KernelsOf<Extreme>(tasks.front());
   }
+  return {SegmentedKernel<reduce::Reductions<Acc>>, MergeKernel<reduce::Reductions<Acc>>};
 }
 
 template <typename Acc>
 Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
   const PlannedTask& first = tasks.front();
   const Family family = TraitsOf(first.fold)->family;
-  if (family == Family::kRanking) return KernelsOf<Operators<reduce::ArgExtreme<Acc>>>(first);
+  if (family == Family::kRanking) return KernelsOf<reduce::ArgExtreme<Acc>>(first);
   if constexpr (kIsFloat<Acc>) {
-    if (family == Family::kNorm) return KernelsOf<Operators<reduce::Norm<Acc>>>(first);
+    if (family == Family::kNorm) return KernelsOf<reduce::Norm<Acc>>(first);
   }
-  if constexpr (std::is_same_v<Acc, float>) {
-    return FloatKernelsFor<Unbounded<reduce::Sum, Acc>, Unbounded<reduce::Variance, Acc>,
-                           reduce::Extreme<Acc>>(tasks);
-  } else {
-    return KernelsOf<reduce::Reductions<Acc>>(first);
-  }
+  return ReductionKernels<Acc>(tasks);
 }
 
 Kernels KernelsFor(DType accumulator, const std::vector<PlannedTask>& tasks) {
