@@ -17,7 +17,7 @@ enum class Fold : uint8_t {
   kCountNonzero = 6,
   kVariance = 7,  // sum(w (x - mean)^2) / (sum(w) - ddof)
   kStd = 8,
-  kCount = 9,
+  kCount = 9,  // of the elements that are not skipped
   // The first NaN wins and ties go to the lowest index. An empty vector gives -1 and NaN, or 0.
   kArgMax = 10,
   kArgMin = 11,
@@ -25,8 +25,7 @@ enum class Fold : uint8_t {
   kQuantile = 13,
 
   // No Op asks for these.
-  kCountNotNan = 100,
-  kNormL2,
+  kNormL2 = 100,
   kNormL1,
   kNormMax,
 };
@@ -69,7 +68,6 @@ inline constexpr FoldTraits kFoldTraits[] = {
     {Fold::kCount, Family::kReduction, Yields::kCount},
     {Fold::kMedian, Family::kOrder, Yields::kFraction},
     {Fold::kQuantile, Family::kOrder, Yields::kFraction},
-    {Fold::kCountNotNan, Family::kReduction, Yields::kCount},
     {Fold::kArgMax, Family::kRanking, Yields::kTerm, Loop::kMax},
     {Fold::kArgMin, Family::kRanking, Yields::kTerm, Loop::kMin},
     {Fold::kNormL2, Family::kNorm, Yields::kTerm, Loop::kSumSquares},

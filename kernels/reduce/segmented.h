@@ -41,7 +41,7 @@ struct SegmentedTask {
   enum class Weights : uint8_t {
     kPerElement,   // [rows, inner]
     kPerRow,       // [rows]
-    kPerPosition,  // [length], the same for every segment
+    kPerPosition,  // [length], the same for every segment; not with `order`
   };
   const void* weights = nullptr;  // in the accumulator's dtype
   Weights weights_layout = Weights::kPerElement;
@@ -49,7 +49,6 @@ struct SegmentedTask {
   void* values = nullptr;
   int64_t* indices = nullptr;
   void* normalized = nullptr;  // shaped and typed like `input`
-  int64_t* lengths = nullptr;  // if set, [segments]: the rows in each. Needs inner > 0
   // With kInt64: set to 1 if a sum, a product, or a weighted term that is compared does not fit.
   int32_t* overflow = nullptr;
 

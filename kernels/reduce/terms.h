@@ -42,13 +42,16 @@ struct WriteTermsTask {
     const int64_t segment = item / from.inner / items_per_vector;
     const int64_t begin = item / from.inner % items_per_vector * kRowsPerItem;
     const int64_t end = std::min(begin + kRowsPerItem, length());
-    const bool per_position = from.weights_layout == SegmentedTask::Weights::kPerPosition;
+    using Weights = SegmentedTask::Weights;
     T* vector = static_cast<T*>(terms) + (segment * from.inner + column) * length();
     for (int64_t position = begin; position < end; ++position) {
-      const int64_t at = (segment * length() + position) * from.inner + column;
+      const int64_t row = segment * length() + position;
+      const int64_t at = row * from.inner + column;
       reduce::Element<T> element{0, static_cast<const T*>(from.input)[at]};
       if (from.weights != nullptr) {
-        element.weight = static_cast<const T*>(from.weights)[per_position ? position : at];
+        const int64_t unless_each = from.weights_layout == Weights::kPerRow ? row : position;
+        const bool each = from.weights_layout == Weights::kPerElement;
+        element.weight = static_cast<const T*>(from.weights)[each ? at : unless_each];
       }
       vector[position] = element.Term(from);
     }

@@ -23,16 +23,26 @@ absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
   return absl::OkStatus();
 }
 
-absl::Status CheckWeights(const ops::Vectors& vectors) {
-  const Shape& shape = vectors.weights->shape;
-  const Shape along_axis = {vectors.length()};
-  if (shape == vectors.input.shape || (vectors.axis && shape == along_axis)) {
+// Gives the weights the input's rank. Those with fewer axes end at the vectors' axis if they fit
+// there, and otherwise at the last, as in NumPy.
+absl::Status AlignWeights(ops::Vectors& vectors) {
+  const Shape& input = vectors.input.shape;
+  Shape& given = vectors.weights->shape;
+  const int rank = vectors.input.rank();
+  for (const int end : {vectors.axis.value_or(rank - 1) + 1, rank}) {
+    if (std::ssize(given) > end) continue;
+    Shape aligned(rank, 1);
+    std::copy_backward(given.begin(), given.end(), aligned.begin() + end);
+    if (!std::ranges::equal(aligned, input, [](int64_t a, int64_t b) { return a == 1 || a == b; }))
+      continue;
+    given = aligned;
     return absl::OkStatus();
   }
-  const bool two_ways = vectors.axis && vectors.input.rank() > 1;
-  return Invalid("weights has the shape %s; it must be %s, like input%s", ToString(shape),
-                 ToString(vectors.input.shape),
-                 two_ways ? absl::StrCat(", or ", ToString(along_axis), ", like the axis") : "");
+  const bool two_ways = vectors.axis && rank > 1;
+  return absl::InvalidArgumentError(absl::StrCat(
+      "weights has the shape ", ToString(given), "; it must broadcast to ", ToString(input),
+      ", the shape of input",
+      two_ways ? absl::StrCat(", or end at the axis, as [", vectors.length(), "] does") : ""));
 }
 
 absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
@@ -274,7 +284,7 @@ absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, con
   }
   if (weights != nullptr) {
     VR_ASSIGN_OR_RETURN(vectors.weights, Tensor(*weights, "weights"));
-    VR_RETURN_IF_ERROR(CheckWeights(vectors));
+    VR_RETURN_IF_ERROR(AlignWeights(vectors));
   }
   return vectors;
 }

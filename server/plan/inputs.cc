@@ -92,6 +92,18 @@ const std::byte* Inputs::RowMajor(Job& job, const Operand& operand, DType dtype)
   return staged.device;
 }
 
+const std::byte* Inputs::Broadcast(Job& job, const Operand& operand, DType dtype,
+                                   const Shape& shape) {
+  const std::byte* from = RowMajor(job, operand, dtype);
+  if (shape == operand.shape) return from;
+  std::byte* to = workspace_.ScratchBytes(ElementsOf(shape) * SizeOf(dtype));
+  kernels::BroadcastTask task{from, to, SizeOf(dtype), ElementsOf(shape), operand.rank()};
+  std::ranges::copy(operand.shape, task.from_shape.begin());
+  std::ranges::copy(shape, task.to_shape.begin());
+  broadcasts_.emplace_back(&job, task);
+  return to;
+}
+
 const int64_t* Inputs::Indices(Job& job, const Operand& operand, IndexRule rule) {
   return reinterpret_cast<const int64_t*>(PlaceIndices(job, operand, rule).data);
 }
@@ -154,6 +166,11 @@ void Inputs::Prepare() {
   may_fail ? LaunchAndCheck() : LaunchMoves();
   moves_.clear();
   checks_.clear();
+  std::vector<kernels::BroadcastTask> tasks;
+  for (const auto& [job, task] : std::exchange(broadcasts_, {})) {
+    if (job->ok()) tasks.push_back(task);
+  }
+  if (!tasks.empty()) workspace_.Launch(kernels::ForEach<kernels::BroadcastTask>{tasks});
 }
 
 void Inputs::LaunchMoves() {

@@ -3,10 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/dtype.h"
+#include "kernels/core/broadcast.h"
 #include "kernels/core/index_check.h"
 #include "kernels/core/materialize.h"
 #include "server/device/workspace.h"
@@ -52,6 +54,9 @@ class Inputs {
 
   // Row-major elements of `dtype`.
   const std::byte* RowMajor(Job& job, const Operand& operand, DType dtype);
+  // The same, repeated along the operand's axes of size 1 to fill `shape`, which has its rank.
+  // `dtype` has 4 or 8 bytes.
+  const std::byte* Broadcast(Job& job, const Operand& operand, DType dtype, const Shape& shape);
   // Row-major integers that obey `rule`.
   const int64_t* Indices(Job& job, const Operand& operand, IndexRule rule);
 
@@ -88,6 +93,7 @@ class Inputs {
   device::Workspace& workspace_;
   std::vector<Move> moves_;
   std::vector<Check> checks_;
+  std::vector<std::pair<Job*, kernels::BroadcastTask>> broadcasts_;
 };
 
 }  // namespace vecreduce::ops

@@ -1,9 +1,12 @@
 #include "server/plan/vectors.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace vecreduce::ops {
 namespace {
 
-using Weights = kernels::SegmentedTask::Weights;
+using Layout = kernels::SegmentedTask::Weights;
 
 int64_t Product(const Shape& shape, int begin, int end) {
   return ElementsOf(Shape(shape.begin() + begin, shape.begin() + end));
@@ -21,6 +24,19 @@ Vectors Transposed(const Vectors& vectors) {
   if (vectors.weights) transposed.weights = vectors.weights->Transposed();
   if (vectors.axis) transposed.axis = vectors.input.rank() - 1 - *vectors.axis;
   return transposed;
+}
+
+// The smallest shape that a task can read the weights in, and how it then does.
+std::pair<Shape, Layout> WeightsLayout(const Vectors& vectors) {
+  const Shape& given = vectors.weights->shape;
+  Shape shape = vectors.input.shape;
+  if (!vectors.axis || Product(given, *vectors.axis + 1, vectors.input.rank()) != 1) {
+    return {shape, Layout::kPerElement};
+  }
+  std::fill(shape.begin() + *vectors.axis + 1, shape.end(), 1);
+  if (Product(given, 0, *vectors.axis) != 1) return {shape, Layout::kPerRow};
+  std::fill_n(shape.begin(), *vectors.axis, 1);
+  return {shape, Layout::kPerPosition};
 }
 
 }  // namespace
@@ -49,11 +65,15 @@ kernels::SegmentedTask Vectors::Task(Job& job, Inputs& inputs, const Form& form)
     task.rows = task.segments * task.length;
   }
   if (weights) {
-    task.weights = inputs.RowMajor(job, *weights, form.weights_dtype);
-    const bool per_element = weights->elements() == input.elements();
-    task.weights_layout = per_element ? Weights::kPerElement : Weights::kPerPosition;
+    task.weights = Weights(job, inputs, form);
+    task.weights_layout = WeightsLayout(*this).second;
   }
   return task;
+}
+
+const void* Vectors::Weights(Job& job, Inputs& inputs, const Form& form) const {
+  if (ReadsTransposed(*this, form.order)) return Transposed(*this).Weights(job, inputs, form);
+  return inputs.Broadcast(job, *weights, form.weights_dtype, WeightsLayout(*this).first);
 }
 
 batch::Demand Vectors::Demand(const Form& form) const {
@@ -63,7 +83,10 @@ batch::Demand Vectors::Demand(const Form& form) const {
   int64_t read = input.elements() * SizeOf(form.dtype);
   if (weights) {
     scratch += Inputs::ScratchBytes(*weights, form.weights_dtype);
-    read += weights->elements() * SizeOf(form.weights_dtype);
+    const Shape shape = WeightsLayout(*this).first;
+    const int64_t bytes = ElementsOf(shape) * SizeOf(form.weights_dtype);
+    read += bytes;
+    if (shape != weights->shape) scratch += bytes;
   }
   if (offsets) {
     scratch += Inputs::ScratchBytes(*offsets, DType::kInt64);

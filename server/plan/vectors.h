@@ -30,7 +30,7 @@ struct Vectors {
   };
 
   Operand input;
-  // Shaped like `input`, or with `axis`, one for each position along it.
+  // Of the same rank as `input`. Each axis has its size, or 1.
   std::optional<Operand> weights;
   // At most one of these. With neither, the whole input is one vector.
   std::optional<int> axis;  // from 0
@@ -47,6 +47,9 @@ struct Vectors {
   // Asks `inputs` for the operands and describes them: a task with all but its fold and outputs.
   // If count() is 0, the task must not be launched.
   kernels::SegmentedTask Task(Job& job, Inputs& inputs, const Form& form) const;
+
+  // The `weights` of that task alone, for a form that differs only in their dtype.
+  const void* Weights(Job& job, Inputs& inputs, const Form& form) const;
 
   // What Task and one walk over it cost; the caller sets the key.
   batch::Demand Demand(const Form& form) const;

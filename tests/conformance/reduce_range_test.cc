@@ -199,6 +199,9 @@ TEST_P(FloatRangeTest, PartialSumsMayOverflow) {
   const double huge = std::ldexp(1.75, top());
   Check(v1::OP_MEAN, Vector({huge, huge}), {}, huge);
   Check(v1::OP_VARIANCE, Vector({huge, huge, huge}), {}, 0);
+  for (const double size : {huge, std::ldexp(1.75, bottom())}) {
+    Check(v1::OP_STD, Vector({size, -size}), {}, size);
+  }
   std::vector<double> values(20'001, huge);
   std::fill_n(values.begin(), 10'000, -huge);
   Check(v1::OP_SUM, Vector(values), {}, huge);

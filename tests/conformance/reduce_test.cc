@@ -193,7 +193,7 @@ TEST(ReduceTest, RefusesBadAlongAndWeights) {
   EXPECT_TRUE(refused(ReduceOf(matrix, v1::OP_SUM, not_all), {"along.all is false"}));
   EXPECT_TRUE(refused(ReduceOf(matrix, v1::OP_SUM, AlongLengths({6})), {"[2, 3]", "offsets"}));
   EXPECT_TRUE(refused(Weighted(ReduceOf(matrix), Floats({1, 2})), {"weights", "[2]", "[3]"}));
-  EXPECT_TRUE(refused(Weighted(ReduceOf(matrix), Floats({1, 2, 3}, {1, 3})), {"weights"}));
+  EXPECT_TRUE(refused(Weighted(ReduceOf(matrix), Floats({1, 2, 3}, {3, 1})), {"weights"}));
   EXPECT_TRUE(
       refused(Weighted(ReduceOf(matrix, v1::OP_SUM, AlongAll()), Floats({1, 2, 3, 4, 5, 6})),
               {"weights", "[6]", "[2, 3]"}));

@@ -17,14 +17,6 @@ namespace {
 
 enum class Phase : uint8_t { kRead, kJoin, kNormalize };
 
-void WriteLengths(const Tile& tile, int64_t segments) {
-  const SegmentedTask& task = *tile.task;
-  if (!task.lengths || tile.first_column != 0) return;
-  for (int64_t s = tile.segment; s < tile.segment + segments; ++s) {
-    task.lengths[s] = StartOf(task, s + 1) - StartOf(task, s);
-  }
-}
-
 template <typename Op>
 void RunTile(const Op& op, const Tile& tile, Phase phase, std::byte* partials) {
   const SegmentedTask& task = *tile.task;
@@ -40,7 +32,7 @@ void RunTile(const Op& op, const Tile& tile, Phase phase, std::byte* partials) {
       });
       segment += block.segments;
     }
-    return WriteLengths(tile, tile.count);
+    return;
   }
 
   // [pieces, width]. Joining leaves the states of whole vectors in the first row.
@@ -66,7 +58,6 @@ void RunTile(const Op& op, const Tile& tile, Phase phase, std::byte* partials) {
     }
     folder.Finish(cutter.Pieces(0, 1), tile.segment * task.inner + tile.first_column, joined,
                   [rows = tile.rows()](int) { return rows; });
-    WriteLengths(tile, tile.abreast());
   }
   if (at_once || phase == Phase::kNormalize) {
     for (int64_t piece = tile.first_piece; piece < end; ++piece) {

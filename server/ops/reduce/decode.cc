@@ -1,7 +1,10 @@
+#include <algorithm>
 #include <memory>
 #include <utility>
 
+#include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "kernels/group/quantiles.h"
 #include "server/api/aggregates.h"
 #include "server/api/decode.h"
 #include "server/api/request_reader.h"
@@ -13,14 +16,14 @@ Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
   RequestReader reader(context);
   auto job = std::make_unique<ops::ReduceJob>();
   VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));
-  VR_ASSIGN_OR_RETURN(
-      const ops::Aggregates aggregates,
-      DecodeAggregates(OperatorFields::Of(request), job->vectors.input, job->vectors.weights));
-  if (!request.ops().empty() || request.op() == v1::OP_STD || request.op() == v1::OP_COUNT ||
-      aggregates.list.front().family() != kernels::Family::kReduction) {
-    return absl::UnimplementedError("Reduce takes no such operator, and no list; ReduceByKey does");
+  VR_ASSIGN_OR_RETURN(job->aggregates, DecodeAggregates(OperatorFields::Of(request),
+                                                        job->vectors.input, job->vectors.weights));
+  const int64_t size = std::max(job->vectors.input.elements(), job->vectors.count());
+  if (job->Asks(kernels::Family::kOrder) && size > kernels::kMaxQuantileElements) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "input has %d elements or vectors; medians and quantiles take at most %d. Split the call",
+        size, kernels::kMaxQuantileElements));
   }
-  job->folding = aggregates.list.front().folding;
   return reader.Finish(std::move(job), request.output());
 }
 

@@ -1,14 +1,17 @@
 #pragma once
 
 #include "server/engine/job.h"
-#include "server/plan/folding.h"
+#include "server/plan/aggregates.h"
 #include "server/plan/vectors.h"
 
 namespace vecreduce::ops {
 
 struct ReduceJob final : Job {
   Vectors vectors;
-  Folding folding;
+  Aggregates aggregates;
+
+  // Whether some aggregate is of this family.
+  bool Asks(kernels::Family family) const;
 
   batch::Demand Describe() const override;
   Fields ReplyFields() const override;

@@ -140,7 +140,6 @@ TEST_P(CpuSegmented, IntegersFollowTheOrder) {
   const int64_t input[] = {kMost, 2, 5, 7, -1, 3};
   const int64_t order[] = {2, 0, 1};
   int64_t sums[4];
-  int64_t lengths[2];
   const SegmentedTask task{.input = input,
                            .dtype = DType::kInt64,
                            .rows = 3,
@@ -148,11 +147,9 @@ TEST_P(CpuSegmented, IntegersFollowTheOrder) {
                            .segments = 2,
                            .length = 2,
                            .order = order,
-                           .values = sums,
-                           .lengths = lengths};
+                           .values = sums};
   Run(Segmented{DType::kInt64, {&task, 1}});
   EXPECT_EQ(std::vector(sums, sums + 4), (std::vector<int64_t>{kMost - 1, 5, 5, 7}));
-  EXPECT_EQ(std::vector(lengths, lengths + 2), (std::vector<int64_t>{2, 1}));
 }
 
 TEST_P(CpuSegmented, RaggedTasksShareLaunches) {

@@ -20,13 +20,13 @@ using Values = std::vector<double>;
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-inline constexpr Fold kFolds[] = {
-    Fold::kSum,     Fold::kMean,         Fold::kVariance,    Fold::kMin,    Fold::kMax,
-    Fold::kProduct, Fold::kCountNonzero, Fold::kCountNotNan, Fold::kArgMax, Fold::kArgMin,
-    Fold::kNormL2,  Fold::kNormL1,       Fold::kNormMax};
+inline constexpr Fold kFolds[] = {Fold::kSum,    Fold::kMean,    Fold::kVariance,     Fold::kMin,
+                                  Fold::kMax,    Fold::kProduct, Fold::kCountNonzero, Fold::kCount,
+                                  Fold::kArgMax, Fold::kArgMin,  Fold::kNormL2,       Fold::kNormL1,
+                                  Fold::kNormMax};
 
 inline bool IsArg(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
-inline bool IsCount(Fold fold) { return fold == Fold::kCountNonzero || fold == Fold::kCountNotNan; }
+inline bool IsCount(Fold fold) { return fold == Fold::kCountNonzero || fold == Fold::kCount; }
 inline bool IsNorm(Fold fold) { return TraitsOf(fold)->family == kernels::Family::kNorm; }
 
 struct Options {
@@ -63,7 +63,7 @@ struct Expected {
 inline Expected Reference(const Options& options, const Values& x, const Values& w) {
   const bool least = options.fold == Fold::kMin || options.fold == Fold::kArgMin;
   long double sum = 0, magnitudes = 0, squares = 0, weight = 0, product = 1, largest = 0;
-  long double nonzero = 0, not_nan = 0, best = least ? kInfinity : -kInfinity;
+  long double nonzero = 0, count = 0, best = least ? kInfinity : -kInfinity;
   int64_t index = -1;
   const auto weight_of = [&](size_t i) { return w.empty() ? 1 : w[i]; };
   const auto skipped = [&](size_t i) {
@@ -74,7 +74,7 @@ inline Expected Reference(const Options& options, const Values& x, const Values&
     long double term = x[i] * weight_of(i);
     if (options.accumulator() == DType::kFloat32) term = static_cast<float>(term);
     sum += term, magnitudes += std::abs(term), squares += term * term, product *= term;
-    weight += weight_of(i), nonzero += term != 0, not_nan += !std::isnan(term);
+    weight += weight_of(i), nonzero += term != 0, ++count;
     largest = std::max(largest, std::abs(term));
     if (index < 0 || (!std::isnan(best) && !(least ? term >= best : term <= best))) {
       best = term, index = static_cast<int64_t>(i);
@@ -99,8 +99,8 @@ inline Expected Reference(const Options& options, const Values& x, const Values&
       return {product, accuracy * x.size() * std::abs(product)};
     case Fold::kCountNonzero:
       return {nonzero};
-    case Fold::kCountNotNan:
-      return {not_nan};
+    case Fold::kCount:
+      return {count};
     case Fold::kArgMax:
     case Fold::kArgMin:
       return {index < 0 ? kNan : best, 0, index};
@@ -108,7 +108,7 @@ inline Expected Reference(const Options& options, const Values& x, const Values&
       return {std::sqrt(squares), accuracy * std::sqrt(squares)};
     case Fold::kNormL1:
       return {magnitudes, accuracy * magnitudes};
-    case Fold::kNormMax:
+    default:  // kNormMax
       break;
   }
   return {largest};
@@ -201,10 +201,8 @@ class CpuSegmentedTest : public CpuKernelTest {
         .length = length,
         .values = Allocate<double>(vectors),
         .indices = Allocate<int64_t>(vectors),
-        .normalized = IsNorm(options.fold) ? Allocate<double>(std::ssize(x)) : nullptr,
-        .lengths = Allocate<int64_t>(vectors / inner)};
+        .normalized = IsNorm(options.fold) ? Allocate<double>(std::ssize(x)) : nullptr};
     Run(Segmented{options.accumulator(), {&task, 1}});
-    EXPECT_EQ(std::count(task.lengths, task.lengths + task.segments, length), task.segments);
     std::vector<Answer> answers(vectors);
     for (int64_t v = 0; v < vectors; ++v) {
       answers[v].value = Load(task.values, options.accumulator(), v);
