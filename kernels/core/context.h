@@ -1,6 +1,6 @@
 // How kernels are called.
 //
-// A kernel family is one header in this folder with a struct of plain views, `Args`, and
+// A kernel family is a folder of kernels/. Its contracts are structs of plain views, `Args`, and
 //
 //   void Launch(const Args&, cpu::Context&);   // in cpu/:  returns when the work is done
 //   void Launch(const Args&, cuda::Context&);  // in cuda/: only enqueues the work

@@ -30,8 +30,8 @@ enum class Fold : uint8_t {
   kNormMax,
 };
 
-// The tasks of one launch have folds of one family.
-enum class Family : uint8_t {
+// The tasks of one launch have folds of one kind.
+enum class FoldKind : uint8_t {
   kReduction,  // writes `values`
   kRanking,    // also `indices`
   kNorm,       // also `normalized`, if that is set, which takes float input
@@ -50,29 +50,29 @@ enum class Loop : uint8_t { kSum, kSumAbs, kSumSquares, kMin, kMax, kMaxAbs, kNo
 
 struct FoldTraits {
   Fold fold;
-  Family family;
+  FoldKind kind;
   Yields yields;
   Loop loop = Loop::kNone;
   bool takes_ddof = false;
 };
 
 inline constexpr FoldTraits kFoldTraits[] = {
-    {Fold::kSum, Family::kReduction, Yields::kTerm, Loop::kSum},
-    {Fold::kMean, Family::kReduction, Yields::kFraction, Loop::kSum},
-    {Fold::kMin, Family::kReduction, Yields::kTerm, Loop::kMin},
-    {Fold::kMax, Family::kReduction, Yields::kTerm, Loop::kMax},
-    {Fold::kProduct, Family::kReduction, Yields::kTerm},
-    {Fold::kCountNonzero, Family::kReduction, Yields::kCount},
-    {Fold::kVariance, Family::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
-    {Fold::kStd, Family::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
-    {Fold::kCount, Family::kReduction, Yields::kCount},
-    {Fold::kMedian, Family::kOrder, Yields::kFraction},
-    {Fold::kQuantile, Family::kOrder, Yields::kFraction},
-    {Fold::kArgMax, Family::kRanking, Yields::kTerm, Loop::kMax},
-    {Fold::kArgMin, Family::kRanking, Yields::kTerm, Loop::kMin},
-    {Fold::kNormL2, Family::kNorm, Yields::kTerm, Loop::kSumSquares},
-    {Fold::kNormL1, Family::kNorm, Yields::kTerm, Loop::kSumAbs},
-    {Fold::kNormMax, Family::kNorm, Yields::kTerm, Loop::kMaxAbs},
+    {Fold::kSum, FoldKind::kReduction, Yields::kTerm, Loop::kSum},
+    {Fold::kMean, FoldKind::kReduction, Yields::kFraction, Loop::kSum},
+    {Fold::kMin, FoldKind::kReduction, Yields::kTerm, Loop::kMin},
+    {Fold::kMax, FoldKind::kReduction, Yields::kTerm, Loop::kMax},
+    {Fold::kProduct, FoldKind::kReduction, Yields::kTerm},
+    {Fold::kCountNonzero, FoldKind::kReduction, Yields::kCount},
+    {Fold::kVariance, FoldKind::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
+    {Fold::kStd, FoldKind::kReduction, Yields::kFraction, Loop::kNone, /*takes_ddof=*/true},
+    {Fold::kCount, FoldKind::kReduction, Yields::kCount},
+    {Fold::kMedian, FoldKind::kOrder, Yields::kFraction},
+    {Fold::kQuantile, FoldKind::kOrder, Yields::kFraction},
+    {Fold::kArgMax, FoldKind::kRanking, Yields::kTerm, Loop::kMax},
+    {Fold::kArgMin, FoldKind::kRanking, Yields::kTerm, Loop::kMin},
+    {Fold::kNormL2, FoldKind::kNorm, Yields::kTerm, Loop::kSumSquares},
+    {Fold::kNormL1, FoldKind::kNorm, Yields::kTerm, Loop::kSumAbs},
+    {Fold::kNormMax, FoldKind::kNorm, Yields::kTerm, Loop::kMaxAbs},
 };
 
 // Null for a number that is no fold's.

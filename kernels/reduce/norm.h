@@ -1,4 +1,4 @@
-// The operator of Family::kNorm, and the division of a vector by its norm. See operators.h.
+// The operator of FoldKind::kNorm, and the division of a vector by its norm. See operators.h.
 #pragma once
 
 #include <algorithm>

@@ -11,6 +11,9 @@
 //
 //   bool Trusts(total)              whether that loop's total will do. If not, the CPU calls Of
 //   State Adopt(total, index)
+//
+// Count and Extreme are the plainest examples. Sums and Variance are formulas, which have the
+// contract of unbounded.h and become operators through it.
 #pragma once
 
 #include <algorithm>
@@ -42,7 +45,7 @@ struct Sums {
     const auto sums = AddUp(run, Numbers<T, 3>{}, [](auto& sum, const auto& element) {
       sum[0] = sum[0] + T(element.value) * T(element.weight);
       if (kCount == 2) sum[1] = sum[1] + T(element.weight);
-      if (!Run::kPlain) sum[2] = sum[2] + Presence(T(element.value), T(element.weight));
+      if (!Run::kPlain) sum[2] = sum[2] + Presence(T(element.value), element.weight);
     });
     Numbers<Merged<T>, kCount> numbers{Run::kPlain ? sums[0] : UnlessUnderflowed(sums[0], sums[2])};
     if constexpr (kCount == 2) numbers[1] = sums[1];
@@ -98,7 +101,7 @@ struct Variance {
       if constexpr (sizeof(element.rest) == 8) deviation = deviation + T(element.rest);
       sum[0] = sum[0] + T(element.weight) * deviation;
       sum[1] = MulAdd(T(element.weight) * deviation, deviation, sum[1]);
-      sum[2] = sum[2] + Presence(deviation, T(element.weight));
+      sum[2] = sum[2] + Presence(deviation, element.weight);
     });
     const bool overflowed = !IsFinite(static_cast<T>(weight)) || !IsFinite(offset);
     return {weight, pivot, sums[0], overflowed ? T(kNan) : UnlessUnderflowed(sums[1], sums[2])};
@@ -361,7 +364,7 @@ struct Operators {
   }
 };
 
-// All of Family::kReduction.
+// All of FoldKind::kReduction: those of a float accumulator, then those of INT64.
 template <typename Acc>
 using Reductions = std::conditional_t<
     kIsFloat<Acc>,

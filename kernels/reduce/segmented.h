@@ -55,7 +55,7 @@ struct SegmentedTask {
   VR_HOST_DEVICE bool all_count_once() const { return weights == nullptr && !skip_nan; }
 };
 
-// The tasks' folds are of one Family.
+// The tasks' folds are of one FoldKind.
 struct Segmented {
   // kFloat32 for FLOAT32 and 16-bit floats; kFloat64 for FLOAT64; kFloat64 or kInt64 for integers.
   DType accumulator;

@@ -28,10 +28,11 @@ using Merged = std::conditional_t<std::is_same_v<T, float>, double, T>;
 template <typename T>
 inline constexpr auto kTiny = static_cast<T>(std::is_same_v<T, float> ? 0x1p-100 : 0x1p-900);
 
-// Zero unless the element adds something to a sum of w x.
-template <typename T>
-VR_HOST_DEVICE T Presence(T x, T weight) {
-  if constexpr (kIsFloat<T>) return weight == 0 ? 0 : std::abs(x);
+// Zero unless the element adds something to a sum of w x in the first try. In the second, nothing
+// can underflow.
+template <typename T, typename Acc>
+VR_HOST_DEVICE T Presence(T x, Acc weight) {
+  if constexpr (std::is_same_v<T, Acc>) return weight == 0 ? 0 : std::abs(x);
   return T{};
 }
 

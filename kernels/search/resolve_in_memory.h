@@ -120,6 +120,7 @@ void ResolveInMemory(const Resolve& args, Context& context) {
     SelectTask task = best.Of(scores, lines, room, less_is_closer);
     task.counts = lists.filled;
     task.ids = lists.rows;
+    task.id_limit = std::max(args.corpus.count, args.columns.count);
     Launch(Select{dtype, {&task, 1}}, context);
   };
 

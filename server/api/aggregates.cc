@@ -64,7 +64,7 @@ absl::StatusOr<ops::Aggregates> DecodeAggregates(const OperatorFields& fields,
     const auto fold = static_cast<Fold>(op);
     if (Has(aggregates, fold)) continue;
     const kernels::FoldTraits& traits = *kernels::TraitsOf(fold);
-    if (weights && traits.family == kernels::Family::kOrder) {
+    if (weights && traits.kind == kernels::FoldKind::kOrder) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s takes no weights; leave them out, or ask for it in another call", v1::Op_Name(op)));
     }

@@ -17,9 +17,9 @@ struct Aggregate {
   absl::string_view field;  // "values", or with a list of operators the operator's name
   Folding folding;
 
-  kernels::Family family() const { return kernels::TraitsOf(folding.fold)->family; }
+  kernels::FoldKind kind() const { return kernels::TraitsOf(folding.fold)->kind; }
   DType dtype() const {
-    return family() == kernels::Family::kRanking ? DType::kInt64 : folding.result();
+    return kind() == kernels::FoldKind::kRanking ? DType::kInt64 : folding.result();
   }
 };
 

@@ -156,6 +156,36 @@ TEST(IntegerRangeTest, VarianceOfNanosecondTimes) {
   }
 }
 
+// `order` has the positions from the greatest product to the least, of which no two are equal.
+void ExpectRanking(const v1::Tensor& values, const v1::Tensor& weights,
+                   std::vector<int64_t> order) {
+  for (const v1::Op op : {v1::OP_ARGMAX, v1::OP_ARGMIN}) {
+    for (const auto& answer : EachWay(op, values, weights)) {
+      ASSERT_TRUE(IsOk(answer));
+      EXPECT_EQ(ToInts(*answer).at(0), order[0]);
+    }
+    v1::ArgMaxRequest request;
+    *request.mutable_input() = values;
+    *request.mutable_weights() = weights;
+    request.set_smallest(op == v1::OP_ARGMIN);
+    for (const int k : {1, static_cast<int>(order.size())}) {
+      request.set_k(k);
+      const auto reply = TestServer::Shared().Call(request);
+      ASSERT_TRUE(IsOk(reply));
+      EXPECT_EQ(ToInts(reply->indices()), std::vector(order.begin(), order.begin() + k));
+    }
+    std::ranges::reverse(order);
+  }
+}
+
+TEST(IntegerRangeTest, RankingWithFloatWeightsKeepsEveryDigit) {
+  constexpr int64_t kTime = 1'700'000'000'000'000'000;
+  const v1::Tensor times =
+      RawInts(DType::kInt64, {5}, {kTime, kTime + 1, kTime - 1, kMost - 1, kMost});
+  ExpectRanking(times, Raw(DType::kFloat64, {5}, {1, 1, 1, 1, 1}), {4, 3, 1, 0, 2});
+  ExpectRanking(times, Raw(DType::kFloat64, {5}, {0.1, 0.1, 0.1, -0.3, -0.3}), {1, 0, 2, 3, 4});
+}
+
 class FloatRangeTest : public testing::TestWithParam<DType> {
  protected:
   bool single() const { return GetParam() == DType::kFloat32; }
@@ -207,6 +237,24 @@ TEST_P(FloatRangeTest, PartialSumsMayOverflow) {
   Check(v1::OP_SUM, Vector(values), {}, huge);
   values[0] = std::numeric_limits<double>::infinity();
   Check(v1::OP_SUM, Vector(values), {}, values[0]);
+}
+
+TEST_P(FloatRangeTest, WeightedTermsMayCancel) {
+  const double large = std::ldexp(1.3, top() / 2 + 3);
+  for (const v1::Op op : {v1::OP_SUM, v1::OP_MEAN}) {
+    Check(op, Vector({large, -large}), Vector({large, large}), 0);
+    Check(op, Vector({3, -3}), Vector({2, 2}), 0);
+  }
+}
+
+TEST_P(FloatRangeTest, RankingGoesByTrueProducts) {
+  for (const int exponent : {bottom(), top() - 2}) {
+    const double unit = std::ldexp(1, exponent);
+    ExpectRanking(Vector({unit, 2 * unit, -unit, 0, 1.5 * unit, unit}),
+                  Vector({unit, unit, unit, unit, unit, -2 * unit}), {1, 4, 0, 3, 2, 5});
+  }
+  const double step = single() ? 0x1p-23 : 0x1p-30;  // both products round to 1
+  ExpectRanking(Vector({1 + step, 1}), Vector({1 - step, 1}), {1, 0});
 }
 
 TEST_P(FloatRangeTest, StatisticsAtEveryScale) {

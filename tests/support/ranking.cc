@@ -45,14 +45,16 @@ Ranking ReferenceRanking(const v1::ArgMaxRequest& request) {
   const size_t k = std::max(request.k(), 1);
 
   for (const std::vector<int64_t>& positions : vectors) {
-    std::vector<std::tuple<bool, double, int64_t, double>> ranked;  // the last is the term
+    std::vector<std::tuple<bool, long double, int64_t, double>> ranked;  // the last is the term
     for (int64_t i = 0; i < std::ssize(positions); ++i) {
       const double weight =
           weighted ? weights[weights.size() == input.size() ? positions[i] : i] : 1;
+      const long double product =
+          static_cast<long double>(input[positions[i]]) * as_returned(weight);
       const double term = as_returned(input[positions[i]] * as_returned(weight));
       const bool number = !std::isnan(term);
       if (number || !request.skip_nan())
-        ranked.emplace_back(number, number ? sign * term : 0, i, term);
+        ranked.emplace_back(number, number ? sign * product : 0, i, term);
     }
     const auto kept = static_cast<int64_t>(std::min(k, ranked.size()));
     std::partial_sort(ranked.begin(), ranked.begin() + kept, ranked.end());

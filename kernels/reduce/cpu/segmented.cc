@@ -10,6 +10,7 @@
 #include "kernels/reduce/cpu/folder.h"
 #include "kernels/reduce/cpu/tiles.h"
 #include "kernels/reduce/operators.h"
+#include "kernels/reduce/ranking.h"
 
 namespace vecreduce::kernels {
 namespace cpu {
@@ -72,10 +73,13 @@ void RunTile(const Tile& tile, Phase phase, std::byte* partials) {
   const auto run = [&](const auto& op) __attribute__((noinline)) {  // each has a large frame
     RunTile(op, tile, phase, partials);
   };
-  const Family family = TraitsOf(task.fold)->family;
-  if (family == Family::kReduction) return reduce::Reductions<Acc>::Visit(task, run);
-  if (family == Family::kRanking) return run(reduce::ArgExtreme<Acc>{task});
-  if constexpr (reduce::kIsFloat<Acc>) run(reduce::Norm<Acc, double>{task});
+  const FoldKind kind = TraitsOf(task.fold)->kind;
+  if (kind == FoldKind::kReduction) return reduce::Reductions<Acc>::Visit(task, run);
+  if constexpr (reduce::kIsFloat<Acc>) {
+    if (kind == FoldKind::kNorm) return run(reduce::Norm<Acc, double>{task});
+    if (task.weights) return run(reduce::WeightedArgExtreme<Acc>{task});
+  }
+  run(reduce::ArgExtreme<Acc>{task});
 }
 
 }  // namespace

@@ -4,5 +4,6 @@
 namespace vecreduce::kernels {
 
 template void Launch(const ForEach<WriteTermsTask>&, cpu::Context&);
+template void Launch(const ForEach<ReadTermsTask>&, cpu::Context&);
 
 }  // namespace vecreduce::kernels

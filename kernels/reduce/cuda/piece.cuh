@@ -5,6 +5,7 @@
 #include "kernels/reduce/cuda/tree.cuh"
 #include "kernels/reduce/norm.h"
 #include "kernels/reduce/operators.h"
+#include "kernels/reduce/ranking.h"
 
 namespace vecreduce::kernels::cuda {
 
@@ -26,17 +27,18 @@ __device__ typename Op::State FoldRun(const Op& op, const RunPlace<Index>& place
   if constexpr (kLean && std::is_same_v<Op, reduce::Unbounded<reduce::Variance, Acc>>) {
     if (full) return op.Of(HeldRun<Acc, Index>(op.task, place));
   }
-  if constexpr (!std::is_same_v<Op, reduce::Unbounded<reduce::WeightedMean, Acc>>) {
+  if constexpr (!std::is_same_v<Op, reduce::Unbounded<reduce::WeightedMean, Acc>> &&
+                !std::is_same_v<Op, reduce::WeightedArgExtreme<Acc>>) {
     if (IsPlain(op.task)) return op.Of(PlainRun<Acc, Index>(op.task, place));
   }
-  return op.Of(GeneralRun<Acc, Index, kGeneralBurst<Acc>>(op.task, place));
+  return op.Of(GeneralRun<Acc, Index, kGeneralBurst<Acc, Index>>(op.task, place));
 }
 
 // Writes a run's terms, divided by their vector's norm, to its place in `out`.
 template <typename Acc, typename Index>
 __device__ void ScaleRun(const reduce::Norm<Acc>& op, typename reduce::Norm<Acc>::State total,
                          const RunPlace<Index>& place, void* out) {
-  const GeneralRun<Acc, Index, kGeneralBurst<Acc>> general(op.task, place);
+  const GeneralRun<Acc, Index, kGeneralBurst<Acc, Index>> general(op.task, place);
   if (!op.IsOrdinary(total)) {
     return general.Compact().Write(
         out, [&](const auto& element) { return op.Quotient(element, total); });

@@ -68,10 +68,10 @@ struct RunPlace {
   int64_t column;
 };
 
-// Elements whose loads are in flight together in a GeneralRun. More would take registers from the
-// plain tasks that share the kernel.
-template <typename Acc>
-inline constexpr int kGeneralBurst = sizeof(Acc) == 4 ? 7 : 3;
+// Elements whose loads are in flight together in a GeneralRun. Anywhere but down columns of floats,
+// more than one takes too many registers from the plain tasks that share the kernel.
+template <typename Acc, typename Index>
+inline constexpr int kGeneralBurst = sizeof(Acc) == 4 && !std::is_same_v<Index, int> ? 7 : 1;
 
 // The run of any task.
 template <typename Acc, typename Index, int kBurst = 1>

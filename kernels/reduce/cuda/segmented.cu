@@ -194,12 +194,16 @@ Kernels ReductionKernels(const std::vector<PlannedTask>& tasks) {
 template <typename Acc>
 Kernels KernelsFor(const std::vector<PlannedTask>& tasks) {
   const PlannedTask& first = tasks.front();
-  const Family family = TraitsOf(first.fold)->family;
-  if (family == Family::kRanking) return KernelsOf<reduce::ArgExtreme<Acc>>(first);
+  const FoldKind kind = TraitsOf(first.fold)->kind;
+  if (kind == FoldKind::kReduction) return ReductionKernels<Acc>(tasks);
   if constexpr (kIsFloat<Acc>) {
-    if (family == Family::kNorm) return KernelsOf<reduce::Norm<Acc>>(first);
+    if (kind == FoldKind::kNorm) return KernelsOf<reduce::Norm<Acc>>(first);
+    if (std::ranges::any_of(tasks, [](const auto& task) { return task.weights != nullptr; })) {
+      using Ops = Operators<reduce::WeightedArgExtreme<Acc>>;  // which is right without them too
+      return {SegmentedKernel<Ops>, MergeKernel<Ops>};
+    }
   }
-  return ReductionKernels<Acc>(tasks);
+  return KernelsOf<reduce::ArgExtreme<Acc>>(first);
 }
 
 Kernels KernelsFor(DType accumulator, const std::vector<PlannedTask>& tasks) {

@@ -4,5 +4,6 @@
 namespace vecreduce::kernels {
 
 template void Launch(const ForEach<WriteTermsTask>&, cuda::Context&);
+template void Launch(const ForEach<ReadTermsTask>&, cuda::Context&);
 
 }  // namespace vecreduce::kernels

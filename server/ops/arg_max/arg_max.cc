@@ -19,8 +19,14 @@ namespace {
 // The best one is a fold, which reads any dtype and layout. More than one is a selection.
 bool Selects(const ArgMaxJob& job) { return job.k > 1; }
 
+// Such elements are ranked by their true products, which no float holds.
+bool SelectsRanks(const ArgMaxJob& job) {
+  return job.vectors.weights && IsFloat(job.accumulator());
+}
+
 Vectors::Form FormOf(const ArgMaxJob& job) {
-  return {Selects(job) ? job.accumulator() : job.vectors.input.dtype, job.accumulator(),
+  const bool converts = Selects(job) && !job.vectors.weights;
+  return {converts ? job.accumulator() : job.vectors.input.dtype, job.accumulator(),
           Vectors::Order::kPositions};
 }
 
@@ -70,27 +76,45 @@ void FindBest(std::span<const Planned> plans, DType accumulator, device::Workspa
 
 void SelectBest(std::span<const Planned> plans, DType accumulator, device::Workspace& workspace) {
   std::vector<kernels::WriteTermsTask> terms;
+  std::vector<kernels::ReadTermsTask> reads;
   std::vector<kernels::SelectTask> selections;
+  std::vector<kernels::SelectTask> of_ranks;
   for (const auto& [job, task] : plans) {
     const int64_t elements = task.rows * task.inner;
-    const void* input = task.input;
-    if (task.weights != nullptr || task.inner > 1) {
-      terms.push_back({task, workspace.ScratchBytes(elements * SizeOf(accumulator))});
-      input = terms.back().terms;
+    kernels::SelectTask select{.input = task.input,
+                               .elements = elements,
+                               .vectors = task.segments * task.inner,
+                               .offsets = task.offsets,
+                               .length = task.length,
+                               .k = job->k,
+                               .smallest = job->smallest,
+                               .skip_nan = job->skip_nan,
+                               .values = task.values,
+                               .indices = task.indices};
+    if (SelectsRanks(*job)) {
+      terms.push_back({{task, accumulator},
+                       workspace.Scratch<int64_t>(elements),
+                       workspace.Scratch<int64_t>(elements)});
+      select.input = terms.back().terms;
+      select.ids = terms.back().ids;
+      select.smallest = true;
+      select.values = workspace.Scratch<int64_t>(select.vectors * job->k);
+      of_ranks.push_back(select);
+      reads.push_back({{task, accumulator}, job->k});
+      continue;
     }
-    selections.push_back({.input = input,
-                          .elements = elements,
-                          .vectors = task.segments * task.inner,
-                          .offsets = task.offsets,
-                          .length = task.length,
-                          .k = job->k,
-                          .smallest = job->smallest,
-                          .skip_nan = job->skip_nan,
-                          .values = task.values,
-                          .indices = task.indices});
+    if (job->vectors.weights || task.inner > 1) {
+      terms.push_back(
+          {{task, accumulator}, workspace.ScratchBytes(elements * SizeOf(accumulator))});
+      select.input = terms.back().terms;
+    }
+    selections.push_back(select);
   }
   workspace.Launch(kernels::ForEach<kernels::WriteTermsTask>{terms});
   workspace.Launch(kernels::Select{accumulator, selections});
+  if (of_ranks.empty()) return;
+  workspace.Launch(kernels::Select{DType::kInt64, of_ranks});
+  workspace.Launch(kernels::ForEach<kernels::ReadTermsTask>{reads});
 }
 
 }  // namespace
@@ -112,10 +136,12 @@ batch::Demand ArgMaxJob::Describe() const {
   if (!Selects(*this)) return demand;
 
   const int64_t elements = vectors.input.elements();
+  int64_t terms = MayNeedTerms(vectors) ? elements * SizeOf(accumulator()) : 0;
+  if (SelectsRanks(*this))
+    terms = (2 * elements + CappedProduct(vectors.count(), k)) * SizeOf(DType::kInt64);
   const int64_t scratch =
-      (MayNeedTerms(vectors) ? elements * SizeOf(accumulator()) : 0) +
-      kernels::SelectScratchBytes(elements, std::min(vectors.count(), kMaxElements / k),
-                                  vectors.length(), k);
+      terms + kernels::SelectScratchBytes(elements, std::min(vectors.count(), kMaxElements / k),
+                                          vectors.length(), k);
   demand.scratch_bytes += scratch;
   // Keeping candidates in order takes a few times as long as reading them.
   demand.work_bytes = 4 * (demand.work_bytes + scratch + 16 * CappedProduct(vectors.count(), k));

@@ -19,7 +19,7 @@ Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
   VR_ASSIGN_OR_RETURN(job->aggregates, DecodeAggregates(OperatorFields::Of(request),
                                                         job->vectors.input, job->vectors.weights));
   const int64_t size = std::max(job->vectors.input.elements(), job->vectors.count());
-  if (job->Asks(kernels::Family::kOrder) && size > kernels::kMaxQuantileElements) {
+  if (job->Asks(kernels::FoldKind::kOrder) && size > kernels::kMaxQuantileElements) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "input has %d elements or vectors; medians and quantiles take at most %d. Split the call",
         size, kernels::kMaxQuantileElements));

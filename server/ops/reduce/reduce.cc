@@ -14,10 +14,10 @@
 namespace vecreduce::ops {
 namespace {
 
-using kernels::Family;
+using kernels::FoldKind;
 
 Vectors::Form FormOf(const ReduceJob& job, const Aggregate& aggregate) {
-  const bool ranks = job.Asks(Family::kRanking);
+  const bool ranks = job.Asks(FoldKind::kRanking);
   return {job.vectors.input.dtype, aggregate.folding.accumulator,
           ranks ? Vectors::Order::kPositions : Vectors::Order::kAny};
 }
@@ -103,25 +103,24 @@ class Launches {
 
   void AddFold(ReduceJob& job, const Aggregate& aggregate, kernels::SegmentedTask task) {
     const DType accumulator = aggregate.folding.accumulator;
-    if (aggregate.family() == Family::kRanking) {
+    if (aggregate.kind() == FoldKind::kRanking) {
       task.indices = static_cast<int64_t*>(task.values);
       task.values = batch_.workspace().ScratchBytes(job.vectors.count() * SizeOf(accumulator));
     }
     task.overflow = overflow_.Watch(job, accumulator);
-    folds_[{accumulator, aggregate.family()}].push_back(task);
+    folds_[{accumulator, aggregate.kind()}].push_back(task);
   }
 
   Batch& batch_;
   OverflowCheck overflow_;
-  std::map<std::pair<DType, Family>, std::vector<kernels::SegmentedTask>> folds_;
+  std::map<std::pair<DType, FoldKind>, std::vector<kernels::SegmentedTask>> folds_;
   std::vector<kernels::QuantilesTask> orders_;
 };
 
 }  // namespace
 
-bool ReduceJob::Asks(Family family) const {
-  return std::ranges::any_of(aggregates.list,
-                             [&](const auto& one) { return one.family() == family; });
+bool ReduceJob::Asks(FoldKind kind) const {
+  return std::ranges::any_of(aggregates.list, [&](const auto& one) { return one.kind() == kind; });
 }
 
 batch::Demand ReduceJob::Describe() const {
@@ -134,11 +133,11 @@ batch::Demand ReduceJob::Describe() const {
     if (std::exchange(last_accumulator, accumulator) != accumulator) {
       demand.scratch_bytes += walk.scratch_bytes;
     }
-    if (aggregate.family() == Family::kRanking) {
+    if (aggregate.kind() == FoldKind::kRanking) {
       demand.scratch_bytes += vectors.count() * SizeOf(accumulator);
     }
   }
-  if (Asks(Family::kOrder)) {
+  if (Asks(FoldKind::kOrder)) {
     const int64_t sorted = vectors.input.elements() * kernels::kQuantileScratchBytesPerElement;
     demand.scratch_bytes += sorted;
     demand.work_bytes += 2 * sorted;

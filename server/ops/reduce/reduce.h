@@ -10,8 +10,8 @@ struct ReduceJob final : Job {
   Vectors vectors;
   Aggregates aggregates;
 
-  // Whether some aggregate is of this family.
-  bool Asks(kernels::Family family) const;
+  // Whether some aggregate is of this kind.
+  bool Asks(kernels::FoldKind kind) const;
 
   batch::Demand Describe() const override;
   Fields ReplyFields() const override;

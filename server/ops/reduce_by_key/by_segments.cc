@@ -18,11 +18,11 @@
 namespace vecreduce::ops::by_key {
 namespace {
 
-using kernels::Family;
+using kernels::FoldKind;
 
 bool NamesRows(const ReduceByKeyJob& job) {
   return std::ranges::any_of(job.aggregates.list, [](const Aggregate& aggregate) {
-    return aggregate.family() == Family::kRanking;
+    return aggregate.kind() == FoldKind::kRanking;
   });
 }
 
@@ -166,19 +166,19 @@ class Launches {
         .values = result,
         .overflow = plan.overflow};
     aggregate.folding.ApplyTo(task);
-    if (aggregate.family() == Family::kRanking) {
+    if (aggregate.kind() == FoldKind::kRanking) {
       task.indices = static_cast<int64_t*>(result);
       task.values = ForEachCell(plan, SizeOf(accumulator));
       if (task.values == nullptr) return;
       locations_.push_back({{summands, segments, plan.order}, task.indices});
     }
-    folds_[{accumulator, aggregate.family()}].push_back(task);
+    folds_[{accumulator, aggregate.kind()}].push_back(task);
   }
 
   Batch& batch_;
   std::vector<kernels::CountRowsTask> row_counts_;
   std::vector<kernels::SegmentsTask> passes_[2];
-  std::map<std::pair<DType, Family>, std::vector<kernels::SegmentedTask>> folds_;
+  std::map<std::pair<DType, FoldKind>, std::vector<kernels::SegmentedTask>> folds_;
   std::vector<kernels::LocateRowsTask> locations_;
   std::vector<kernels::QuantilesTask> quantiles_;
 };

@@ -115,7 +115,7 @@ absl::Status CheckQuantileSize(const ops::ReduceByKeyJob& job) {
   const int64_t size =
       std::max(job.values.elements(), CappedProduct(job.KnownGroups(), job.columns()));
   const bool selects = std::ranges::any_of(job.aggregates.list, [](const auto& aggregate) {
-    return aggregate.family() == kernels::Family::kOrder;
+    return aggregate.kind() == kernels::FoldKind::kOrder;
   });
   if (!selects || size <= kernels::kMaxQuantileElements) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(

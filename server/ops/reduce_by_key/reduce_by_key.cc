@@ -36,7 +36,7 @@ bool AsksFor(const ReduceByKeyJob& job, const Predicate& predicate) {
   return std::ranges::any_of(job.aggregates.list, predicate);
 }
 
-bool Selects(const Aggregate& aggregate) { return aggregate.family() == kernels::Family::kOrder; }
+bool Selects(const Aggregate& aggregate) { return aggregate.kind() == kernels::FoldKind::kOrder; }
 
 bool WorksInIntegers(const ReduceByKeyJob& job) {
   return AsksFor(job, [](const Aggregate& one) { return !IsFloat(one.folding.accumulator); });

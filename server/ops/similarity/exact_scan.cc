@@ -56,6 +56,7 @@ class Steps {
     const Ranking ranking = part.ranking.k > 0 ? part.ranking : FinalRanking(part, matched);
     selects_.push_back(ranking.Of(scores, lines, length, less_is_closer));
     selects_.back().ids = candidates;
+    selects_.back().id_limit = scan.corpus.count;
     selects_.back().index_base = part.window.begin;
   }
 

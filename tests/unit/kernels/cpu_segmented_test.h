@@ -27,7 +27,7 @@ inline constexpr Fold kFolds[] = {Fold::kSum,    Fold::kMean,    Fold::kVariance
 
 inline bool IsArg(Fold fold) { return fold == Fold::kArgMax || fold == Fold::kArgMin; }
 inline bool IsCount(Fold fold) { return fold == Fold::kCountNonzero || fold == Fold::kCount; }
-inline bool IsNorm(Fold fold) { return TraitsOf(fold)->family == kernels::Family::kNorm; }
+inline bool IsNorm(Fold fold) { return TraitsOf(fold)->kind == kernels::FoldKind::kNorm; }
 
 struct Options {
   Fold fold;
