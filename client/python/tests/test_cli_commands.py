@@ -44,6 +44,12 @@ def files(cli):
         ("reduce vectors.csv --op var --ddof 1 -c x", "x 3"),
         ("reduce vectors.csv --op max --op mean", "name,max,mean a,4,2 b,3,1.5 c,3,2"),
         ("reduce vectors.csv --op max --op sum --axis 0", "op,x,y max,3,4 sum,6,5"),
+        ("reduce vectors.csv -c x --quantiles 0.25", "x 1.5"),
+        ("reduce vectors.csv --axis all --op count --quantiles 1", "count,quantile_1.0 6,4"),
+        (
+            "reduce vectors.csv --axis 0 --op argmax --quantiles 0.25 --quantiles 0.75",
+            "op,x,y argmax,1,0 quantile_0.25,1.5,0.5 quantile_0.75,3,2.5",
+        ),
         ("reduce vectors.csv -c x -c y --op max --op max", "name,max a,4 b,3 c,3"),
         (
             "reduce-by-key sales.csv -c price --op sum --op min",
@@ -118,6 +124,8 @@ def test_many_operators_take_one_call_and_agree_with_pandas(cli, server, rng):
     before = server.calls("ReduceByKey")
     groups = pd.read_csv(io.StringIO(cli(f"reduce-by-key in.csv -k a,b {options}").out))
     assert server.calls("ReduceByKey") == before + 1
+    columns = cli(f"reduce in.csv -c u,v --axis columns {options}").out
+    columns = pd.read_csv(io.StringIO(columns), index_col="op")
 
     def expected(data):
         results = {op: data.agg(name) for op, name in ops.items()}
@@ -126,6 +134,8 @@ def test_many_operators_take_one_call_and_agree_with_pandas(cli, server, rng):
     for op, values in expected(frame.groupby(["a", "b"])).items():
         assert list(zip(groups.a, groups.b, strict=True)) == list(values.index)
         assert_allclose(groups[[f"u_{op}", f"v_{op}"]], values, rtol=1e-12)
+    for op, values in expected(frame[["u", "v"]]).items():
+        assert_allclose(columns.loc[op], values, rtol=1e-12)
 
 
 def test_a_sum_past_int64_is_refused_or_rounded_on_request(cli):

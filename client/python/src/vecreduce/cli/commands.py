@@ -57,14 +57,8 @@ def normalize(client: Client, args: Namespace) -> Sheet:
 def reduce(client: Client, args: Namespace) -> Sheet:
     source = _load(client, args)
     axis = _axis(args, source)
-    ops = args.op or ["sum"]
-    results: dict[str, Array] = {}
-    for op in ops:  # Reduce takes one operator a call
-        ddof = args.ddof if op == "variance" or "variance" not in ops else 0
-        one = Namespace(**vars(args) | {"op": [op], "ddof": ddof})
-        call = functools.partial(client.reduce, axis=axis, **_operators(one))
-        results |= _aggregates(_exactly(call, source, one), one)
-    return _one_for_each_vector(source, axis, results)
+    call = functools.partial(client.reduce, axis=axis, **_operators(args))
+    return _one_for_each_vector(source, axis, _aggregates(_exactly(call, source, args), args))
 
 
 def reduce_by_key(client: Client, args: Namespace) -> Sheet:
