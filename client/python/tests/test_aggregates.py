@@ -1,4 +1,4 @@
-"""Lists of operators and several key columns, against pandas."""
+"""Lists of operators, several key columns and broadcast weights, against pandas and NumPy."""
 
 from functools import partial
 
@@ -27,6 +27,7 @@ IN_PANDAS = {op: op for op in ["sum", "mean", "min", "max", "std", "count", "med
     "argmax": "idxmax",
     "argmin": "idxmin",
 }
+IN_NUMPY = {"std": np.std, "argmax": np.argmax, "argmin": np.argmin, "median": np.median}
 
 
 @pytest.mark.parametrize("keys", ["shop", "year", KEYS], ids=str)
@@ -59,6 +60,28 @@ def test_quantiles_of_groups(client, values):
     )
 
 
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+@pytest.mark.parametrize("quantiles", [0.3, [1, 0, 0.3]], ids=str)
+def test_reduce_matches_numpy(client, connect, rng, axis, quantiles):
+    x = rng.normal(size=(4, 6, 5))
+    ops = [*IN_NUMPY, "quantile"]
+    found = connect(client.address).reduce(x, ops, axis=axis, quantiles=quantiles).aggregates
+    for op, reference in IN_NUMPY.items():
+        assert_allclose(found[op], np.atleast_1d(reference(x, axis)), strict=True)
+    expected = np.atleast_1d(np.quantile(x, quantiles, axis))
+    expected = np.moveaxis(expected, 0, -1) if np.ndim(quantiles) else expected
+    assert_allclose(found["quantile"], expected, strict=True)
+
+
+def test_reduce_keeps_the_labels_of_a_frame(client, rng):
+    frame = pd.DataFrame(rng.normal(size=(3, 2)), index=[*"abc"], columns=[2025, 2026])
+    assert_series_equal(client.reduce(frame).to_pandas(), frame.sum(axis=1))
+    both = client.reduce(frame, ["min", "median"], axis=0).to_pandas()
+    assert_frame_equal(both, frame.agg(["min", "median"]).T)
+    with pytest.raises(ValueError, match="two dimensions"):
+        client.reduce(np.ones((2, 2, 2, 2))).to_pandas()
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -89,6 +112,18 @@ def test_aggregates_can_be_stored_and_streamed(client):
         stored = stream.reduce_by_key([1, 5, 2], [*"aba"], ["sum", "max"], store={"max": "most"})
     assert stored.result().aggregates["sum"].tolist() == [3, 5]
     assert client.get(stored.result().aggregates["max"]).tolist() == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("shape", "meant"),
+    [((4, 6), (4, 6, 1)), ((6,), (6, 1)), ((4, 6, 1),) * 2, ((4, 1, 5),) * 2, ((5,),) * 2],
+    ids=str,
+)
+def test_weights_broadcast(client, rng, shape, meant):
+    tokens, weights = rng.normal(size=(4, 6, 5)), rng.random(shape)
+    full = np.broadcast_to(weights.reshape(meant), tokens.shape)
+    pooled = client.reduce(tokens, "mean", axis=1, weights=weights).values
+    assert_allclose(pooled, np.average(tokens, 1, full))
 
 
 @pytest.mark.parametrize(

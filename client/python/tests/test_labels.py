@@ -137,6 +137,7 @@ def test_weights_masks_labels_and_pairs_line_up(client):
     assert_array_equal(client.reduce(XYZ, axis=0, weights=by_row).values, XYZ.loc["c"])
     for values in (XYZ, resident, "docs"):
         weighed = (XYZ * by_column)[[*"xyz"]].sum()
+        assert_array_equal(client.reduce(values, axis=0, weights=by_column).values, weighed)
         sums = client.reduce_by_key(values, [0, 0, 0], weights=by_column).values
         assert_array_equal(sums, [weighed])
     sums = client.reduce_by_key(XYZ, [0, 0, 0], weights=by_row.to_frame("w")).values
