@@ -71,6 +71,7 @@ class Relay(grpc.GenericRpcHandler):
     def __init__(self, address):
         self.lost = 0
         self._losses = {}
+        self._actions = {}
         self._channel = grpc.insecure_channel(address)
         self._server = grpc.server(ThreadPoolExecutor(4), [self])
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
@@ -79,12 +80,16 @@ class Relay(grpc.GenericRpcHandler):
     def lose_next(self, method, meanwhile=lambda: None):
         self._losses[method] = meanwhile
 
+    def after_next(self, method, action):
+        self._actions[method] = action
+
     def service(self, details):
         def forward(requests, context):
             try:
                 replies = list(self._channel.stream_stream(details.method)(requests))
             except grpc.RpcError as failure:
                 context.abort(failure.code(), failure.details())
+            self._actions.pop(details.method.rpartition("/")[2], lambda: None)()
             if meanwhile := self._losses.pop(details.method.rpartition("/")[2], None):
                 meanwhile()
                 self.lost += 1

@@ -39,6 +39,7 @@ def other(small):
         (lambda c: c.put("x", X, append=True), np.vstack([X, X])),
         (lambda c: c.put("x", X, append=True, if_rows=4), np.vstack([X, X])),
         (lambda c: c.put("x", c.tensor("x").take([1, 2, 3, 0])), X[[1, 2, 3, 0]]),
+        (lambda c: c.put("x", c.tensor("x").take(X[:, 0] > 1)), X[1:]),
     ],
 )
 def test_a_write_whose_reply_is_lost_applies_once(client, connect, relay, write, expected):
@@ -109,6 +110,29 @@ def test_a_delete_of_nothing_is_remembered_after_a_crash(tmp_path):
         client.put("z", X)
         delete(server)
         assert_array_equal(client.get("z"), X)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda c, kept: c.put("x", kept),
+        lambda c, kept: c.normalize(kept, store={"normalized": "x"}),
+    ],
+)
+def test_filtering_in_place_spares_rows_appended_after_the_mask_was_checked(client, connect, write):
+    client.put("x", X)
+    with Relay(client.address) as relay:
+        relay.after_next("List", lambda: client.put("x", -X, append=True))
+        with pytest.raises(vecreduce.AbortedError):
+            write(connect(relay.address), vecreduce.Resident("x").take(X[:, 0] > 1))
+    assert_array_equal(client.get("x"), np.vstack([X, -X]))
+
+
+def test_a_filtered_result_whose_reply_is_lost_is_not_called_aborted(client, connect, relay):
+    relay.lose_next("Reduce")
+    with pytest.raises(vecreduce.AlreadyExistsError):
+        connect(relay.address).reduce(client.tensor("x").take(X[:, 0] > 1), store={"values": "x"})
+    assert_array_equal(client.get("x"), X[1:].sum(1))
 
 
 def test_uploads_outlive_a_crash_unless_told_otherwise(tmp_path):

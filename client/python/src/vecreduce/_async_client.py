@@ -161,7 +161,7 @@ class AsyncStream:
     async def _run(self, call: Call[R]) -> R:
         async with self._room:
             async with self._turn:
-                steps = settle(call.tensors, call.matches, self._client)
+                steps = settle(call.tensors, call.matches, self._client, call.stored)
                 call.tensors = await self._client._await_steps(call, steps)
                 future = self._calls.submit(call)
             return await asyncio.wrap_future(future)

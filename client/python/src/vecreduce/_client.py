@@ -113,7 +113,9 @@ class Stream:
     def _submit(self, call: Call[R]) -> Future[R]:
         client, deadline = self._client, self._client._deadline(None)
         client._admit(call.handles, call.writes, deadline)
-        call.tensors = client._follow(settle(call.tensors, call.matches, client), deadline)
+        call.tensors = client._follow(
+            settle(call.tensors, call.matches, client, call.stored), deadline
+        )
         self._room.acquire()
         try:
             future = self._calls.submit(call)

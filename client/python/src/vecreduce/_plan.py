@@ -20,6 +20,7 @@ from vecreduce._tensors import (
     Operand,
     Resident,
     as_of,
+    as_read_for,
     encode,
     from_info,
     handles,
@@ -58,6 +59,11 @@ class Call(Generic[R]):
     timeout: float | None = None
 
     @property
+    def stored(self) -> list[str]:
+        """The names under which it stores results."""
+        return list(self.request.output.store.values()) if self.writes and self.tensors else []
+
+    @property
     def handles(self) -> list[Resident]:
         return list(handles([self.subject, *self.tensors.values()]))
 
@@ -87,12 +93,15 @@ def look_up(operands: Iterable[Operand], connection: Connection) -> Steps[dict[s
 
 
 def settle(
-    tensors: Mapping[str, Operand], matches: Sequence[Match], connection: Connection
+    tensors: Mapping[str, Operand],
+    matches: Sequence[Match],
+    connection: Connection,
+    written: Sequence[str] = (),
 ) -> Steps[Mapping[str, Operand]]:
     """`tensors` checked and aligned. The server is asked only about masks and column names."""
     if any(map(is_unchecked, handles(tensors.values()))) or depends_on_server(tensors, matches):
         present = yield from look_up(tensors.values(), connection)
-        tensors = {field: as_of(operand, present) for field, operand in tensors.items()}
+        tensors = {field: as_read_for(t, present, written) for field, t in tensors.items()}
     return align(tensors, matches)
 
 
@@ -100,7 +109,7 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
     """The call whole if it fits, and else in pieces that see one version of each tensor."""
     tensors = call.tensors
     if len(tensors) > 1 or call.handles:
-        tensors = yield from settle(tensors, call.matches, connection)
+        tensors = yield from settle(tensors, call.matches, connection, call.stored)
     # Groups are split only when they must be, since that takes a sort here.
     large = call.method != "ReduceByKey" and sent_bytes(tensors) > PIECE_BYTES
     split = call.split(call.request, tensors) if call.split and large else None

@@ -194,6 +194,14 @@ def as_of(operand: Operand, present: Mapping[str, Resident], *, pin: bool = Fals
     return dataclasses.replace(view, _pinned=pin)
 
 
+def as_read_for(
+    operand: Operand, present: Mapping[str, Resident], written: Iterable[str]
+) -> Operand:
+    """`as_of` for a call that writes. Its mask must still fit then, or new rows would be lost."""
+    masked = isinstance(operand, Resident) and operand._mask_length is not None
+    return as_of(operand, present, pin=masked and operand.name in written)  # type: ignore[union-attr]
+
+
 def encode(operand: Operand, tensor: tensor_pb2.Tensor) -> None:
     """Fills `tensor` in place, since assigning a message would copy its bytes once more."""
     if isinstance(operand, Resident):

@@ -23,6 +23,7 @@ from vecreduce._tensors import (
     TensorLike,
     as_of,
     as_operand,
+    as_read_for,
     encode,
     encode_duration,
     from_info,
@@ -118,7 +119,7 @@ class _Upload(Transfer[Resident]):
             source._admit(list(handles([rows])), False, deadline)
             if self._dtype is not None and not self._source:
                 raise ValueError("dtype converts rows that are sent, but these are on the server")
-            rows = _described(rows, source, deadline)
+            rows = _described(rows, source, deadline, [] if self._source else [target.name])
         connection._admit(list(handles([target])), True, deadline)
 
         names = labels_along(rows, 1)
@@ -227,11 +228,13 @@ def _row_count(operand: Operand) -> int | None:
     return operand.shape[0] if operand.shape else None
 
 
-def _described(tensor: Resident, connection: Connection, deadline: float) -> Operand:
+def _described(
+    tensor: Resident, connection: Connection, deadline: float, written: Sequence[str]
+) -> Operand:
     present = connection._follow(look_up([tensor], connection), deadline)
     if tensor.name not in present:
         raise not_found(tensor.name)
-    return as_of(tensor, present)
+    return as_read_for(tensor, present, written)
 
 
 def _download(
