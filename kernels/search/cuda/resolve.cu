@@ -192,8 +192,10 @@ namespace vecreduce::kernels {
 void Launch(const Resolve& args, cuda::Context& context) {
   if (!Resolve::FitsBlock(args.k, args.survivors)) return ResolveInMemory(args, context);
   // Seeds take twice k groups. With fewer survivors than k expected, the queries only count.
-  const int64_t for_k = args.survivors >= args.k ? 2 * args.k : CeilDiv(args.k, cuda::kFinalistsPerThread);
-  const int64_t needed = std::max(for_k, args.survivors * Resolve::kSpare / cuda::kSurvivorsPerThread);
+  const int64_t for_k =
+      args.survivors >= args.k ? 2 * args.k : CeilDiv(args.k, cuda::kFinalistsPerThread);
+  const int64_t needed =
+      std::max(for_k, args.survivors * Resolve::kSpare / cuda::kSurvivorsPerThread);
 
   // Few queries get more threads than they need.
   const int64_t queries = args.queries.count();
