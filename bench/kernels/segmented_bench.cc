@@ -312,8 +312,8 @@ class Bench {
 
   device::Workspace workspace_;
   cudaStream_t stream_;
-  device::Block input_;
-  device::Block output_;
+  device::PooledBlock input_;
+  device::PooledBlock output_;
 };
 
 }  // namespace

@@ -37,7 +37,7 @@ class Arena {
 
  private:
   Pool& pool_;
-  std::vector<Block> blocks_;
+  std::vector<PooledBlock> blocks_;
   Position next_;
 };
 

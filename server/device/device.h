@@ -38,7 +38,7 @@ struct DeviceOptions {
   std::function<std::unique_ptr<Driver>(std::unique_ptr<Driver>)> wrap_driver;
 };
 
-// One GPU, or the CPU, with its memory pools. It must outlive every Workspace and Block. Any
+// One GPU, or the CPU, with its memory pools. It must outlive every Workspace and PooledBlock. Any
 // thread may call any method.
 class Device {
  public:

@@ -10,7 +10,7 @@
 
 namespace vecreduce::device {
 
-Block::~Block() {
+PooledBlock::~PooledBlock() {
   if (pool_ != nullptr) pool_->Return(data_, size_);
 }
 
@@ -28,16 +28,16 @@ size_t Pool::SizeClass(size_t bytes) {
   return std::max((bytes + step - 1) / step * step, step);
 }
 
-Block Pool::Take(size_t bytes) {
+PooledBlock Pool::Take(size_t bytes) {
   const size_t size = SizeClass(bytes);
-  Block block = TakeIdle(size);
+  PooledBlock block = TakeIdle(size);
   if (block.data() == nullptr) block = TakeNew(size);
   ASAN_UNPOISON_MEMORY_REGION(block.data(), block.size());
   if (poison_) driver_.FillNow(memory_, block.data(), kPoison, block.size());
   return block;
 }
 
-Block Pool::TakeIdle(size_t size) {
+PooledBlock Pool::TakeIdle(size_t size) {
   const std::lock_guard lock(mutex_);
   if (abandoned_) throw Error(Error::Kind::kLost, "the device is lost");
   for (auto it = idle_.lower_bound(size); it != idle_.end() && it->first / 2 <= size; ++it) {
@@ -52,7 +52,7 @@ Block Pool::TakeIdle(size_t size) {
   return {};
 }
 
-Block Pool::TakeNew(size_t size) {
+PooledBlock Pool::TakeNew(size_t size) {
   std::byte* data = driver_.Allocate(memory_, size);
   if (data == nullptr) {
     MakeRoom();

@@ -19,15 +19,15 @@ inline constexpr uint8_t kPoison = 0x7f;
 
 // Memory that goes back to its pool, which must outlive it. Others may be given it at once, so
 // drop it only when no stream still has work that touches it.
-class Block {
+class PooledBlock {
  public:
-  Block() = default;
-  Block(Block&& other) noexcept { Swap(other); }
-  Block& operator=(Block other) noexcept {
+  PooledBlock() = default;
+  PooledBlock(PooledBlock&& other) noexcept { Swap(other); }
+  PooledBlock& operator=(PooledBlock other) noexcept {
     Swap(other);
     return *this;
   }
-  ~Block();
+  ~PooledBlock();
 
   // Aligned to 256 bytes.
   std::byte* data() const { return data_; }
@@ -36,9 +36,9 @@ class Block {
 
  private:
   friend class Pool;
-  Block(Pool* pool, std::byte* data, size_t size) : pool_(pool), data_(data), size_(size) {}
+  PooledBlock(Pool* pool, std::byte* data, size_t size) : pool_(pool), data_(data), size_(size) {}
 
-  void Swap(Block& other) noexcept {
+  void Swap(PooledBlock& other) noexcept {
     std::swap(pool_, other.pool_);
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
@@ -64,7 +64,7 @@ class Pool {
   ~Pool();
 
   // Uninitialized. Throws Error if there is no room even after MakeRoom.
-  Block Take(size_t bytes);
+  PooledBlock Take(size_t bytes);
 
   // Gives every idle block back to the driver.
   void Trim();
@@ -86,15 +86,15 @@ class Pool {
   static size_t SizeClass(size_t bytes);
 
  private:
-  friend class Block;
+  friend class PooledBlock;
 
   struct Idle {
     std::byte* data;
     uint64_t since;  // in returns to this pool
   };
 
-  Block TakeIdle(size_t size);
-  Block TakeNew(size_t size);
+  PooledBlock TakeIdle(size_t size);
+  PooledBlock TakeNew(size_t size);
   void Return(std::byte* data, size_t size);
   void ShrinkTo(int64_t idle_bytes);
 

@@ -60,7 +60,8 @@ void Uploads::Clear() {
 
 // The gaps between small results are downloaded too, so they must not be uninitialized.
 std::byte* Downloads::SmallChunk(Stream& stream) {
-  Block& block = std::exchange(first_chunk_in_use_, true) ? blocks_.emplace_back() : first_chunk_;
+  PooledBlock& block =
+      std::exchange(first_chunk_in_use_, true) ? blocks_.emplace_back() : first_chunk_;
   const bool fresh = block.data() == nullptr;
   if (fresh) block = device_.device_pool().Take(kChunkBytes);
   if (fresh || device_.options().poison) stream.Fill(block.data(), kPoison, kChunkBytes);
@@ -69,7 +70,7 @@ std::byte* Downloads::SmallChunk(Stream& stream) {
 
 Workspace::ResultMemory Downloads::Add(Stream& stream, size_t bytes) {
   if (bytes > kSmallBytes) {
-    auto host = std::make_shared<Block>(device_.pinned_pool().Take(bytes));
+    auto host = std::make_shared<PooledBlock>(device_.pinned_pool().Take(bytes));
     std::byte* device =
         mapped_ ? host->data() : blocks_.emplace_back(device_.device_pool().Take(bytes)).data();
     ASAN_POISON_MEMORY_REGION(host->data() + bytes, host->size() - bytes);
@@ -79,7 +80,7 @@ Workspace::ResultMemory Downloads::Add(Stream& stream, size_t bytes) {
 
   const size_t padded = RoundUp(std::max<size_t>(bytes, 1), 128);
   if (small_.empty() || small_.back().bytes + padded > kChunkBytes) {
-    auto host = std::make_shared<Block>(device_.pinned_pool().Take(kChunkBytes));
+    auto host = std::make_shared<PooledBlock>(device_.pinned_pool().Take(kChunkBytes));
     std::byte* device = mapped_ ? host->data() : SmallChunk(stream);
     if (mapped_) ASAN_POISON_MEMORY_REGION(device, kChunkBytes);
     small_.push_back({std::move(host), device, 0});

@@ -39,7 +39,7 @@ class Uploads {
   Workspace::Mirror TakeBlocks(size_t bytes);
 
   Device& device_;
-  std::vector<Block> blocks_;
+  std::vector<PooledBlock> blocks_;
   std::vector<Range> unsent_;
   Range room_{};             // what is left of the chunk for small pieces
   bool extendable_ = false;  // whether the last unsent range ends where that room starts
@@ -61,7 +61,7 @@ class Downloads {
 
  private:
   struct Range {
-    std::shared_ptr<Block> host;
+    std::shared_ptr<PooledBlock> host;
     std::byte* device;
     size_t bytes;
   };
@@ -71,9 +71,9 @@ class Downloads {
   Device& device_;
   const bool mapped_;
   // Kept between batches, so that its padding is initialized only once.
-  Block first_chunk_;
+  PooledBlock first_chunk_;
   bool first_chunk_in_use_ = false;
-  std::vector<Block> blocks_;
+  std::vector<PooledBlock> blocks_;
   std::vector<Range> small_;  // the last has room left
   std::vector<Range> large_;
   std::vector<Range> sent_;

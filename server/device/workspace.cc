@@ -70,7 +70,7 @@ struct Workspace::State {
   Arena host{device.pinned_pool()};
   Uploads uploads{device};
   Downloads downloads{device, mapped};
-  std::array<Block, kUploadSlices> slices;
+  std::array<PooledBlock, kUploadSlices> slices;
   int next_slice = 0;
   int scopes = 0;
   size_t staged_upload_bytes = 0;

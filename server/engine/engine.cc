@@ -39,8 +39,8 @@ batch::Policy PolicyFor(const device::Device& device, const EngineOptions& optio
 
 // Leaves enough chunks in the pool that small batches never wait for the driver.
 void Stock(device::Pool& pool, int slots) {
-  std::vector<device::Block> chunks(static_cast<size_t>(slots) * 5);
-  for (device::Block& chunk : chunks) chunk = pool.Take(device::kChunkBytes);
+  std::vector<device::PooledBlock> chunks(static_cast<size_t>(slots) * 5);
+  for (device::PooledBlock& chunk : chunks) chunk = pool.Take(device::kChunkBytes);
 }
 
 bool IsTiny(const ops::Job& job) {

@@ -118,16 +118,16 @@ absl::Status RequestPipeline::ParseStep() {
   return absl::OkStatus();
 }
 
-void RequestPipeline::Run(Plan plan) {
-  plan_ = std::move(plan);
+void RequestPipeline::Run(Target target) {
+  target_ = std::move(target);
   Do(large_request_, &RequestPipeline::DecodeStep, &RequestPipeline::Submit);
 }
 
 absl::Status RequestPipeline::DecodeStep() {
   const auto start = Clock::now();
-  api::Decoded decoded = call_.service().Decode(*plan_.method, *plan_.request, parse_cost_,
-                                                plan_.max_reply_bytes, call_.caller(), ticket_);
-  plan_.method->operation->decode.Observe(parse_time_ + (Clock::now() - start));
+  api::Decoded decoded = call_.service().Decode(*target_.method, *target_.request, parse_cost_,
+                                                target_.max_reply_bytes, call_.caller(), ticket_);
+  target_.method->operation->decode.Observe(parse_time_ + (Clock::now() - start));
   VR_ASSIGN_OR_RETURN(job_, std::move(decoded));
   return absl::OkStatus();
 }
@@ -138,7 +138,7 @@ void RequestPipeline::Submit(const absl::Status& decoded) {
   in_engine_ = true;
   if (call_.caller().cancelled) Cancel();
   call_.Hold();
-  call_.service().Submit(*job_, {plan_.method->operation, &ticket_, &call_.loop(), &returned_});
+  call_.service().Submit(*job_, {target_.method->operation, &ticket_, &call_.loop(), &returned_});
 }
 
 void RequestPipeline::Forget() {
@@ -160,14 +160,14 @@ absl::Status RequestPipeline::EncodeStep() {
   std::unique_ptr<ops::Job> job = std::move(job_);
   service::Service& service = call_.service();
   const auto start = Clock::now();
-  const TensorData lent = LendLargeResults(*job, *plan_.response, call_.loop().shared());
-  VR_RETURN_IF_ERROR(service::Service::Encode(*job, call_.caller(), *plan_.response));
+  const TensorData lent = LendLargeResults(*job, *target_.response, call_.loop().shared());
+  VR_RETURN_IF_ERROR(service::Service::Encode(*job, call_.caller(), *target_.response));
   job.reset();
-  Serialize(*std::exchange(plan_.reply, nullptr), bytes_, lent);
-  plan_.method->operation->encode.Observe(Clock::now() - start);
-  const bool own_limit = plan_.max_reply_bytes < service.limits().max_message_bytes;
+  Serialize(*std::exchange(target_.reply, nullptr), bytes_, lent);
+  target_.method->operation->encode.Observe(Clock::now() - start);
+  const bool own_limit = target_.max_reply_bytes < service.limits().max_message_bytes;
   VR_RETURN_IF_ERROR(service.Counted(CheckReplySize(
-      bytes_, plan_.max_reply_bytes, own_limit ? "max_reply_bytes" : "--max_message_bytes")));
+      bytes_, target_.max_reply_bytes, own_limit ? "max_reply_bytes" : "--max_message_bytes")));
 
   // A lent result may lie in a pool's block of twice its size.
   const auto reply_bytes = static_cast<int64_t>(bytes_.Length()) * (lent.empty() ? 1 : 2);

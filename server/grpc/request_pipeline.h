@@ -16,7 +16,7 @@ namespace vecreduce::rpc {
 // are not held up. Methods and hooks run on the loop, and a hook may run inside the method.
 class RequestPipeline {
  public:
-  struct Plan {
+  struct Target {
     const service::Method* method;
     const google::protobuf::Message* request;  // within request()
     google::protobuf::Message* response;       // within `reply`
@@ -30,7 +30,7 @@ class RequestPipeline {
   // Takes the contents of `bytes`. Ends in OnParsed.
   void Parse(grpc::ByteBuffer& bytes, const google::protobuf::Message& type);
   // After a parse that succeeded. Ends in OnComputed.
-  void Run(Plan plan);
+  void Run(Target target);
   // Asks the engine to give the job back early.
   void Cancel() {
     if (in_engine_) job_->cancelled = true;
@@ -67,7 +67,7 @@ class RequestPipeline {
   std::unique_ptr<google::protobuf::Message> request_;
   api::ParseCost parse_cost_;
   bool large_request_ = false;
-  Plan plan_{};
+  Target target_{};
   std::unique_ptr<ops::Job> job_;
   bool in_engine_ = false;
   batch::Clock::duration parse_time_{};

@@ -67,7 +67,7 @@ class StreamCall final : public Call {
     void OnParsed(const absl::Status& status) override;
     void OnDecoded(const ops::Job& job) override;
     void OnComputed(const absl::Status& status) override;
-    absl::StatusOr<Plan> MakePlan();
+    absl::StatusOr<Target> FindTarget();
     void Weigh(int64_t bytes) { stream_.window_bytes_ += bytes - std::exchange(weight_, bytes); }
 
     StreamCall& stream_;
@@ -177,11 +177,11 @@ void StreamCall::Item::RunIfFree() {
   const PendingNames& pending = stream_.pending_names_;
   if (!held_back_ || (!pending.empty() && Mentions(request(), pending))) return;
   held_back_ = false;
-  absl::StatusOr<Plan> plan = MakePlan();
-  plan.ok() ? Run(*std::move(plan)) : OnComputed(plan.status());
+  absl::StatusOr<Target> target = FindTarget();
+  target.ok() ? Run(*std::move(target)) : OnComputed(target.status());
 }
 
-absl::StatusOr<RequestPipeline::Plan> StreamCall::Item::MakePlan() {
+absl::StatusOr<RequestPipeline::Target> StreamCall::Item::FindTarget() {
   constexpr int64_t kDefaultReplyBytes = 4 << 20;  // what gRPC clients take unless told otherwise
   const auto& call = static_cast<const v1::StreamRequest&>(request());
   const google::protobuf::Reflection& reflection = *call.GetReflection();
@@ -207,9 +207,9 @@ absl::StatusOr<RequestPipeline::Plan> StreamCall::Item::MakePlan() {
   const int64_t asked = call.max_reply_bytes() == 0 ? kDefaultReplyBytes : call.max_reply_bytes();
   auto reply = std::make_unique<v1::StreamResponse>();
   reply->set_id(id_);
-  return Plan{method_, &reflection.GetMessage(call, method->stream_request),
-              reply->GetReflection()->MutableMessage(reply.get(), method->stream_response),
-              std::move(reply), std::min(asked, stream_.service().limits().max_message_bytes)};
+  return Target{method_, &reflection.GetMessage(call, method->stream_request),
+                reply->GetReflection()->MutableMessage(reply.get(), method->stream_response),
+                std::move(reply), std::min(asked, stream_.service().limits().max_message_bytes)};
 }
 
 void StreamCall::Item::OnDecoded(const ops::Job& job) {

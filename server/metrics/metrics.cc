@@ -39,10 +39,10 @@ class Metrics::Exporter final : public prometheus::Collectable {
 
   void Add(MetricType type, Text name, Text help, const Labels& labels, Read read) {
     const std::lock_guard lock(mutex_);
-    Family& family = families_.try_emplace(name, Family{{name, help, type}}).first->second;
-    ClientMetric& series = family.blank.metric.emplace_back();
+    Group& group = groups_.try_emplace(name, Group{{name, help, type}}).first->second;
+    ClientMetric& series = group.blank.metric.emplace_back();
     for (const auto& [label, value] : labels) series.label.push_back({label, value});
-    family.readers.push_back(std::move(read));
+    group.readers.push_back(std::move(read));
   }
 
   // A counter or a gauge: the type decides which of the two values is shown.
@@ -82,28 +82,28 @@ class Metrics::Exporter final : public prometheus::Collectable {
   std::vector<prometheus::MetricFamily> Collect() const override {
     const std::lock_guard lock(mutex_);
     std::vector<prometheus::MetricFamily> all;
-    for (const auto& [name, family] : families_) {
-      std::vector<ClientMetric>& series = all.emplace_back(family.blank).metric;
-      for (size_t i = 0; i < series.size(); ++i) family.readers[i](series[i]);
+    for (const auto& [name, group] : groups_) {
+      std::vector<ClientMetric>& series = all.emplace_back(group.blank).metric;
+      for (size_t i = 0; i < series.size(); ++i) group.readers[i](series[i]);
     }
     return all;
   }
 
   void Clear() {
     const std::lock_guard lock(mutex_);
-    families_.clear();
+    groups_.clear();
   }
 
   std::unique_ptr<prometheus::Exposer> exposer;
 
  private:
-  struct Family {
+  struct Group {
     prometheus::MetricFamily blank;
     std::vector<Read> readers;  // one for each of its series
   };
 
   mutable std::mutex mutex_;
-  std::map<std::string, Family> families_;  // guarded by mutex_
+  std::map<std::string, Group> groups_;  // guarded by mutex_
 };
 
 Metrics::Metrics(device::Device& device, const std::string& version)

@@ -19,11 +19,11 @@ Catalog::Guard Catalog::Lock() {
   const Clock::Time now = clock_.Now();
   while (!due_.empty() && due_.begin()->first <= now) {
     const std::string name = std::move(due_.extract(due_.begin()).value().second);
-    Slot& slot = slots_.at(name);
-    slot.due = slot.last_use + *slot.entry.ttl;
-    if (claimed_.contains(name)) slot.due = std::max(slot.due, now + kPollPeriod);
-    if (slot.due > now) {
-      due_.emplace(slot.due, name);
+    Listing& listing = listings_.at(name);
+    listing.due = listing.last_use + *listing.entry.ttl;
+    if (claimed_.contains(name)) listing.due = std::max(listing.due, now + kPollPeriod);
+    if (listing.due > now) {
+      due_.emplace(listing.due, name);
     } else {
       Replace(guard, name, {});
     }
@@ -32,26 +32,26 @@ Catalog::Guard Catalog::Lock() {
 }
 
 void Catalog::Replace(Guard& guard, const std::string& name, Entry entry) {
-  Slot& slot = slots_[name];
-  if (slot.entry.ttl) due_.erase({slot.due, name});
-  guard.dropped.push_back(std::exchange(slot.entry, std::move(entry)));
-  if (!slot.entry.version) {
-    slots_.erase(name);
-  } else if (slot.entry.ttl) {
-    slot.last_use = clock_.Now();
-    slot.due = slot.last_use + *slot.entry.ttl;
-    const auto place = due_.emplace(slot.due, name).first;
+  Listing& listing = listings_[name];
+  if (listing.entry.ttl) due_.erase({listing.due, name});
+  guard.dropped.push_back(std::exchange(listing.entry, std::move(entry)));
+  if (!listing.entry.version) {
+    listings_.erase(name);
+  } else if (listing.entry.ttl) {
+    listing.last_use = clock_.Now();
+    listing.due = listing.last_use + *listing.entry.ttl;
+    const auto place = due_.emplace(listing.due, name).first;
     if (place == due_.begin()) expiry_.Wake();
   }
 }
 
 Entry Catalog::Use(absl::string_view name) {
   const Guard guard = Lock();
-  const auto found = slots_.find(name);
-  if (found == slots_.end()) return {};
-  Slot& slot = found->second;
-  if (slot.entry.ttl) slot.last_use = clock_.Now();
-  return slot.entry;
+  const auto found = listings_.find(name);
+  if (found == listings_.end()) return {};
+  Listing& listing = found->second;
+  if (listing.entry.ttl) listing.last_use = clock_.Now();
+  return listing.entry;
 }
 
 Catalog::Claim Catalog::Acquire(std::vector<std::string> keys, const std::atomic<bool>* cancelled) {
@@ -83,11 +83,11 @@ std::vector<TensorInfo> Catalog::List(const std::set<std::string>& names) {
   std::vector<TensorInfo> tensors;
   Guard guard = Lock();
   for (const std::string& name : names) {
-    const auto found = slots_.find(name);
-    if (found != slots_.end()) tensors.push_back(found->second.entry.Info(name));
+    const auto found = listings_.find(name);
+    if (found != listings_.end()) tensors.push_back(found->second.entry.Info(name));
   }
   if (!names.empty()) return tensors;
-  for (const auto& [name, slot] : slots_) tensors.push_back(slot.entry.Info(name));
+  for (const auto& [name, listing] : listings_) tensors.push_back(listing.entry.Info(name));
   guard.lock.unlock();
   std::ranges::sort(tensors, {}, &TensorInfo::name);
   return tensors;

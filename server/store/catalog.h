@@ -61,7 +61,7 @@ class Catalog {
   std::vector<TensorInfo> List(const std::set<std::string>& names);
 
  private:
-  struct Slot {
+  struct Listing {
     Entry entry;
     Clock::Time last_use;
     // Its place in `due_`. Uses do not move it; it is put back later when it comes up too soon.
@@ -79,7 +79,7 @@ class Catalog {
 
   const Clock& clock_;
   std::mutex mutex_;  // guards the next three
-  absl::flat_hash_map<std::string, Slot> slots_;
+  absl::flat_hash_map<std::string, Listing> listings_;
   std::set<std::string> claimed_;
   std::set<std::pair<Clock::Time, std::string>> due_;
   std::condition_variable claim_released_;

@@ -72,7 +72,7 @@ class Store::Step {
   // The tensor as it will be, but for its version.
   TensorInfo Outline() const {
     if (change_.verb == Verb::kDelete) return {.name = name()};
-    const Rows& rows = overwrites() ? old_.version->rows : NewRows();
+    const DeviceRows& rows = overwrites() ? old_.version->rows : NewRows();
     return {name(), rows.dtype(), rows.shape(), new_.persistent(),
             0,      new_.ttl,     new_.columns, new_.first_version};
   }
@@ -96,7 +96,7 @@ class Store::Step {
     } else if (appends()) {
       const std::shared_ptr<Storage>& storage = old_.version->storage;
       storage->charge().GrowFrom(change_.draft->charge,
-                                 Rows::Cost(longer_->dtype(), longer_->shape()));
+                                 DeviceRows::Cost(longer_->dtype(), longer_->shape()));
       new_.version = std::make_shared<Snapshot>(storage, *longer_, version);
     } else if (change_.draft) {
       new_.version = FirstVersion(name(), std::move(*change_.draft), version);
@@ -107,7 +107,7 @@ class Store::Step {
  private:
   bool appends() const { return change_.verb == Verb::kAppend && old_.version; }
   bool overwrites() const { return change_.verb == Verb::kOverwrite; }
-  const Rows& NewRows() const { return longer_ ? *longer_ : change_.draft->rows; }
+  const DeviceRows& NewRows() const { return longer_ ? *longer_ : change_.draft->rows; }
 
   absl::Status PassNewRows(ByteSink sink) const {
     if (const std::optional<Draft::Sent>& sent = change_.draft->sent) {
@@ -144,8 +144,8 @@ class Store::Step {
   Change& change_;
   Entry old_;
   Entry new_;
-  std::optional<Rows> longer_;   // the tensor with an append's rows
-  std::optional<Rows> at_rows_;  // an overwrite's, on the device
+  std::optional<DeviceRows> longer_;   // the tensor with an append's rows
+  std::optional<DeviceRows> at_rows_;  // an overwrite's, on the device
 };
 
 absl::StatusOr<Entry> Store::Check(const Change& change) {

@@ -34,7 +34,7 @@ class Reader final : private Watcher {
 
   Store& store_;
   const std::shared_ptr<Storage> storage_;
-  const Rows rows_;
+  const DeviceRows rows_;
   const std::optional<std::vector<int64_t>> take_;
   uint64_t version_ = 0;
 

@@ -101,7 +101,7 @@ absl::Status CheckSameColumns(const Change& change, const Entry& old) {
 
 // The tensor may have been replaced since the blocks were checked and converted.
 absl::Status CheckRowsFit(const Change& change, const Version& old) {
-  const Rows& rows = change.draft->rows;
+  const DeviceRows& rows = change.draft->rows;
   if (change.verb == Verb::kOverwrite && rows.count() != std::ssize(change.at_rows)) {
     return Invalid("at_rows has ", change.at_rows.size(), " entries, but the stream has ",
                    rows.count(), " rows; give one for each row");

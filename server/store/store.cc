@@ -27,7 +27,7 @@ Store::Store(const Options& options, device::Device& device)
 
 absl::Status Store::Afford(Charge& charge, const std::string& name, DType dtype, const Shape& shape,
                            int64_t overdraft) {
-  const int64_t cost = Rows::Cost(dtype, shape);
+  const int64_t cost = DeviceRows::Cost(dtype, shape);
   if (charge.GrowTo(cost, overdraft)) {
     derived_.GiveWayToTensors();
     return absl::OkStatus();
@@ -43,7 +43,7 @@ absl::StatusOr<std::shared_ptr<Draft>> Store::Reserve(const std::string& name, D
   Charge charge(resident_);
   VR_RETURN_IF_ERROR(Afford(charge, name, dtype, shape, overdraft));
   try {
-    return std::make_shared<Draft>(Draft{std::move(charge), Rows(allocator_, dtype, shape)});
+    return std::make_shared<Draft>(Draft{std::move(charge), DeviceRows(allocator_, dtype, shape)});
   } catch (const device::Error& error) {
     return Report(error);
   }

@@ -72,7 +72,7 @@ absl::Status Writer::Grow(DType dtype, const Shape& shape, Fill fill) {
     shape_[0] += shape[0];
   }
   return store_.OnDevice([&](device::Workspace& workspace) {
-    Rows& rows = draft->rows;
+    DeviceRows& rows = draft->rows;
     rows.Grow(workspace, longer[0] - rows.count());
     VR_RETURN_IF_ERROR(fill(workspace, rows.data() + first * rows.row_bytes()));
     rows.Measure(workspace, first);

@@ -235,8 +235,11 @@ TEST(Stream, AFastSenderIsSlowedDownRatherThanRefused) {
   const std::jthread sender([&] {
     for (uint64_t id = 0; id < kCalls; ++id) stream.Send(id, ThreeFour(2000));
   });
-  server.AwaitQueued(2);
-  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  // The stream's window fills. Then the server has a turn for each call that it might read.
+  EXPECT_TRUE(Eventually([&] {
+    return server.Metric("vecreduce_queue_bytes") >= options.limits.max_queue_bytes / 8;
+  }));
+  for (uint64_t i = 0; i < kCalls; ++i) EXPECT_TRUE(IsOk(server.Call(v1::GetInfoRequest())));
   EXPECT_LT(server.Metric("vecreduce_queue_bytes"), options.limits.max_queue_bytes / 4);
   server.ResumeBatching();
   for (uint64_t i = 0; i < kCalls; ++i) ASSERT_TRUE(IsOk(ErrorIn(stream.Receive())));

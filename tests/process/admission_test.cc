@@ -158,9 +158,14 @@ TEST(Admission, ReadersThatLagHoldLittleAndAreEnded) {
 }
 
 TEST(Admission, AnIdleStreamIsNotStalled) {
-  const ServerProcess server({"--stall_timeout=200ms"});
+  const ServerProcess server({"--stall_timeout=200ms", "--rpc_threads=1"});
   TestStream stream(Connect(server.address()));
-  std::this_thread::sleep_for(500ms);
+  // A call that stalls later is ended first.
+  stream.Send(0, ThreeFour());
+  EXPECT_TRUE(IsOk(ErrorIn(stream.Receive())));
+  const Relay relay(server.address(), Relay::Fault::kStall, [] { return 20'000; });
+  EXPECT_TRUE(
+      Fails(CallThreeFour(Connect(relay.address()), 4000), kDeadlineExceeded, {"--stall_timeout"}));
   stream.Send(1, ThreeFour());
   EXPECT_TRUE(IsOk(ErrorIn(stream.Receive())));
 }

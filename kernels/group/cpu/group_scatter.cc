@@ -35,24 +35,24 @@ namespace {
 
 constexpr int kLineBytes = 64;
 constexpr int kChunkBytes = 2 * kLineBytes;  // what a bucket collects; each costs a missed branch
-constexpr int kBatchRows = 2048;
+constexpr int kPlacedRows = 2048;
 
 // Where some consecutive rows go. Working that out apart from moving them is faster:
 // each loop fits the registers, and no load waits to learn where an earlier row was stored.
-struct Batch {
+struct Placement {
   int64_t first_row;
   int rows;
-  uint32_t buckets[kBatchRows];
-  uint32_t places[kBatchRows];
+  uint32_t buckets[kPlacedRows];
+  uint32_t places[kPlacedRows];
 };
 
 template <typename Key>
-void PlaceRows(const Key* keys, Digit digit, uint32_t* places, Batch& batch) {
-  keys += batch.first_row;
-  for (int i = 0, rows = batch.rows; i < rows; ++i) {
+void PlaceRows(const Key* keys, Digit digit, uint32_t* places, Placement& placement) {
+  keys += placement.first_row;
+  for (int i = 0, rows = placement.rows; i < rows; ++i) {
     const size_t bucket = digit.Of(keys[i]);
-    batch.buckets[i] = bucket;
-    batch.places[i] = places[bucket]++;
+    placement.buckets[i] = bucket;
+    placement.places[i] = places[bucket]++;
   }
 }
 
@@ -67,11 +67,11 @@ struct Writer {
   const uint32_t* firsts;  // with `chunks`, [buckets]: the places at which this tile began
 
   template <typename ValueOf>
-  void Write(const Batch& batch, ValueOf value_of) const {
-    if (chunks != nullptr) return Collect(batch, value_of);
+  void Write(const Placement& placement, ValueOf value_of) const {
+    if (chunks != nullptr) return Collect(placement, value_of);
     T* const out = to;
-    for (int64_t i = 0, rows = batch.rows, first_row = batch.first_row; i < rows; ++i) {
-      T* place = out + batch.places[i];
+    for (int64_t i = 0, rows = placement.rows, first_row = placement.first_row; i < rows; ++i) {
+      T* place = out + placement.places[i];
       *place = static_cast<T>(value_of(first_row + i));
       // The hardware's prefetcher cannot follow this many streams.
       __builtin_prefetch(place + kLineBytes / sizeof(T), 1);
@@ -79,11 +79,11 @@ struct Writer {
   }
 
   template <typename ValueOf>
-  HWY_NOINLINE void Collect(const Batch& batch, ValueOf value_of) const {
+  HWY_NOINLINE void Collect(const Placement& placement, ValueOf value_of) const {
     T* const out = chunks;
-    for (int64_t i = 0, rows = batch.rows, first_row = batch.first_row; i < rows; ++i) {
-      const size_t bucket = batch.buckets[i];
-      const size_t place = batch.places[i];
+    for (int64_t i = 0, rows = placement.rows, first_row = placement.first_row; i < rows; ++i) {
+      const size_t bucket = placement.buckets[i];
+      const size_t place = placement.places[i];
       out[bucket * kChunk + place % kChunk] = static_cast<T>(value_of(first_row + i));
       if (HWY_UNLIKELY(place % kChunk == kChunk - 1)) Flush(bucket, place + 1 - kChunk, place + 1);
     }
@@ -132,17 +132,18 @@ void ScatterAs(const Scatter& scatter, int64_t begin, int64_t end, uint32_t* pla
   const auto* payloads = static_cast<const Payload*>(scatter.payloads);
   const Digit digit = scatter.digit;
   // Clearing it would cost more than a small task does.
-  Batch batch;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-  for (batch.first_row = begin; batch.first_row < end; batch.first_row += kBatchRows) {
-    batch.rows = static_cast<int>(std::min<int64_t>(kBatchRows, end - batch.first_row));
+  Placement placement;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  for (placement.first_row = begin; placement.first_row < end; placement.first_row += kPlacedRows) {
+    placement.rows = static_cast<int>(std::min<int64_t>(kPlacedRows, end - placement.first_row));
     VisitKeys(scatter.keys, [&](const auto* keys) {
-      PlaceRows(keys, digit, places, batch);
-      if (to_keys.to) to_keys.Write(batch, [=](int64_t row) { return digit.AboveLow(keys[row]); });
+      PlaceRows(keys, digit, places, placement);
+      if (to_keys.to)
+        to_keys.Write(placement, [=](int64_t row) { return digit.AboveLow(keys[row]); });
     });
     if (payloads != nullptr) {
-      to_payloads.Write(batch, [=](int64_t row) { return payloads[row]; });
+      to_payloads.Write(placement, [=](int64_t row) { return payloads[row]; });
     } else {
-      to_payloads.Write(batch, [](int64_t row) { return row; });
+      to_payloads.Write(placement, [](int64_t row) { return row; });
     }
   }
   to_payloads.Finish(places, digit.buckets());

@@ -50,7 +50,7 @@ struct SortTask {
 };
 
 // An item for each quad.
-struct Rows {
+struct KeyWords {
   WorkList<SortTask> quads;
   int key_bits;
 
@@ -64,7 +64,7 @@ struct Rows {
 __device__ int64_t ThreadNumber() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
 
 // A thread for each quad.
-__global__ void __launch_bounds__(kThreads) PackFirstWord(Rows rows, Pairs pairs) {
+__global__ void __launch_bounds__(kThreads) PackFirstWord(KeyWords rows, Pairs pairs) {
   const int64_t quad = ThreadNumber();
   if (quad >= rows.quads.items) return;
   const auto found = rows.quads[quad];
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) PackFirstWord(Rows rows, Pairs pairs
 }
 
 // A thread for each row, here and below.
-__global__ void __launch_bounds__(kThreads) PackLaterWord(Rows rows, Pairs pairs, int shift) {
+__global__ void __launch_bounds__(kThreads) PackLaterWord(KeyWords rows, Pairs pairs, int shift) {
   const int64_t place = ThreadNumber();
   if (place >= rows.quads.items * kQuad) return;
   const uint32_t row = pairs.payloads[place];
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) PackLaterWord(Rows rows, Pairs pairs
   pairs.keys[place] = rows.Word(found.task, key, shift);
 }
 
-__global__ void __launch_bounds__(kThreads) WriteOrder(Rows rows, const uint32_t* payloads) {
+__global__ void __launch_bounds__(kThreads) WriteOrder(KeyWords rows, const uint32_t* payloads) {
   const int64_t place = ThreadNumber();
   if (place >= rows.quads.items * kQuad) return;
   const auto found = rows.quads[place / kQuad];
@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) WriteOrder(Rows rows, const uint32_t
 
 unsigned BlocksFor(int64_t threads) { return CeilDiv(threads, kThreads); }
 
-Pairs SortRows(const Rows& rows, int bits, cuda::Context& context) {
+Pairs SortRows(const KeyWords& rows, int bits, cuda::Context& context) {
   const int64_t count = rows.quads.items * kQuad;
   const auto words = [&] { return context.runner.Scratch<uint32_t>(count); };
   Pairs pairs = {words(), words()};
@@ -139,7 +139,7 @@ void SortTogether(const GroupRows& args, const std::vector<size_t>& chosen,
                      one_word ? nullptr : column()});
   }
   const auto quads_of = [](const SortTask& task) { return CeilDiv(task.keys.rows, kQuad); };
-  const Rows rows = {WorkList<SortTask>(context.runner, tasks, quads_of), key_bits};
+  const KeyWords rows = {WorkList<SortTask>(context.runner, tasks, quads_of), key_bits};
   Pairs sorted = SortRows(rows, bits, context);
   if (std::ranges::any_of(tasks, [](const SortTask& task) { return task.order != nullptr; })) {
     context.Start(WriteOrder, BlocksFor(rows.quads.items * kQuad), kThreads, 0, rows,

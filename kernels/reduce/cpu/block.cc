@@ -45,7 +45,8 @@ void BlockReader<T>::Fold(const Block& block, Loop loop, double* totals, double*
   requires std::is_floating_point_v<T>
 {
   if (task_.inner == 1) {
-    const Rows<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest, block.gap};
+    const RowVectors<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest,
+                             block.gap};
     ChooseRowLoops<T>().fold(loop, rows, totals, positions);
     for (int v = 0; positions && v < rows.count; ++v) {  // of zeros that tie, the first's sign
       if (totals[v] == 0) totals[v] = rows.start(v)[static_cast<int>(positions[v])];
@@ -79,7 +80,7 @@ void BlockReader<T>::Divide(const Block& block, const T* divisors)
     WriteAs(spare_, count, task_.normalized, task_.dtype, first);
   };
   if (task_.inner == 1) {
-    const Rows<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest};
+    const RowVectors<T> rows{Terms(block).terms, block.bounds, block.segments, block.longest};
     return write(block.first_row, block.rows(),
                  [&](T* out) { loops.divide_rows(rows, divisors, out); });
   }

@@ -138,8 +138,8 @@ HWY_INLINE T Find(const T* terms, int count, T value) {
 // Folds in step kCount vectors of one length, which are `apart` vectors from each other, from
 // number `first` on. An extreme is looked for in the first leaf that has it.
 template <Loop kLoop, int kUsed, int kCount, typename T>
-HWY_INLINE void FoldInStep(const Rows<T>& rows, int length, int first, int apart, double* results,
-                           double* positions) {
+HWY_INLINE void FoldInStep(const RowVectors<T>& rows, int length, int first, int apart,
+                           double* results, double* positions) {
   const T* terms = rows.start(first);
   const int64_t stride = apart * (length + rows.gap);
   const auto heads = FoldLeaves<kLoop, kUsed, kCount>(terms, stride, std::min(length, kLeafTerms));
@@ -170,7 +170,7 @@ HWY_INLINE void FoldInStep(const Rows<T>& rows, int length, int first, int apart
 // Vectors of one length are read as kStreams streams, which also share the work that depends on
 // the length. Others take turns between two.
 template <Loop kLoop, int kUsed, typename T>
-void FoldRowsFrom(int first, Rows<T> rows, double* results, double* positions) {
+void FoldRowsFrom(int first, RowVectors<T> rows, double* results, double* positions) {
   const int share = rows.all_longest() ? (rows.count - first) / kStreams<T> : 0;
   for (int v = first; v < first + share; ++v) {
     FoldInStep<kLoop, kUsed, kStreams<T>>(rows, rows.longest, v, share, results, positions);
@@ -185,7 +185,7 @@ void FoldRowsFrom(int first, Rows<T> rows, double* results, double* positions) {
 
 // Vectors of one term each fill a register between them. Returns how many it took.
 template <Loop kLoop, typename T>
-int FoldLoneTerms(Rows<T> rows, double* results, double* positions) {
+int FoldLoneTerms(RowVectors<T> rows, double* results, double* positions) {
   const hn::ScalableTag<double> wide;
   const hn::Rebind<T, decltype(wide)> d;
   int v = 0;
@@ -201,7 +201,7 @@ int FoldLoneTerms(Rows<T> rows, double* results, double* positions) {
 }
 
 template <typename T>
-void FoldRows(Loop loop, Rows<T> rows, double* results, double* positions) {
+void FoldRows(Loop loop, RowVectors<T> rows, double* results, double* positions) {
   VisitLoop(loop, [&]<Loop kLoop>() {
     const int done = rows.has_lone_terms() ? FoldLoneTerms<kLoop>(rows, results, positions) : 0;
     if (rows.longest > kFewLanes) return FoldRowsFrom<kLoop, kLanes>(0, rows, results, positions);
@@ -211,7 +211,7 @@ void FoldRows(Loop loop, Rows<T> rows, double* results, double* positions) {
 
 // Multiplying by a reciprocal would be off by a rounding, even for x / x.
 template <int kUsed, typename T>
-HWY_INLINE void DivideRowsInLanes(Rows<T> rows, const T* divisors, T* out) {
+HWY_INLINE void DivideRowsInLanes(RowVectors<T> rows, const T* divisors, T* out) {
   const hn::CappedTag<T, kUsed> d;
   constexpr int kStep = hn::MaxLanes(d);
   const int last = rows.bounds[rows.count];
@@ -238,7 +238,7 @@ void DivideEach(const T* terms, const T* divisors, int count, T* out) {
 }
 
 template <typename T>
-void DivideRows(Rows<T> rows, const T* divisors, T* out) {
+void DivideRows(RowVectors<T> rows, const T* divisors, T* out) {
   if (rows.has_lone_terms()) return DivideEach(rows.terms, divisors, rows.count, out);
   if (rows.longest <= kFewLanes) return DivideRowsInLanes<kFewLanes>(rows, divisors, out);
   DivideRowsInLanes<kLanes>(rows, divisors, out);

@@ -59,7 +59,7 @@ void VisitLoop(Loop loop, const Visitor& visit) {
 // Vectors of up to a piece that lie end to end, or with `gap` elements between them. The kLanes
 // elements after the last must be readable, and do not count.
 template <typename T>
-struct Rows {
+struct RowVectors {
   const T* terms;
   const int32_t* bounds;  // [count + 1]: 0 and the running total of the lengths
   int count;
@@ -90,9 +90,9 @@ using ColumnLoop = void (*)(Loop loop, Columns<T> columns, double* results, doub
 
 template <typename T>
 struct RowLoops {
-  void (*fold)(Loop loop, Rows<T> rows, double* results, double* positions);
+  void (*fold)(Loop loop, RowVectors<T> rows, double* results, double* positions);
   // Writes each vector over its divisor, laid out like the terms, which have no gap.
-  void (*divide_rows)(Rows<T> rows, const T* divisors, T* out);
+  void (*divide_rows)(RowVectors<T> rows, const T* divisors, T* out);
   // The same with a divisor for each term.
   void (*divide_each)(const T* terms, const T* divisors, int count, T* out);
 };

@@ -23,7 +23,7 @@ int64_t GenerousAddresses() {
 // All its memory is there from the start.
 class PooledRegion final : public device::Region {
  public:
-  explicit PooledRegion(device::Block block) : block_(std::move(block)) {}
+  explicit PooledRegion(device::PooledBlock block) : block_(std::move(block)) {}
 
   std::byte* data() const override { return block_.data(); }
   size_t capacity() const override { return block_.size(); }
@@ -32,7 +32,7 @@ class PooledRegion final : public device::Region {
   void DiscardFront(size_t /*bytes*/) override {}
 
  private:
-  const device::Block block_;
+  const device::PooledBlock block_;
 };
 
 }  // namespace

@@ -29,11 +29,11 @@ int64_t RowBytes(DType dtype, const Shape& shape) {
 
 }  // namespace
 
-int64_t Rows::Cost(DType dtype, const Shape& shape) {
+int64_t DeviceRows::Cost(DType dtype, const Shape& shape) {
   return std::max(kLeastCost, shape[0] * (RowBytes(dtype, shape) + StatsBytes(dtype, shape)));
 }
 
-Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
+DeviceRows::DeviceRows(Allocator& allocator, DType dtype, Shape shape)
     : allocator_(&allocator), dtype_(dtype), shape_(std::move(shape)) {
   arrays_.push_back({RowBytes(dtype_, shape_)});
   if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0) arrays_.push_back({stats});
@@ -44,7 +44,7 @@ Rows::Rows(Allocator& allocator, DType dtype, Shape shape)
 }
 
 // Pooled arrays double as they move, so that many small appends cost a constant each.
-void Rows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const {
+void DeviceRows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) const {
   const int64_t used = count() * array.row_bytes;
   const int64_t needed = used + more * array.row_bytes;
   if (std::cmp_less_equal(needed, array.extent->capacity())) return;
@@ -57,7 +57,7 @@ void Rows::MakeRoom(device::Workspace& workspace, Array& array, int64_t more) co
   array.extent = std::move(larger);
 }
 
-void Rows::Grow(device::Workspace& workspace, int64_t more) {
+void DeviceRows::Grow(device::Workspace& workspace, int64_t more) {
   for (Array& array : arrays_) {
     MakeRoom(workspace, array, more);
     allocator_->Grow(array.extent, (count() + more) * array.row_bytes);
@@ -65,7 +65,7 @@ void Rows::Grow(device::Workspace& workspace, int64_t more) {
   shape_[0] += more;
 }
 
-void Rows::Absorb(device::Workspace& workspace, const Rows& source) {
+void DeviceRows::Absorb(device::Workspace& workspace, const DeviceRows& source) {
   for (size_t i = 0; i < arrays_.size(); ++i) {
     Array& array = arrays_[i];
     MakeRoom(workspace, array, source.count());
@@ -83,11 +83,11 @@ void Rows::Absorb(device::Workspace& workspace, const Rows& source) {
   shape_[0] += source.count();
 }
 
-void Rows::Trim() const {
+void DeviceRows::Trim() const {
   for (const Array& array : arrays_) array.extent->Shrink(count() * array.row_bytes);
 }
 
-void Rows::Measure(device::Workspace& workspace, int64_t first) const {
+void DeviceRows::Measure(device::Workspace& workspace, int64_t first) const {
   if (stats() == nullptr || first == count()) return;
   workspace.Launch(
       kernels::ComputeRowStats{.matrix = data(),
@@ -98,7 +98,8 @@ void Rows::Measure(device::Workspace& workspace, int64_t first) const {
                                .stats = reinterpret_cast<kernels::RowStats*>(stats())});
 }
 
-void Rows::Scatter(device::Workspace& workspace, const Rows& source, const int64_t* at) const {
+void DeviceRows::Scatter(device::Workspace& workspace, const DeviceRows& source,
+                         const int64_t* at) const {
   for (size_t i = 0; i < arrays_.size(); ++i) {
     workspace.Launch(kernels::CopyRowsArgs{.from = source.arrays_[i].extent->data(),
                                            .to = arrays_[i].extent->data(),
@@ -108,15 +109,15 @@ void Rows::Scatter(device::Workspace& workspace, const Rows& source, const int64
   }
 }
 
-std::span<const std::byte> Rows::Download(device::Workspace& workspace, int64_t offset,
-                                          int64_t bytes) const {
+std::span<const std::byte> DeviceRows::Download(device::Workspace& workspace, int64_t offset,
+                                                int64_t bytes) const {
   const auto host = workspace.Read(data() + offset, bytes);
   workspace.Wait();
   return host;
 }
 
-std::span<const std::byte> Rows::Gather(device::Workspace& workspace,
-                                        std::span<const int64_t> rows) const {
+std::span<const std::byte> DeviceRows::Gather(device::Workspace& workspace,
+                                              std::span<const int64_t> rows) const {
   const int64_t bytes = std::ssize(rows) * row_bytes();
   std::byte* gathered = workspace.ScratchBytes(bytes);
   workspace.Launch(kernels::CopyRowsArgs{

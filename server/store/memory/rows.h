@@ -19,13 +19,13 @@ namespace vecreduce::store {
 // A tensor's elements on the device and, for a wide float matrix, its row statistics. Copies
 // share their memory, and growing one leaves the others as they were. Methods that take an
 // allocator or a workspace may throw device::Error.
-class Rows {
+class DeviceRows {
  public:
   // What such a tensor counts against --max_resident_bytes.
   static int64_t Cost(DType dtype, const Shape& shape);
 
   // Uninitialized.
-  Rows(Allocator& allocator, DType dtype, Shape shape);
+  DeviceRows(Allocator& allocator, DType dtype, Shape shape);
 
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
@@ -41,7 +41,7 @@ class Rows {
 
   // Adds the rows of `source` and ruins it: its memory is freed as it is copied, so that a large
   // append does not need room twice.
-  void Absorb(device::Workspace& workspace, const Rows& source);
+  void Absorb(device::Workspace& workspace, const DeviceRows& source);
 
   // Gives back the memory that a longer copy took.
   void Trim() const;
@@ -50,7 +50,7 @@ class Rows {
   void Measure(device::Workspace& workspace, int64_t first) const;
 
   // Enqueues overwriting rows with those of `source`. `at` is on the device. Takes no memory.
-  void Scatter(device::Workspace& workspace, const Rows& source, const int64_t* at) const;
+  void Scatter(device::Workspace& workspace, const DeviceRows& source, const int64_t* at) const;
 
   // Host copies, which last until the workspace is reset. Both wait for the device.
   std::span<const std::byte> Download(device::Workspace& workspace, int64_t offset,
@@ -82,7 +82,7 @@ struct Draft {
   };
 
   Charge charge;
-  Rows rows;
+  DeviceRows rows;
   std::optional<Sent> sent;
   // If the call that made these rows read the very tensor that they are for, the version that it
   // read, and otherwise 0. Committing them onto any other version would undo someone's write.

@@ -49,7 +49,7 @@ void Storage::Unwatch(Watcher& watcher) {
   std::erase(watchers_, &watcher);
 }
 
-Snapshot::Snapshot(std::shared_ptr<Storage> shared, Rows memory, uint64_t version)
+Snapshot::Snapshot(std::shared_ptr<Storage> shared, DeviceRows memory, uint64_t version)
     : Version{memory.dtype(),    memory.shape(),
               memory.data(),     reinterpret_cast<const kernels::RowStats*>(memory.stats()),
               std::move(shared), version},

@@ -81,12 +81,12 @@ class Storage {
 
 // What every Pin points to.
 struct Snapshot final : Version {
-  Snapshot(std::shared_ptr<Storage> shared, Rows memory, uint64_t version);
+  Snapshot(std::shared_ptr<Storage> shared, DeviceRows memory, uint64_t version);
   ~Snapshot();
   Snapshot(const Snapshot&) = delete;
   Snapshot& operator=(const Snapshot&) = delete;
 
-  const Rows rows;
+  const DeviceRows rows;
 };
 
 // Of a new tensor.

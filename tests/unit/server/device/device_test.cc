@@ -42,7 +42,7 @@ TEST(PoolTest, ReusesBlocksOfAboutTheRightSize) {
   const std::byte* first = pool.Take(8192).data();
   EXPECT_EQ(pool.Take(5000).data(), first);
   EXPECT_EQ(pool.stats().allocations, 1);
-  const Block small = pool.Take(256);
+  const PooledBlock small = pool.Take(256);
   EXPECT_NE(small.data(), first);
   EXPECT_EQ(pool.stats().used_bytes, 256);
   EXPECT_EQ(pool.stats().idle_bytes, 8192);
@@ -70,7 +70,7 @@ TEST(PoolTest, PoisonCoversWhatTheLastUserWrote) {
   const auto driver = OpenCpuDriver();
   Pool pool(*driver, Memory::kPinned, 1 << 20, /*poison=*/true);
   std::fill_n(pool.Take(1024).data(), 1024, std::byte{1});
-  const Block block = pool.Take(1000);
+  const PooledBlock block = pool.Take(1000);
   EXPECT_EQ(std::count(block.data(), block.data() + 1024, std::byte{kPoison}), 1024);
 }
 

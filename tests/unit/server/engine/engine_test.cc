@@ -95,10 +95,13 @@ TEST(EngineTest, ADelayGathersJobsAndDrainingEndsIt) {
   EngineRig rig({.max_batch_delay = std::chrono::hours(1)});
   EchoJob& first = rig.Submit(rig.NewJob());
   EchoJob& second = rig.Submit(rig.NewJob());
-  std::this_thread::sleep_for(milliseconds(20));
+  // A slot has passed them over by the time it answers a later job that waits for nobody.
+  EchoJob& later = rig.NewJob();
+  later.demand = {.key = {.variant = 1}, .alone = true};
+  EXPECT_TRUE(rig.Submit(later).Echoed());
   EXPECT_EQ(rig.engine->waiting(), 2);
   EXPECT_TRUE(rig.engine->Drain(Clock::now() + std::chrono::seconds(30)));
-  EXPECT_EQ(rig.deliveries, 1);
+  EXPECT_EQ(rig.deliveries, 2);
   EXPECT_TRUE(first.Echoed() && second.Echoed());
 }
 

@@ -300,7 +300,7 @@ TEST_F(DerivedInTheEngineTest, ABatchThatNeedsItsOwnBlocksRoomRunsAgainWithoutIt
   std::vector<bool> had_block;
   const auto hungry = [&](ops::Batch& batch, const Derived& derived) {
     had_block.push_back(static_cast<bool>(derived));
-    const device::Block scratch = rig_.device->device_pool().Take(28 << 20);
+    const device::PooledBlock scratch = rig_.device->device_pool().Take(28 << 20);
     batch.DeclareCurrent(derived);
   };
   EXPECT_EQ(Run(hungry), absl::StatusCode::kOk);
