@@ -16,7 +16,7 @@ rules=(
   'server/engine/ base/|kernels/|server/(batch|device|metrics|store)/'
   "server/plan/ base/|kernels/|server/(device|store)/|$contract"
   "server/api/ base/|kernels/|server/(device|plan|store)/|$contract"
-  "server/ops/ base/|kernels/|server/(api|device|plan|store)/|$contract"
+  "server/ops/ base/|kernels/|server/(api|device|metrics|plan|store)/|$contract"
   'server/service/ base/|server/(api|batch|device|engine|metrics|store)/'
   'server/grpc/ base/|server/(api|service)/'
   'server/program/ base/|server/(grpc|service)/|server/engine/limits\.h|server/store/'
