@@ -50,7 +50,7 @@ struct QuantilesTask : Grouped {
     Real& result = median ? static_cast<Real*>(medians)[cell]
                           : static_cast<Real*>(quantiles)[cell * fraction_count + answer];
     const auto value_at = [&](int64_t rank) {
-      return static_cast<double>(ScoreOfKey<Number>(key_at(nans + rank), /*smallest=*/true));
+      return Parts(ScoreOfKey<Number>(key_at(nans + rank), /*smallest=*/true));
     };
     double value = std::numeric_limits<double>::quiet_NaN();
     if (nans < size && (nans == 0 || summands.skip_nan)) {
@@ -58,13 +58,29 @@ struct QuantilesTask : Grouped {
           static_cast<double>(size - nans - 1) * (median ? 0.5 : fractions[answer]);
       const auto rank = static_cast<int64_t>(place);
       const double share = place - static_cast<double>(rank);
-      value = value_at(rank);
-      if (share > 0) value = Between(value, value_at(rank + 1), share);
+      const Parts low = value_at(rank);
+      const Parts high = share > 0 ? value_at(rank + 1) : low;
+      value = Between(low.most, high.most, share);
+      if constexpr (std::is_integral_v<Number>) value += Between(low.rest, high.rest, share);
     }
     result = std::isnan(value) ? std::numeric_limits<Real>::quiet_NaN() : static_cast<Real>(value);
   }
 
  private:
+  // An element as the sum of two doubles, since one cannot hold every integer.
+  struct Parts {
+    double most;
+    double rest = 0;
+
+    VR_HOST_DEVICE explicit Parts(double element) : most(element) {}
+    VR_HOST_DEVICE explicit Parts(int64_t element) {
+      constexpr int64_t kHeld = int64_t{1} << 53;
+      const int64_t last_bits = element > kHeld || element < -kHeld ? element % 2048 : 0;
+      most = static_cast<double>(element - last_bits);
+      rest = static_cast<double>(last_bits);
+    }
+  };
+
   // As NumPy interpolates, except that nothing overflows and an infinite end wins.
   static VR_HOST_DEVICE double Between(double low, double high, double share) {
     const double step = high - low;

@@ -59,6 +59,22 @@ TEST(AggregatesTest, QuantilesOfHugeAndInfiniteElements) {
                    1e-15));
 }
 
+TEST(AggregatesTest, IntegersThatADoubleCannotHold) {
+  constexpr int64_t kBig = int64_t{1} << 53;
+  const v1::Tensor values = Ints({-kBig, kBig + 1, kLeast, kMost, 100 * kBig, 100 * kBig + 1});
+  const auto medians = TestServer::Shared().Call(With({v1::OP_MEDIAN}, BySize(values, 2)));
+  ASSERT_TRUE(IsOk(medians));
+  EXPECT_TRUE(Near(medians->aggregates().at("median"), {0.5, -0.5, 100 * 0x1p53}));
+
+  Request request = With({v1::OP_VARIANCE, v1::OP_STD, v1::OP_COUNT},
+                         ByKeys(Ints({100 * kBig, 7, 100 * kBig + 4, 7}), {0, 1, 0, 1}));
+  *request.mutable_weights() = Doubles({1, 1, 3, 1});
+  const auto spreads = TestServer::Shared().Call(request);
+  ASSERT_TRUE(IsOk(spreads));
+  EXPECT_TRUE(Near(spreads->aggregates().at("variance"), {3, 0}, 1e-12));
+  EXPECT_TRUE(Near(spreads->aggregates().at("std"), {std::sqrt(3.0), 0}, 1e-12));
+}
+
 TEST(AggregatesTest, OrderStatisticsOfUnequalGroups) {
   for (const DType dtype : {DType::kFloat16, DType::kInt64}) {
     Check(With({v1::OP_MEDIAN, v1::OP_ARGMIN},

@@ -9,7 +9,10 @@ using kernels::Answers;
 using kernels::Fold;
 
 // Where a tally writes the aggregate, or null if it does not give it.
-void* Answers::* PlaceOf(const Folding& folding, bool weighted) {
+void* Answers::* PlaceOf(const Folding& folding, const ReduceByKeyJob& job) {
+  const bool weighted = job.weights.has_value();
+  // A tally reads weighted integers as doubles, which would lose the deviations of large ones.
+  const bool rounds = weighted && job.values.dtype == DType::kInt64;
   switch (folding.fold) {
     case Fold::kSum:
       return weighted && !IsFloat(folding.accumulator) ? nullptr : &Answers::sum;
@@ -22,9 +25,9 @@ void* Answers::* PlaceOf(const Folding& folding, bool weighted) {
     case Fold::kCount:
       return &Answers::count;
     case Fold::kVariance:
-      return &Answers::variance;
+      return rounds ? nullptr : &Answers::variance;
     case Fold::kStd:
-      return &Answers::std;
+      return rounds ? nullptr : &Answers::std;
     default:
       return nullptr;
   }
@@ -37,7 +40,7 @@ void DropFailed(Plans& plans) {
 }
 
 bool IsTallied(const Aggregate& aggregate, const ReduceByKeyJob& job) {
-  return PlaceOf(aggregate.folding, job.weights.has_value()) != nullptr;
+  return PlaceOf(aggregate.folding, job) != nullptr;
 }
 
 bool Emit(Plan& plan, int64_t groups, Batch& batch) {
@@ -73,7 +76,7 @@ Passes PassesOf(const Plan& plan) {
   }
   for (size_t i = 0; i < job.aggregates.list.size(); ++i) {
     const Folding& folding = job.aggregates.list[i].folding;
-    const auto place = PlaceOf(folding, job.weights.has_value());
+    const auto place = PlaceOf(folding, job);
     if (place == nullptr) continue;
     const bool second = place == &Answers::variance || place == &Answers::std;
     passes.first = true;
