@@ -102,7 +102,9 @@ TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {
   request.clear_top_k();
   ExpectPruned(request, 500);
   request.set_threshold(0.5);  // more matches than the first scan keeps
+  const Paths many;
   EXPECT_TRUE(RanksRight(request));
+  EXPECT_LE(many.pruned() + many.fell_back(), Queries()) << "each counts once";
 
   request = all;
   *request.mutable_queries() = Random(DType::kFloat32, {2 * Queries(), 16}, 3);
@@ -161,7 +163,7 @@ TEST(PrunedSearchTest, ManyCopiesGetMoreRoomAndEqualRowsFallBack) {
     });
   };
   const Paths some;
-  EXPECT_TRUE(RanksRight(Top(2, copies(64), v1::METRIC_COSINE)));
+  EXPECT_TRUE(RanksRight(Top(2, copies(128), v1::METRIC_COSINE)));
   EXPECT_GT(some.retried(), 0);
   const Paths all;
   EXPECT_TRUE(RanksRight(Top(2, copies(1), v1::METRIC_COSINE)));

@@ -37,9 +37,9 @@ struct Counts {
 
 // Every thread of the block calls each method.
 template <typename T>
-class Block {
+class Resolver {
  public:
-  __device__ Block(const Resolve& args, Counts& counts, std::byte* shared)
+  __device__ Resolver(const Resolve& args, Counts& counts, std::byte* shared)
       : args_(args),
         counts_(counts),
         scores_(reinterpret_cast<T*>(shared)),
@@ -174,10 +174,10 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 4 ? 2 : 1)
     ResolveKernel(const __grid_constant__ Resolve args) {
   extern __shared__ float4 shared[];
   __shared__ Counts counts;
-  Block<T> block(args, counts, reinterpret_cast<std::byte*>(shared));
+  Resolver<T> resolver(args, counts, reinterpret_cast<std::byte*>(shared));
   int64_t survivors = 0;
   for (int64_t line = blockIdx.x; line < args.queries.count(); line += gridDim.x) {
-    const int found = block.Run(line);
+    const int found = resolver.Run(line);
     if (found < 0 && threadIdx.x == 0) args.Decline(line);
     survivors += max(found, 0);
   }

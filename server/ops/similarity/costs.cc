@@ -113,6 +113,7 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric
     cost +=
         8 * launch_cost + columns * (pairs.row_bytes() + Real(pitch) * (setting.on_gpu ? 3 : 20));
   }
+  if (setting.retry) cost *= 2;
   if (cost >= pairs.count() * ExactPlan(pairs, k).pair_cost) return std::nullopt;
   return plan;
 }

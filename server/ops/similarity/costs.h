@@ -68,7 +68,8 @@ struct ExactPlan {
 struct PrunePlan {
   struct Setting {
     bool on_gpu;
-    bool sketched;  // whether the sketch is kept from one search to the next
+    bool sketched;       // whether the sketch is kept from one search to the next
+    bool retry = false;  // whether the queries have been declined, and so may well be again
   };
 
   // How many rows survive for the best k of rows in random directions, which is more than usual.

@@ -166,7 +166,6 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
   // Mostly none is declined, and then this download is the batch's last.
   workspace.WaitWithSmallResults();
   scan.queries.numbers = {.count = tally.declined, .list = resolve.declined};
-  batch.metrics().searches.pruned.Add(count - tally.declined);
   batch.metrics().searches.survivors.Add(tally.survivors);
 }
 
@@ -174,22 +173,28 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
 
 void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
   metrics::Searches& counters = batch.metrics().searches;
+  const int64_t asked = scan.queries.count();
   PrunePlan::Setting setting = {batch.workspace().on_gpu(), scan.stored != nullptr};
   int64_t survivors = PrunePlan::LikelySurvivors(scan.pairs(), LikelyResults(scan));
   const auto next_plan = [&] {
     return PrunePlan::IfFaster(scan.pairs(), scan.metric, scan.k, survivors, setting);
   };
-  bool attempted = false;
   if (scan.corpus.count <= kernels::kMaxSketchRows && next_plan()) {
     Sketches sketches(batch, scan);
     setting.sketched = sketches.mostly_kept();
-    for (; const std::optional<PrunePlan> plan = next_plan(); survivors *= kGrowth) {
-      if (attempted) counters.retried.Add(scan.queries.count());
+    while (const std::optional<PrunePlan> plan = next_plan()) {
+      const int64_t tried = scan.queries.count();
+      if (setting.retry) counters.retried.Add(tried);
       Attempt(batch, pacer, scan, *plan, sketches);
-      attempted = true;
+      setting.retry = true;
+      // If most were declined, the estimate was far off for these rows.
+      survivors *= 2 * scan.queries.count() > tried ? kGrowth * kGrowth : kGrowth;
     }
   }
-  (attempted ? counters.fell_back : counters.exact).Add(scan.queries.count());
+  // A search with offsets scans some of its queries a second time.
+  if (scan.searches.front().offsets != nullptr) return;
+  counters.pruned.Add(asked - scan.queries.count());
+  (setting.retry ? counters.fell_back : counters.exact).Add(scan.queries.count());
 }
 
 }  // namespace vecreduce::ops
