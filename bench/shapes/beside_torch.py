@@ -143,7 +143,8 @@ def bags(op: Any, dtype: str, count: int, size: int, width: int, table_rows: int
 def top_k(dtype: str, rows: int, length: int, k: int) -> Case:
     def set_up(bench: Bench) -> Trial:
         values = _normal(dtype, rows, length)
-        resident = bench.put("values", values.cpu().numpy())
+        # A long row would not fit one message.
+        resident = bench.put("values", values.cpu().numpy().ravel()).reshape(rows, length)
         store = bench.store("values", "indices")
         return trial(
             lambda: bench.client.argmax(resident, k, store=store),

@@ -62,7 +62,8 @@ TEST(AggregatesTest, QuantilesOfHugeAndInfiniteElements) {
 TEST(AggregatesTest, IntegersThatADoubleCannotHold) {
   constexpr int64_t kBig = int64_t{1} << 53;
   const v1::Tensor values = Ints({-kBig, kBig + 1, kLeast, kMost, 100 * kBig, 100 * kBig + 1});
-  const auto medians = TestServer::Shared().Call(With({v1::OP_MEDIAN}, BySize(values, 2)));
+  const auto medians =
+      TestServer::Shared().Call(With({v1::OP_MEDIAN, v1::OP_COUNT}, BySize(values, 2)));
   ASSERT_TRUE(IsOk(medians));
   EXPECT_TRUE(Near(medians->aggregates().at("median"), {0.5, -0.5, 100 * 0x1p53}));
 

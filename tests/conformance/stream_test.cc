@@ -237,7 +237,7 @@ TEST(Stream, AFastSenderIsSlowedDownRatherThanRefused) {
   });
   // The stream's window fills. Then the server has a turn for each call that it might read.
   EXPECT_TRUE(Eventually([&] {
-    return server.Metric("vecreduce_queue_bytes") >= options.limits.max_queue_bytes / 8;
+    return 8 * server.Metric("vecreduce_queue_bytes") >= options.limits.max_queue_bytes;
   }));
   for (uint64_t i = 0; i < kCalls; ++i) EXPECT_TRUE(IsOk(server.Call(v1::GetInfoRequest())));
   EXPECT_LT(server.Metric("vecreduce_queue_bytes"), options.limits.max_queue_bytes / 4);
