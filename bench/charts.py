@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 BENCH = Path(__file__).resolve().parent
 DOCS = BENCH.parent / "docs"
-OPERATIONS = {"normalize": "Normalize", "argmax": "ArgMax", "sum": "Grouped sum"}
+OPERATIONS = {"normalize": "Normalize", "argmax": "ArgMax", "sum": "Sum"}
 LENGTHS = {n: n for n in ("4", "25", "128", "400", "769", "4096")} | {
     "65536": "$2^{16}$",
     "16777216": "$2^{24}$",
