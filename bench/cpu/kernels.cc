@@ -16,10 +16,9 @@
 #include "server/device/workspace.h"
 
 ABSL_FLAG(std::string, job, "sum", "normalize, argmax or sum");
-ABSL_FLAG(std::string, folder, ".", "holds `input` and, if needed, `offsets` or `queries`");
+ABSL_FLAG(std::string, folder, ".", "holds `input` and, if needed, `offsets`");
 ABSL_FLAG(int64_t, length, 0, "of each vector; 0 reads `offsets`");
 ABSL_FLAG(int64_t, inner, 1, "columns, to fold down them");
-ABSL_FLAG(int, threads, 1, "that work on the job");
 ABSL_FLAG(int, repeats, 10, "times to run it");
 
 namespace vecreduce {
@@ -52,7 +51,7 @@ void Write(const char* name, std::span<T> elements) {
 
 template <typename Args>
 double BestSeconds(Workspace& workspace, const Args& args) {
-  kernels::cpu::ThreadPool threads(absl::GetFlag(FLAGS_threads));
+  kernels::cpu::ThreadPool threads(1);
   kernels::cpu::Context context{workspace, threads};
   std::chrono::duration<double> best = std::chrono::hours(1);
   for (int i = 0; i < absl::GetFlag(FLAGS_repeats); ++i) {

@@ -174,16 +174,10 @@ def columns(bench: Bench) -> Iterator[Figure]:
             yield from time_folds(bench, case, x, numpy_columns, length=length, inner=width)
 
 
-def search_data() -> tuple[Array, Array]:
-    rng = np.random.default_rng(2)
-    return (
-        rng.standard_normal((CORPUS_ROWS, WIDTH), np.float32),
-        rng.standard_normal((CALLERS, WIDTH), np.float32),
-    )
-
-
 def served(bench: Bench) -> Iterator[Figure]:
-    corpus, queries = search_data()
+    rng = np.random.default_rng(2)
+    corpus = rng.standard_normal((CORPUS_ROWS, WIDTH), np.float32)
+    queries = rng.standard_normal((CALLERS, WIDTH), np.float32)
 
     def answer(query: Array) -> Array:
         scores = corpus @ query
