@@ -1,5 +1,7 @@
 set(generated)
-foreach(name reduction tensor)
+file(GLOB protos CONFIGURE_DEPENDS vecreduce/v1/*.proto)
+foreach(proto IN LISTS protos)
+  cmake_path(GET proto STEM name)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/vecreduce/v1/${name})
   add_custom_command(
     OUTPUT ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h
@@ -7,7 +9,7 @@ foreach(name reduction tensor)
             --cpp_out=${CMAKE_CURRENT_BINARY_DIR} --grpc_out=${CMAKE_CURRENT_BINARY_DIR}
             --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
             vecreduce/v1/${name}.proto
-    DEPENDS vecreduce/v1/reduction.proto vecreduce/v1/tensor.proto)
+    DEPENDS ${protos})
   list(APPEND generated ${stem}.pb.cc ${stem}.grpc.pb.cc)
 endforeach()
 

@@ -11,13 +11,14 @@ rules=(
   'kernels/ base/'
   'server/device/ base/|kernels/'
   'server/store/ base/|kernels/|server/device/'
+  'server/table/ base/|kernels/|server/(device|store)/'
   'server/batch/ base/'
   'server/metrics/ base/|server/device/'
-  'server/engine/ base/|kernels/|server/(batch|device|metrics|store)/'
-  "server/plan/ base/|kernels/|server/(device|store)/|$contract"
-  "server/api/ base/|kernels/|server/(device|plan|store)/|$contract"
-  "server/ops/ base/|kernels/|server/(api|device|metrics|plan|store)/|$contract"
-  'server/service/ base/|server/(api|batch|device|engine|metrics|store)/'
+  'server/engine/ base/|kernels/|server/(batch|device|metrics|store|table)/'
+  "server/plan/ base/|kernels/|server/(device|store|table)/|$contract"
+  "server/api/ base/|kernels/|server/(device|plan|store|table)/|$contract"
+  "server/ops/ base/|kernels/|server/(api|device|metrics|plan|store|table)/|$contract"
+  'server/service/ base/|server/(api|batch|device|engine|metrics|store|table)/'
   'server/grpc/ base/|server/(api|service)/'
   'server/program/ base/|server/(grpc|service)/|server/engine/limits\.h|server/store/'
   'client/ base/'

@@ -1,6 +1,7 @@
 # Jobs and all below them: no protobuf.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-  batch/*.cc device/*.cc engine/*.cc metrics/*.cc ops/*/*.cc plan/*.cc store/*.cc store/*/*.cc)
+  batch/*.cc device/*.cc engine/*.cc metrics/*.cc ops/*/*.cc plan/*.cc store/*.cc store/*/*.cc
+  table/*.cc)
 list(FILTER engine_sources EXCLUDE REGEX "/decode.cc$")
 if(NOT VECREDUCE_CUDA)
   list(FILTER engine_sources EXCLUDE REGEX "/cuda_[^/]*$")

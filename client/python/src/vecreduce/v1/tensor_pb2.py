@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vecreduce/v1/tensor.proto\x12\x0cvecreduce.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd4\x01\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\x03\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\x0e\n\x06\x66loats\x18\x03 \x03(\x02\x12\x0f\n\x07\x64oubles\x18\x04 \x03(\x01\x12\x0c\n\x04ints\x18\x05 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x14\n\x0c\x63olumn_major\x18\x08 \x01(\x08\x12\"\n\x04take\x18\t \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07version\x18\n \x01(\x04\"\xac\x02\n\x06Output\x12\x0b\n\x03raw\x18\x01 \x01(\x08\x12.\n\x05store\x18\x02 \x03(\x0b\x32\x1f.vecreduce.v1.Output.StoreEntry\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08write_id\x18\x04 \x01(\t\x12\x32\n\x07\x63olumns\x18\x05 \x03(\x0b\x32!.vecreduce.v1.Output.ColumnsEntry\x1a,\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.vecreduce.v1.ColumnNames:\x02\x38\x01\"\x1c\n\x0b\x43olumnNames\x12\r\n\x05names\x18\x01 \x03(\t\"\xc2\x01\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12\x12\n\npersistent\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x06 \x01(\x04\x12&\n\x03ttl\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x63olumns\x18\x08 \x03(\t\"\xb6\x02\n\nPutRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04rows\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0e\n\x06\x61ppend\x18\x03 \x01(\x08\x12\x14\n\x07persist\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07\x61t_rows\x18\x06 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x14\n\x07if_rows\x18\x07 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\tif_exists\x18\x08 \x01(\x08\x12\x10\n\x08write_id\x18\t \x01(\t\x12\x0f\n\x07\x63olumns\x18\n \x03(\t\x12\x1d\n\x15if_not_replaced_since\x18\x0b \x01(\x04\x42\n\n\x08_persistB\n\n\x08_if_rows\"5\n\x0bPutResponse\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.vecreduce.v1.TensorInfo\"\\\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\"\n\x04take\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07version\x18\x04 \x01(\x04\"1\n\x0bGetResponse\x12\"\n\x04rows\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\x1c\n\x0bListRequest\x12\r\n\x05names\x18\x01 \x03(\t\"9\n\x0cListResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.vecreduce.v1.TensorInfo\"/\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\"\x10\n\x0e\x44\x65leteResponse*\xd5\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x32\x8f\x02\n\rTensorService\x12<\n\x03Put\x12\x18.vecreduce.v1.PutRequest\x1a\x19.vecreduce.v1.PutResponse(\x01\x12<\n\x03Get\x12\x18.vecreduce.v1.GetRequest\x1a\x19.vecreduce.v1.GetResponse0\x01\x12=\n\x04List\x12\x19.vecreduce.v1.ListRequest\x1a\x1a.vecreduce.v1.ListResponse\x12\x43\n\x06\x44\x65lete\x12\x1b.vecreduce.v1.DeleteRequest\x1a\x1c.vecreduce.v1.DeleteResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vecreduce/v1/tensor.proto\x12\x0cvecreduce.v1\x1a\x1egoogle/protobuf/duration.proto\"\xf3\x01\n\x06Tensor\x12\r\n\x05shape\x18\x01 \x03(\x03\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\x0e\n\x06\x66loats\x18\x03 \x03(\x02\x12\x0f\n\x07\x64oubles\x18\x04 \x03(\x01\x12\x0c\n\x04ints\x18\x05 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x14\n\x0c\x63olumn_major\x18\x08 \x01(\x08\x12\"\n\x04take\x18\t \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07version\x18\n \x01(\x04\x12\r\n\x05table\x18\x0b \x01(\t\x12\x0e\n\x06\x63olumn\x18\x0c \x01(\t\"\xac\x02\n\x06Output\x12\x0b\n\x03raw\x18\x01 \x01(\x08\x12.\n\x05store\x18\x02 \x03(\x0b\x32\x1f.vecreduce.v1.Output.StoreEntry\x12&\n\x03ttl\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x10\n\x08write_id\x18\x04 \x01(\t\x12\x32\n\x07\x63olumns\x18\x05 \x03(\x0b\x32!.vecreduce.v1.Output.ColumnsEntry\x1a,\n\nStoreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.vecreduce.v1.ColumnNames:\x02\x38\x01\"\x1c\n\x0b\x43olumnNames\x12\r\n\x05names\x18\x01 \x03(\t\"\xc2\x01\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x05\x64type\x18\x02 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12\x12\n\npersistent\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x06 \x01(\x04\x12&\n\x03ttl\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x63olumns\x18\x08 \x03(\t\"\xb6\x02\n\nPutRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\"\n\x04rows\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0e\n\x06\x61ppend\x18\x03 \x01(\x08\x12\x14\n\x07persist\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12%\n\x07\x61t_rows\x18\x06 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x14\n\x07if_rows\x18\x07 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\tif_exists\x18\x08 \x01(\x08\x12\x10\n\x08write_id\x18\t \x01(\t\x12\x0f\n\x07\x63olumns\x18\n \x03(\t\x12\x1d\n\x15if_not_replaced_since\x18\x0b \x01(\x04\x42\n\n\x08_persistB\n\n\x08_if_rows\"5\n\x0bPutResponse\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.vecreduce.v1.TensorInfo\"\\\n\nGetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03raw\x18\x02 \x01(\x08\x12\"\n\x04take\x18\x03 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07version\x18\x04 \x01(\x04\"1\n\x0bGetResponse\x12\"\n\x04rows\x18\x01 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\"\x1c\n\x0bListRequest\x12\r\n\x05names\x18\x01 \x03(\t\"9\n\x0cListResponse\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.vecreduce.v1.TensorInfo\"/\n\rDeleteRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\"\x10\n\x0e\x44\x65leteResponse*\xd5\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x03\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_INT8\x10\x08\x32\x8f\x02\n\rTensorService\x12<\n\x03Put\x12\x18.vecreduce.v1.PutRequest\x1a\x19.vecreduce.v1.PutResponse(\x01\x12<\n\x03Get\x12\x18.vecreduce.v1.GetRequest\x1a\x19.vecreduce.v1.GetResponse0\x01\x12=\n\x04List\x12\x19.vecreduce.v1.ListRequest\x1a\x1a.vecreduce.v1.ListResponse\x12\x43\n\x06\x44\x65lete\x12\x1b.vecreduce.v1.DeleteRequest\x1a\x1c.vecreduce.v1.DeleteResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vecreduce.v1.tensor_pb2', globals())
@@ -26,36 +26,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _OUTPUT_STOREENTRY._serialized_options = b'8\001'
   _OUTPUT_COLUMNSENTRY._options = None
   _OUTPUT_COLUMNSENTRY._serialized_options = b'8\001'
-  _DATATYPE._serialized_start=1490
-  _DATATYPE._serialized_end=1703
+  _DATATYPE._serialized_start=1521
+  _DATATYPE._serialized_end=1734
   _TENSOR._serialized_start=76
-  _TENSOR._serialized_end=288
-  _OUTPUT._serialized_start=291
-  _OUTPUT._serialized_end=591
-  _OUTPUT_STOREENTRY._serialized_start=472
-  _OUTPUT_STOREENTRY._serialized_end=516
-  _OUTPUT_COLUMNSENTRY._serialized_start=518
-  _OUTPUT_COLUMNSENTRY._serialized_end=591
-  _COLUMNNAMES._serialized_start=593
-  _COLUMNNAMES._serialized_end=621
-  _TENSORINFO._serialized_start=624
-  _TENSORINFO._serialized_end=818
-  _PUTREQUEST._serialized_start=821
-  _PUTREQUEST._serialized_end=1131
-  _PUTRESPONSE._serialized_start=1133
-  _PUTRESPONSE._serialized_end=1186
-  _GETREQUEST._serialized_start=1188
-  _GETREQUEST._serialized_end=1280
-  _GETRESPONSE._serialized_start=1282
-  _GETRESPONSE._serialized_end=1331
-  _LISTREQUEST._serialized_start=1333
-  _LISTREQUEST._serialized_end=1361
-  _LISTRESPONSE._serialized_start=1363
-  _LISTRESPONSE._serialized_end=1420
-  _DELETEREQUEST._serialized_start=1422
-  _DELETEREQUEST._serialized_end=1469
-  _DELETERESPONSE._serialized_start=1471
-  _DELETERESPONSE._serialized_end=1487
-  _TENSORSERVICE._serialized_start=1706
-  _TENSORSERVICE._serialized_end=1977
+  _TENSOR._serialized_end=319
+  _OUTPUT._serialized_start=322
+  _OUTPUT._serialized_end=622
+  _OUTPUT_STOREENTRY._serialized_start=503
+  _OUTPUT_STOREENTRY._serialized_end=547
+  _OUTPUT_COLUMNSENTRY._serialized_start=549
+  _OUTPUT_COLUMNSENTRY._serialized_end=622
+  _COLUMNNAMES._serialized_start=624
+  _COLUMNNAMES._serialized_end=652
+  _TENSORINFO._serialized_start=655
+  _TENSORINFO._serialized_end=849
+  _PUTREQUEST._serialized_start=852
+  _PUTREQUEST._serialized_end=1162
+  _PUTRESPONSE._serialized_start=1164
+  _PUTRESPONSE._serialized_end=1217
+  _GETREQUEST._serialized_start=1219
+  _GETREQUEST._serialized_end=1311
+  _GETRESPONSE._serialized_start=1313
+  _GETRESPONSE._serialized_end=1362
+  _LISTREQUEST._serialized_start=1364
+  _LISTREQUEST._serialized_end=1392
+  _LISTRESPONSE._serialized_start=1394
+  _LISTRESPONSE._serialized_end=1451
+  _DELETEREQUEST._serialized_start=1453
+  _DELETEREQUEST._serialized_end=1500
+  _DELETERESPONSE._serialized_start=1502
+  _DELETERESPONSE._serialized_end=1518
+  _TENSORSERVICE._serialized_start=1737
+  _TENSORSERVICE._serialized_end=2008
 # @@protoc_insertion_point(module_scope)

@@ -125,7 +125,8 @@ class PutResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[TensorInfo, _Mapping]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["column_major", "data", "doubles", "dtype", "floats", "ints", "name", "shape", "take", "version"]
+    __slots__ = ["column", "column_major", "data", "doubles", "dtype", "floats", "ints", "name", "shape", "table", "take", "version"]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
     COLUMN_MAJOR_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     DOUBLES_FIELD_NUMBER: _ClassVar[int]
@@ -134,8 +135,10 @@ class Tensor(_message.Message):
     INTS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     TAKE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    column: str
     column_major: bool
     data: bytes
     doubles: _containers.RepeatedScalarFieldContainer[float]
@@ -144,9 +147,10 @@ class Tensor(_message.Message):
     ints: _containers.RepeatedScalarFieldContainer[int]
     name: str
     shape: _containers.RepeatedScalarFieldContainer[int]
+    table: str
     take: Tensor
     version: int
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., floats: _Optional[_Iterable[float]] = ..., doubles: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ..., column_major: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., floats: _Optional[_Iterable[float]] = ..., doubles: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ..., column_major: bool = ..., take: _Optional[_Union[Tensor, _Mapping]] = ..., version: _Optional[int] = ..., table: _Optional[str] = ..., column: _Optional[str] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ["columns", "dtype", "name", "persistent", "shape", "size_bytes", "ttl", "version"]
