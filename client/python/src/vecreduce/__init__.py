@@ -1,8 +1,9 @@
 """Client for vecreduce, a gRPC service for vector reductions and exact search.
 
 >>> client = vecreduce.Client("127.0.0.1:50051")
->>> docs = client.put("docs", embeddings)
->>> client.similarity(query, docs, top_k=10).indices
+>>> docs = client.table("docs")
+>>> docs.upsert({"id": ids, "embedding": embeddings, "year": years})
+>>> client.similarity(query, docs["embedding"], top_k=10, where={"year": {"$gte": 2020}}).ids
 """
 
 from vecreduce._async_client import AsyncClient, AsyncStream
@@ -26,14 +27,18 @@ from vecreduce._errors import (
 from vecreduce._results import (
     ArgMaxResult,
     ClusterResult,
+    ColumnInfo,
     Info,
     NormalizeResult,
     ReduceByKeyResult,
     ReduceResult,
+    Rows,
     ScoreFeaturesResult,
     SimilarityResult,
+    TableInfo,
 )
-from vecreduce._tensors import Resident
+from vecreduce._table import AsyncTable, Table
+from vecreduce._tensors import Column, Resident
 
 __version__ = "0.2.0"
 
@@ -43,8 +48,11 @@ __all__ = [
     "ArgMaxResult",
     "AsyncClient",
     "AsyncStream",
+    "AsyncTable",
     "Client",
     "ClusterResult",
+    "Column",
+    "ColumnInfo",
     "DeadlineExceededError",
     "Error",
     "FailedPreconditionError",
@@ -59,9 +67,12 @@ __all__ = [
     "Resident",
     "ResourceExhaustedError",
     "Retry",
+    "Rows",
     "ScoreFeaturesResult",
     "SimilarityResult",
     "Stream",
+    "Table",
+    "TableInfo",
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",

@@ -3,6 +3,7 @@
 Importing PyArrow takes a while, so this module is imported only when such a column turns up.
 """
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from vecreduce._arrays import Array
 
 
-def read(value: Any, field: str) -> Any:
+def read(value: Any, field: str, *, keep_index: bool = False) -> Any:
     """`value` as a Table if it has named columns, and else as a ChunkedArray."""
     try:
         if hasattr(value, "to_arrow"):  # Polars, which then avoids Arrow's newest types
@@ -20,7 +21,7 @@ def read(value: Any, field: str) -> Any:
         if isinstance(value, pa.RecordBatchReader):
             value = value.read_all()
         if isinstance(value, pa.Table | pa.RecordBatch):
-            return _without_pandas_index(pa.table(value))
+            return pa.table(value) if keep_index else _without_pandas_index(pa.table(value))
         if not isinstance(value, pa.ChunkedArray | pa.Array):
             value = pa.array(value, from_pandas=True) if _is_objects(value) else _imported(value)
     except OverflowError:
@@ -75,6 +76,24 @@ def to_numbers(column: Any, field: str) -> Array:
         return np.asarray(column)
     filled = column if pa.types.is_floating(kind) else column.fill_null(pa.scalar(0).cast(kind))
     return np.ma.masked_array(np.asarray(filled), np.asarray(column.is_null()))
+
+
+def to_values(value: Any, field: str) -> Array | list[Any]:
+    """A column for a table: an array of numbers, times or vectors, and else Python's objects."""
+    column = read(value, field)
+    if isinstance(column, pa.Table):
+        raise TypeError(f"{field} has records; pass each of their fields as a column")
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        return np.asarray(column)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return np.asarray(column)
+    items = getattr(column.type, "value_type", None)
+    if items is None or not pa.types.is_null(items):  # lists that are all empty are of text
+        with contextlib.suppress(TypeError, ValueError):  # the objects show which row is at fault
+            return to_numbers(column, field)
+    return list(column.to_pylist())
 
 
 def _is_list(kind: Any) -> bool:

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import grpc
 
-from vecreduce import _calls, _transfers
-from vecreduce._connection import Connection
+from vecreduce import _calls, _table_calls, _transfers
+from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import Error
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
 from vecreduce._plan import Call, Steps, exchange, settle
+from vecreduce._table import AsyncTable
+from vecreduce._transfers import Transfer
 
 if TYPE_CHECKING:
     from typing import Self
@@ -37,14 +39,10 @@ def _awaited(
 
 
 def _transfer(
-    describe: Callable[P, _transfers.Transfer[R]],
+    describe: Callable[P, Transfer[R]],
 ) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, R]]:
     async def method(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        transfer = describe(*args, **kwargs)
-        try:
-            return await asyncio.to_thread(transfer.run, self)
-        finally:
-            transfer.cancel()
+        return await self._run(describe(*args, **kwargs))
 
     return documented_as(describe, method)
 
@@ -67,9 +65,15 @@ class AsyncClient(Connection):
     tensor = _awaited(_calls.tensor)
     delete = _awaited(_calls.delete)
 
-    def stream(self, max_in_flight: int = 256) -> AsyncStream:
+    tables = _awaited(_table_calls.tables)
+
+    def table(self, name: str) -> AsyncTable:
+        """A handle on the table of this name, which its first upsert makes."""
+        return AsyncTable(self, name)
+
+    def stream(self, max_in_flight: int = 256, *, metadata: Metadata = None) -> AsyncStream:
         """Opens a stream, which carries many small calls at less cost for each."""
-        return AsyncStream(self, max_in_flight)
+        return AsyncStream(self._carrying(metadata), max_in_flight)
 
     async def close(self) -> None:
         """Cancels the calls under way, and disconnects."""
@@ -81,8 +85,13 @@ class AsyncClient(Connection):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _run(self, call: Call[R]) -> R:
-        return await self._await_steps(call, exchange(call, self))
+    async def _run(self, call: Call[R] | Transfer[R]) -> R:
+        if isinstance(call, Call):
+            return await self._carrying(call.metadata)._await_steps(call, exchange(call, self))
+        try:
+            return await asyncio.to_thread(call.run, self)
+        finally:
+            call.cancel()
 
     async def _await_steps(self, call: Call[Any], steps: Steps[R]) -> R:
         deadline = self._deadline(call.timeout)

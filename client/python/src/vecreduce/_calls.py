@@ -7,8 +7,10 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from vecreduce import _columns
 from vecreduce import _results as results
-from vecreduce._connection import Connection
+from vecreduce._conditions import Where, set_where
+from vecreduce._connection import Connection, Metadata
 from vecreduce._enums import enum_number
 from vecreduce._errors import not_found
 from vecreduce._group_splitting import between_groups
@@ -17,8 +19,10 @@ from vecreduce._keys import as_key_columns, read_keys
 from vecreduce._labels import Match, column_names, labels_along
 from vecreduce._operators import Quantiles, laid_out, set_operators
 from vecreduce._plan import Call
-from vecreduce._splitting import between_queries, between_vectors
+from vecreduce._splitting import between_queries, between_vectors, is_search
+from vecreduce._table_calls import column_list
 from vecreduce._tensors import (
+    Column,
     Operand,
     Resident,
     Seconds,
@@ -34,7 +38,7 @@ from vecreduce._tensors import (
     new_write_id,
 )
 from vecreduce.v1 import reduction_pb2 as pb
-from vecreduce.v1 import tensor_pb2
+from vecreduce.v1 import table_pb2, tensor_pb2
 
 R = TypeVar("R")
 
@@ -81,15 +85,19 @@ def normalize(
     offsets: TensorLike | None = None,
     weights: TensorLike | None = None,
     norms_only: bool = False,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.NormalizeResult]:
     """Scales vectors to unit length, and gives their norms. A zero vector stays zero.
 
     Vectors lie along `axis` (None: the whole input), or between `offsets` of a flat input.
     `weights` are multiplied in first. They broadcast as in NumPy, but end at `axis` if they fit
     there, as [batch, tokens] do on axis 1 of [batch, tokens, width].
+
+    With columns of a table as inputs, `where` picks the rows, as in {"year": {"$gte": 2020}}.
 
     `store={"normalized": "docs"}` keeps that field on the server, and returns a handle in its
     place. It lasts until `ttl` seconds after its last use: by default as long as the tensor that
@@ -99,7 +107,9 @@ def normalize(
     request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    call = _call(results.NormalizeResult, request, tensors, matches, store, ttl, timeout)
+    call = _call(
+        results.NormalizeResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
     _name_columns(request, ["normalized"], tensors["input"])
     return call
 
@@ -114,11 +124,13 @@ def reduce(
     skip_nan: bool = False,
     ddof: int = 0,
     quantiles: Quantiles = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.ReduceResult]:
-    """Reduces each vector to one value. Vectors, `weights` and `store` are as in `normalize`.
+    """Reduces each vector to one value. Vectors, `weights`, `where` and `store`: see `normalize`.
 
     One operator answers in `values`, and a list of them in `aggregates`. With `weights`, mean,
     variance and std are the weighted statistics, median and quantile are refused, and the others
@@ -131,7 +143,9 @@ def reduce(
     matches = _set_along(request, tensors, axis)
     if axis is not None and _is_matrix(tensors["input"]):
         layout = dataclasses.replace(layout, index=_labels(input, tensors["input"], 1 - axis % 2))
-    call = _call(results.ReduceResult, request, tensors, matches, store, ttl, timeout)
+    call = _call(
+        results.ReduceResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
     return dataclasses.replace(call, read=lambda *reply: laid_out(call.read(*reply), layout))
 
 
@@ -148,9 +162,11 @@ def reduce_by_key(
     skip_nan: bool = False,
     ddof: int = 0,
     quantiles: Quantiles = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.ReduceByKeyResult]:
     """Reduces the rows of `values`, [n] or [n, d], group by group. Operators are as in `reduce`.
 
@@ -158,7 +174,7 @@ def reduce_by_key(
     equal neighbours is a group), `offsets` and `group_size`. Keys may be of any type, and rows
     whose key is missing make a last group. `keys` may be several columns: a frame, a dict, or a
     list of columns or handles. With `num_groups`, keys lie in [0, num_groups) and empty groups
-    come back too. "argmax" and "argmin" give rows of `values`.
+    come back too. "argmax" and "argmin" give rows of `values`, and for a table's column `ids` too.
     """
     if sum(given is not None for given in (keys, run_keys, offsets, group_size)) != 1:
         raise ValueError("give exactly one of keys, run_keys, offsets and group_size")
@@ -180,15 +196,21 @@ def reduce_by_key(
         columns=_labels(values, tensors["values"], 1),
         levels=[column.level for column in columns],
     )
-    call = _call(results.ReduceByKeyResult, request, tensors, matches, store, ttl, timeout)
+    call = _call(
+        results.ReduceByKeyResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
     matrices = [op if layout.listed else "values" for op in layout.ops if op != "quantile"]
     _name_columns(request, matrices, tensors["values"])
 
     def read(reply: pb.ReduceByKeyResponse, connection: Connection) -> results.ReduceByKeyResult:
         result = laid_out(call.read(reply, connection), layout)
-        if result.keys is None or isinstance(result.keys, Resident):
+        if reply.key_values:
+            replied = [_columns.read(column) for column in reply.key_values]
+        elif result.keys is None or isinstance(result.keys, Resident):
             return result
-        return dataclasses.replace(result, keys=read_keys(result.keys, columns))
+        else:
+            replied = list(result.keys.T) if len(columns) > 1 else [result.keys]
+        return dataclasses.replace(result, keys=read_keys(replied, columns))
 
     return dataclasses.replace(call, read=read)
 
@@ -202,21 +224,25 @@ def argmax(
     smallest: bool = False,
     skip_nan: bool = False,
     weights: TensorLike | None = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.ArgMaxResult]:
     """Finds each vector's largest element, or its `k` largest along a new last axis.
 
-    Ties go to the lowest index, and NaN wins unless `skip_nan`. Vectors, `weights` and `store` are
-    as in `normalize`.
+    Ties go to the lowest index, and NaN wins unless `skip_nan`. Vectors, `weights`, `where` and
+    `store` are as in `normalize`.
     """
     if k == 0:  # the message could not tell it from None
         raise ValueError("k is 0; it must be at least 1")
     request = pb.ArgMaxRequest(k=k, smallest=smallest, skip_nan=skip_nan)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    return _call(results.ArgMaxResult, request, tensors, matches, store, ttl, timeout)
+    return _call(
+        results.ArgMaxResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
 
 
 def similarity(
@@ -229,23 +255,37 @@ def similarity(
     pairs: Pairs = "all",
     mask: TensorLike | None = None,
     candidates: TensorLike | None = None,
+    columns: Sequence[str] | str = (),
+    group_by: str | None = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.SimilarityResult]:
     """Scores `queries`, [m, d] or [d], against the rows of `corpus`, or else against each other.
 
     `top_k` and `threshold` keep the closest rows, exactly. Rows where `mask` is false never match.
     `candidates`, [c] or [m, c], are the only rows to score.
+
+    With a table's column as the corpus, only rows that match `where` count, and the result has
+    their `ids` and their values in `columns`. `group_by` names a column, and keeps the best row of
+    each of the `top_k` best groups of rows that agree in it.
     """
     request = pb.SimilarityRequest(
         metric=enum_number("metric", metric),
         pairs=enum_number("pairs", pairs),
         top_k=top_k,
         threshold=threshold,
+        columns=column_list(columns or ()),
+        group_by=group_by,
     )
     given = {"queries": queries, "corpus": corpus, "mask": mask, "candidates": candidates}
     tensors = _operands(given)
+    if (request.columns or group_by) and not isinstance(
+        tensors.get("corpus", tensors["queries"]), Column
+    ):
+        raise ValueError('columns and group_by need a corpus such as table["embedding"]')
     matches = [
         Match("queries", -1, "corpus", -1, spare=False),
         Match("mask", 0, "queries" if corpus is None else "corpus", 0),
@@ -255,7 +295,9 @@ def similarity(
             matches.append(Match("candidates", 0, "queries", 0))
         if request.pairs == pb.PAIRS_ROW_BY_ROW:
             matches.append(Match("corpus", 0, "queries", 0, spare=False))
-    return _call(results.SimilarityResult, request, tensors, matches, store, ttl, timeout)
+    return _call(
+        results.SimilarityResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
 
 
 def cluster(
@@ -265,9 +307,11 @@ def cluster(
     *,
     num_clusters: int | None = None,
     max_distance: float | None = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.ClusterResult]:
     """Clusters the rows of `input` hierarchically, by cosine distance (Ward: Euclidean).
 
@@ -282,7 +326,7 @@ def cluster(
         max_distance=max_distance,
     )
     tensors = _operands({"input": input})
-    return _call(results.ClusterResult, request, tensors, (), store, ttl, timeout)
+    return _call(results.ClusterResult, request, tensors, (), where, store, ttl, timeout, metadata)
 
 
 def score_features(
@@ -292,9 +336,11 @@ def score_features(
     *,
     labels: TensorLike | None = None,
     weights: TensorLike | None = None,
+    where: Where = None,
     store: Store = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Call[results.ScoreFeaturesResult]:
     """Sums, for each comparison feature, the weights of the samples that it gets wrong.
 
@@ -305,29 +351,33 @@ def score_features(
     request, tensors = pb.ScoreFeaturesRequest(), _operands(given)
     matches = [Match(field, 0, "samples", 0) for field in ("labels", "weights")]
     matches.append(Match("low", 0, "high", 0, spare=False))
-    return _call(results.ScoreFeaturesResult, request, tensors, matches, store, ttl, timeout)
+    return _call(
+        results.ScoreFeaturesResult, request, tensors, matches, where, store, ttl, timeout, metadata
+    )
 
 
-def get_info(*, timeout: float | None = None) -> Call[results.Info]:
+def get_info(*, timeout: float | None = None, metadata: Metadata = None) -> Call[results.Info]:
     """The server's version, backend, device and limits."""
 
     def read(reply: pb.GetInfoResponse, connection: Connection) -> results.Info:
         limits = dict(sorted(reply.limits.items()))
         return results.Info(reply.version, reply.backend, reply.device, limits, reply.store_id)
 
-    return Call("GetInfo", pb.GetInfoRequest(), read, timeout=timeout)
+    return Call("GetInfo", pb.GetInfoRequest(), read, timeout=timeout, metadata=metadata)
 
 
-def list_tensors(*, timeout: float | None = None) -> Call[list[Resident]]:
+def list_tensors(
+    *, timeout: float | None = None, metadata: Metadata = None
+) -> Call[list[Resident]]:
     """A handle on each of the server's tensors, with its shape, version, ttl and columns."""
 
     def read(reply: tensor_pb2.ListResponse, connection: Connection) -> list[Resident]:
         return [from_info(info, connection) for info in reply.tensors]
 
-    return Call("List", tensor_pb2.ListRequest(), read, timeout=timeout)
+    return Call("List", tensor_pb2.ListRequest(), read, timeout=timeout, metadata=metadata)
 
 
-def tensor(name: str, *, timeout: float | None = None) -> Call[Resident]:
+def tensor(name: str, *, timeout: float | None = None, metadata: Metadata = None) -> Call[Resident]:
     """A handle on the tensor of this name, with its present shape and dtype."""
 
     def read(reply: tensor_pb2.ListResponse, connection: Connection) -> Resident:
@@ -337,16 +387,28 @@ def tensor(name: str, *, timeout: float | None = None) -> Call[Resident]:
         raise not_found(name)
 
     request = tensor_pb2.ListRequest(names=[name])
-    return Call("List", request, read, subject=Resident(name), timeout=timeout)
+    return Call("List", request, read, subject=Resident(name), timeout=timeout, metadata=metadata)
 
 
-def delete(tensor: Resident | str, *, timeout: float | None = None) -> Call[None]:
+def delete(
+    tensor: Resident | str, *, timeout: float | None = None, metadata: Metadata = None
+) -> Call[None]:
     """Drops a resident tensor, if there is one of that name."""
     handle = Resident(tensor) if isinstance(tensor, str) else tensor
+    if not isinstance(handle, Resident):
+        raise TypeError(f"delete takes a tensor, not {handle!r:.60}; a table has delete and drop")
     if handle._rows is not None:
         raise ValueError(f"this view is only some rows of {handle.name!r}; delete drops all")
     request = tensor_pb2.DeleteRequest(name=handle.name, write_id=new_write_id())
-    return Call("Delete", request, lambda *_: None, subject=handle, writes=True, timeout=timeout)
+    return Call(
+        "Delete",
+        request,
+        lambda *_: None,
+        subject=handle,
+        writes=True,
+        timeout=timeout,
+        metadata=metadata,
+    )
 
 
 def _operands(given: Mapping[str, TensorLike | None]) -> dict[str, Operand]:
@@ -402,11 +464,16 @@ def _call(
     request: Any,
     tensors: Mapping[str, Operand],
     matches: Sequence[Match],
+    where: Where,
     store: Store,
     ttl: Seconds | None,
     timeout: float | None,
+    metadata: Metadata,
 ) -> Call[R]:
     request.output.raw = True
+    set_where(request, where)
+    if request.HasField("where") and not any(isinstance(t, Column) for t in tensors.values()):
+        raise ValueError('where picks rows of a table, so it needs an input such as table["year"]')
     if store:
         if not isinstance(store, Mapping):
             example = {next(iter(result.__annotations__)): store}
@@ -419,12 +486,38 @@ def _call(
     def read(reply: Any, connection: Connection) -> R:
         fields: dict[str, Any] = dict.fromkeys(reply.DESCRIPTOR.fields_by_name)
         for field, value in reply.ListFields():
-            if field.name == "aggregates":
-                fields[field.name] = {op: decode(value[op], connection) for op in value}
-            else:
-                fields[field.name] = decode(value, connection)
+            fields[field.name] = _read_field(field.name, value, request, reply, connection)
+        fields.pop("key_values", None)
         return result(**fields)
 
     method = result.__name__.removesuffix("Result")
     split = None if store else _SPLITS.get(method)  # each piece would replace what the last stored
-    return Call(method, request, read, tensors, matches, split, writes=bool(store), timeout=timeout)
+    return Call(
+        method,
+        request,
+        read,
+        tensors,
+        matches,
+        split,
+        writes=bool(store),
+        timeout=timeout,
+        metadata=metadata,
+    )
+
+
+def _read_field(name: str, value: Any, request: Any, reply: Any, connection: Connection) -> Any:
+    if isinstance(value, tensor_pb2.Tensor):
+        return decode(value, connection)
+    if name == "aggregates":
+        return {op: decode(value[op], connection) for op in value}
+    if name == "key_values":
+        return None
+    shape = None
+    if isinstance(reply, pb.ArgMaxResponse):
+        shape = reply.indices.shape
+    elif isinstance(reply, pb.SimilarityResponse) and name != "query_ids" and is_search(request):
+        shape = reply.scores.shape
+    if isinstance(value, table_pb2.Column):
+        return _columns.read(value, shape)
+    names = request.columns if name == "columns" else value
+    return {key: _columns.read(value[key], shape) for key in names}

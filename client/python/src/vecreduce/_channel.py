@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf import descriptor_pb2
 
-from vecreduce.v1 import reduction_pb2, tensor_pb2
+from vecreduce.v1 import reduction_pb2, table_pb2, tensor_pb2
 
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_receive_message_length": -1,  # the server's limit is the one that counts
@@ -64,15 +64,20 @@ def open_channel(address: str, tls: Tls | None, round_robin: bool) -> grpc.Chann
 
 def methods_of(channel: grpc.Channel) -> dict[str, Any]:
     """A callable for each RPC. grpcio's generated stubs would tie the package to its version."""
-    streaming = {"Stream": "stream_stream", "Put": "stream_unary", "Get": "unary_stream"}
     methods = {}
-    for module in (reduction_pb2, tensor_pb2):
-        service: ServiceDescriptor
-        for service in module.DESCRIPTOR.services_by_name.values():
-            for method in service.methods:
-                methods[method.name] = getattr(channel, streaming.get(method.name, "unary_unary"))(
-                    f"/{service.full_name}/{method.name}",
-                    getattr(module, method.input_type.name).SerializeToString,
-                    getattr(module, method.output_type.name).FromString,
+    for module in (reduction_pb2, table_pb2, tensor_pb2):
+        file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for service in file.service:
+            for method in service.method:
+                sides = method.client_streaming, method.server_streaming
+                kind = "_".join("stream" if streams else "unary" for streams in sides)
+                methods[method.name] = getattr(channel, kind)(
+                    f"/{file.package}.{service.name}/{method.name}",
+                    _serialized,
+                    getattr(module, method.output_type.rpartition(".")[2]).FromString,
                 )
     return methods
+
+
+def _serialized(request: Any) -> bytes:
+    return request if isinstance(request, bytes) else request.SerializeToString()

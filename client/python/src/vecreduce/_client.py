@@ -7,11 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
-from vecreduce import _calls, _transfers
-from vecreduce._connection import Connection
+from vecreduce import _calls, _table_calls, _transfers
+from vecreduce._connection import Connection, Metadata
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
 from vecreduce._plan import Call, exchange, settle
+from vecreduce._table import Table
+from vecreduce._transfers import Transfer
 
 if TYPE_CHECKING:
     from typing import Self
@@ -20,16 +22,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _unary(describe: Callable[P, Call[R]]) -> Callable[Concatenate[Client, P], R]:
+def _blocking(describe: Callable[P, Call[R] | Transfer[R]]) -> Callable[Concatenate[Client, P], R]:
     def method(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._run(describe(*args, **kwargs))
-
-    return documented_as(describe, method)
-
-
-def _transfer(describe: Callable[P, _transfers.Transfer[R]]) -> Callable[Concatenate[Client, P], R]:
-    def method(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return describe(*args, **kwargs).run(self)
 
     return documented_as(describe, method)
 
@@ -44,24 +39,30 @@ def _streamed(describe: Callable[P, Call[R]]) -> Callable[Concatenate[Stream, P]
 class Client(Connection):
     """A connection to a server. Thread-safe: share one, and the server batches your calls."""
 
-    normalize = _unary(_calls.normalize)
-    reduce = _unary(_calls.reduce)
-    reduce_by_key = _unary(_calls.reduce_by_key)
-    argmax = arg_max = _unary(_calls.argmax)
-    similarity = _unary(_calls.similarity)
-    cluster = _unary(_calls.cluster)
-    score_features = _unary(_calls.score_features)
-    get_info = _unary(_calls.get_info)
+    normalize = _blocking(_calls.normalize)
+    reduce = _blocking(_calls.reduce)
+    reduce_by_key = _blocking(_calls.reduce_by_key)
+    argmax = arg_max = _blocking(_calls.argmax)
+    similarity = _blocking(_calls.similarity)
+    cluster = _blocking(_calls.cluster)
+    score_features = _blocking(_calls.score_features)
+    get_info = _blocking(_calls.get_info)
 
-    put = _transfer(_transfers.put)
-    get = _transfer(_transfers.get)
-    list = _unary(_calls.list_tensors)
-    tensor = _unary(_calls.tensor)
-    delete = _unary(_calls.delete)
+    put = _blocking(_transfers.put)
+    get = _blocking(_transfers.get)
+    list = _blocking(_calls.list_tensors)
+    tensor = _blocking(_calls.tensor)
+    delete = _blocking(_calls.delete)
 
-    def stream(self, max_in_flight: int = 256) -> Stream:
+    tables = _blocking(_table_calls.tables)
+
+    def table(self, name: str) -> Table:
+        """A handle on the table of this name, which its first upsert makes."""
+        return Table(self, name)
+
+    def stream(self, max_in_flight: int = 256, *, metadata: Metadata = None) -> Stream:
         """Opens a stream, which carries many small calls at less cost for each."""
-        return Stream(self, max_in_flight)
+        return Stream(self._carrying(metadata), max_in_flight)
 
     def close(self) -> None:
         """Cancels the calls under way, and disconnects."""
@@ -73,10 +74,12 @@ class Client(Connection):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, call: Call[R]) -> R:
-        deadline = self._deadline(call.timeout)
-        self._admit(call.handles, call.writes, deadline)
-        return self._follow(exchange(call, self), deadline)
+    def _run(self, call: Call[R] | Transfer[R]) -> R:
+        if isinstance(call, Transfer):
+            return call.run(self)
+        client, deadline = self._carrying(call.metadata), self._deadline(call.timeout)
+        client._admit(call.handles, call.writes, deadline)
+        return client._follow(exchange(call, self), deadline)
 
 
 class Stream:
@@ -111,7 +114,7 @@ class Stream:
         self.close()
 
     def _submit(self, call: Call[R]) -> Future[R]:
-        client, deadline = self._client, self._client._deadline(None)
+        client, deadline = self._client._carrying(call.metadata), self._client._deadline(None)
         client._admit(call.handles, call.writes, deadline)
         call.tensors = client._follow(
             settle(call.tensors, call.matches, client, call.stored), deadline

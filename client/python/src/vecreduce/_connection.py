@@ -8,8 +8,8 @@ import math
 import random
 import re
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -17,13 +17,18 @@ from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import Error, make_error
 from vecreduce._plan import Progress, Steps
 from vecreduce._replicas import Replicas
-from vecreduce._tensors import Origin, Resident
+from vecreduce._tensors import Column, Handle, Origin
 from vecreduce.v1 import reduction_pb2
 
 if TYPE_CHECKING:
     from typing import Self
 
 R = TypeVar("R")
+
+Metadata: TypeAlias = Mapping[str, str | bytes] | Iterable[tuple[str, str | bytes]] | None
+"""Headers, such as {"traceparent": ...}. Those whose names end in "-bin" are bytes."""
+
+_ATTEMPTS = 6
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -37,7 +42,8 @@ _NOT_CONNECTED = re.compile(
 class Retry:
     """Waits as long as the server asks, or else from `initial_backoff` seconds, doubling."""
 
-    attempts: int = 6
+    attempts: int | None = None
+    """By default, as many as the call's timeout has room for, and without a timeout 6."""
     initial_backoff: float = 0.05
     max_backoff: float = 2.0
 
@@ -55,6 +61,7 @@ class Connection:
         round_robin: bool = False,
         timeout: float | None = None,
         retry: Retry = Retry(),
+        metadata: Metadata = None,
     ) -> None:
         """Connects to HOST:PORT at the first call.
 
@@ -64,8 +71,10 @@ class Connection:
             route: Sent as `x-vecreduce-route`, so that a proxy keeps to one replica.
             round_robin: Spread calls over all addresses that the host name has. Unless those
                 servers share a store, only sent and preloaded data can be used.
-            timeout: Seconds for each call, with its pieces and retries.
+            timeout: Seconds for each call, with its pieces and retries. Within it, a call waits
+                for a server that is starting.
             retry: How often UNAVAILABLE is retried. A write applies at most once.
+            metadata: Headers for every call, such as `traceparent`. Each method takes more.
         """
         if not address or address.startswith(("http://", "https://", "grpc://")):
             raise ValueError(f"the address is {address!r}; write it as HOST:PORT")
@@ -73,7 +82,7 @@ class Connection:
         self._timeout = timeout
         self._retry = retry
         self._progress: Progress | None = None
-        self._headers: dict[str, str] = {}
+        self._headers = _headers(metadata)
         if token:
             self._headers["authorization"] = "Bearer " + _header("the token", token.strip())
         if route:
@@ -91,20 +100,25 @@ class Connection:
         timeout: float | None = None,
         route: str | None = None,
         progress: Progress | None = None,
+        metadata: Metadata = None,
     ) -> Self:
-        """A client on the same connection, with these changed.
+        """A client on the same connection, with these changed and `metadata` added.
 
         `progress(rows_done, rows_in_all)` is called during uploads, downloads and split calls.
         """
         other = copy.copy(self)
         other._timeout = self._timeout if timeout is None else timeout
         other._progress = progress or self._progress
+        other._headers = self._headers | _headers(metadata)
         if route is not None:
-            other._headers = self._headers | {"x-vecreduce-route": _header("the route", route)}
+            other._headers["x-vecreduce-route"] = _header("the route", route)
         return other
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r})"
+
+    def _carrying(self, metadata: Metadata) -> Self:
+        return self if metadata is None else self.with_options(metadata=metadata)
 
     def _close(self) -> None:
         self._channel.close()
@@ -113,32 +127,38 @@ class Connection:
 
     @property
     def _origin(self) -> Origin:
-        return Origin(self.address, self._headers.get("x-vecreduce-route"), self)
+        route = self._headers.get("x-vecreduce-route")
+        return Origin(self.address, None if route is None else str(route), self)
 
-    def _must_admit(self, handles: Sequence[Resident], writes: bool) -> bool:
+    def _must_admit(self, handles: Sequence[Handle], writes: bool) -> bool:
         """Whether `_admit`, which may block, has anything to check."""
         if self._replicas and (handles or writes):
             return True
         return not all(map(self._is_surely_here, handles))
 
-    def _admit(self, handles: Sequence[Resident], writes: bool, deadline: float) -> None:
+    def _admit(self, handles: Sequence[Handle], writes: bool, deadline: float) -> None:
         """Refuses a call that could reach another store than the one that its caller means."""
         for handle in handles:
             if not self._is_here(handle, deadline):
+                advice = (
+                    f"use this client's table({handle.table!r}) to mean this server's own"
+                    if isinstance(handle, Column)
+                    else "copy the tensor with put while both clients are open, or pass its name "
+                    "to mean this server's own"
+                )
                 raise make_error(
                     grpc.StatusCode.FAILED_PRECONDITION,
                     f"this handle on {handle.name!r} is from the server at {handle._origin}, not "
-                    f"{self._origin}; copy the tensor with put while both clients are open, or "
-                    "pass its name to mean this server's own",
+                    f"{self._origin}; {advice}",
                 )
         if self._replicas and (handles or writes):
-            self._replicas.admit(self, [handle.name for handle in handles], writes, deadline)
+            self._replicas.admit(self, handles, writes, deadline)
 
-    def _is_surely_here(self, handle: Resident) -> bool:
+    def _is_surely_here(self, handle: Handle) -> bool:
         theirs, ours = handle._origin, self._origin
         return theirs is None or theirs == ours or (str(theirs), str(ours)) in self._aliases
 
-    def _is_here(self, handle: Resident, deadline: float) -> bool:
+    def _is_here(self, handle: Handle, deadline: float) -> bool:
         if self._is_surely_here(handle):
             return True
         if not (source := handle._origin and handle._origin.connection):
@@ -201,7 +221,10 @@ class Connection:
 
         Any request may be repeated, since each write has an id that the server remembers.
         """
-        if failure.code() != grpc.StatusCode.UNAVAILABLE or attempts >= self._retry.attempts:
+        allowed = self._retry.attempts
+        if allowed is None:
+            allowed = _ATTEMPTS if deadline == math.inf else attempts + 1
+        if failure.code() != grpc.StatusCode.UNAVAILABLE or attempts >= allowed:
             raise self._error(failure) from None
         trailers: Any = failure.trailing_metadata() or ()
         pushback = dict(trailers).get("grpc-retry-pushback-ms", "")
@@ -209,13 +232,27 @@ class Connection:
             delay = int(pushback) / 1000
         elif not pushback:
             backoff = self._retry.initial_backoff * 2.0 ** min(attempts - 1, 32)
-            delay = min(backoff, self._retry.max_backoff)
+            # Attempts close in on the deadline, so that a server that is back by then is found.
+            closing = max((deadline - time.monotonic()) / 2, self._retry.initial_backoff)
+            delay = min(backoff, self._retry.max_backoff, closing)
         else:
             raise self._error(failure) from None
         delay *= random.uniform(1, 1.5)  # callers who failed together should not return together
         if time.monotonic() + delay >= deadline:  # giving up now keeps the cause
             raise self._error(failure) from None
         return delay
+
+
+def _headers(metadata: Metadata) -> dict[str, str | bytes]:
+    headers: dict[str, str | bytes] = {}
+    for name, value in dict(metadata or ()).items():
+        key = str(name).lower()
+        if not re.fullmatch(r"[0-9a-z_.-]+", key) or key.startswith("grpc-"):
+            raise ValueError(f"metadata has the name {name!r:.60}, which gRPC does not allow")
+        if not isinstance(value, kind := bytes if key.endswith("-bin") else str):
+            raise TypeError(f"metadata {name!r} must be {kind.__name__}")
+        headers[key] = _header(f"metadata {name!r}", value) if isinstance(value, str) else value
+    return headers
 
 
 def _header(what: str, value: str) -> str:

@@ -23,7 +23,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error, LookupError):
-    """No resident tensor has that name."""
+    """The server has no such tensor or table, or an update names an id that the table lacks."""
 
 
 class FailedPreconditionError(Error):
@@ -38,7 +38,10 @@ class AbortedError(Error):
 
 
 class AlreadyExistsError(Error):
-    """A call stored its result, once, but its reply was lost and cannot be made again."""
+    """A call stored its result, once, but its reply was lost and cannot be made again.
+
+    Or an upsert with `only_new` names an id that the table has.
+    """
 
 
 class OutOfRangeError(Error, OverflowError):

@@ -1,6 +1,7 @@
 """Keys of any type, as the integers that the server groups by."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from vecreduce._inputs import (
     through_arrow,
 )
 from vecreduce._layout import Level
-from vecreduce._tensors import Operand, Resident, as_operand
+from vecreduce._tensors import Column, Operand, Resident, as_operand
 
 
 class KeyColumn(NamedTuple):
@@ -34,7 +35,7 @@ def as_key_columns(keys: Any, field: str, *, numbered: bool) -> list[KeyColumn]:
     columns = []
     for name, column in _named_columns(through_arrow(keys, field), field):
         dtype = column.dtype if is_pandas_column(column) else None
-        if isinstance(column, Resident | str):
+        if isinstance(column, Resident | Column | str):
             columns.append(KeyColumn(as_operand(column, field), None, Level(name)))
         else:
             level = Level(name, None if numbered else dtype)
@@ -44,17 +45,17 @@ def as_key_columns(keys: Any, field: str, *, numbered: bool) -> list[KeyColumn]:
     return columns
 
 
-def read_keys(integers: Array, columns: list[KeyColumn]) -> Array:
-    """The keys of a reply: for several columns, a structured array."""
+def read_keys(replied: Sequence[Array], columns: list[KeyColumn]) -> Array:
+    """The keys of a reply, column by column, as one array: for several, a structured one."""
     if len(columns) == 1:
-        return columns[0].keys(integers)
+        return columns[0].keys(replied[0])
     names = [
         f"key{i}" if c.level.name is None else str(c.level.name) for i, c in enumerate(columns)
     ]
     if len(set(names)) < len(names):
         names = [f"key{i}" for i in range(len(names))]
-    arrays = [column.keys(integers[:, i]) for i, column in enumerate(columns)]
-    keys = np.empty(len(integers), [(n, a.dtype) for n, a in zip(names, arrays, strict=True)])
+    arrays = [column.keys(array) for array, column in zip(replied, columns, strict=True)]
+    keys = np.empty(len(arrays[0]), [(n, a.dtype) for n, a in zip(names, arrays, strict=True)])
     for name, array in zip(keys.dtype.names or (), arrays, strict=True):
         keys[name] = array
     return keys
@@ -78,7 +79,7 @@ def _named_columns(keys: Any, field: str) -> list[tuple[Any, Any]]:
 
 
 def _is_column(item: Any) -> bool:
-    return isinstance(item, Resident) or is_arrow(item) or getattr(item, "ndim", 0) > 0
+    return isinstance(item, Resident | Column) or is_arrow(item) or getattr(item, "ndim", 0) > 0
 
 
 def _as_integers(keys: Any, field: str, numbered: bool) -> tuple[Local, Array | None]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecreduce._errors import listed
 from vecreduce._inputs import Labels, Local
-from vecreduce._tensors import Operand, Resident
+from vecreduce._tensors import Column, Operand, Resident
 
 _MAX_NUMBERED_COLUMNS = 100_000
 
@@ -26,6 +26,8 @@ class Match(NamedTuple):
 
 
 def labels_along(operand: Operand, axis: int) -> Labels | None:
+    if isinstance(operand, Column):
+        return None
     if isinstance(operand, Resident):
         return operand.columns if axis in (1, -1) else None
     axis += operand.array.ndim if axis < 0 else 0
@@ -79,7 +81,7 @@ def align(tensors: Mapping[str, Operand], matches: Iterable[Match]) -> dict[str,
         wanted = labels_along(aligned[match.lead], match.lead_axis)
         if (order := find_order(have, wanted, match)) is None:
             continue
-        if isinstance(operand, Resident):
+        if not isinstance(operand, Local):
             raise ValueError(
                 f"{match.field} and {match.lead} have their columns in different orders, "
                 f"and {match.field} is on the server, where it cannot be reordered"

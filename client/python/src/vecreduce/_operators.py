@@ -39,6 +39,8 @@ def laid_out(result: R, layout: Layout) -> R:
     found = {op: found[op] for op in layout.ops}
     if "quantile" in found and layout.quantiles is None:
         found["quantile"] = found["quantile"].reshape(found["quantile"].shape[:-1] or (1,))
+    ids = result.ids and {op: array.reshape(found[op].shape) for op, array in result.ids.items()}
     if layout.listed:
-        return dataclasses.replace(result, aggregates=found, _layout=layout)
-    return dataclasses.replace(result, values=found[layout.ops[0]], _layout=layout)
+        return dataclasses.replace(result, aggregates=found, ids=ids, _layout=layout)
+    op = layout.ops[0]
+    return dataclasses.replace(result, values=found[op], ids=ids and ids[op], _layout=layout)

@@ -17,6 +17,8 @@ from vecreduce._labels import Match, align, depends_on_server
 from vecreduce._splitting import PIECE_BYTES, Split, sent_bytes
 from vecreduce._tensors import (
     MAX_MESSAGE_BYTES,
+    Column,
+    Handle,
     Operand,
     Resident,
     as_of,
@@ -26,10 +28,10 @@ from vecreduce._tensors import (
     handles,
     is_unchecked,
 )
-from vecreduce.v1 import tensor_pb2
+from vecreduce.v1 import table_pb2, tensor_pb2
 
 if TYPE_CHECKING:
-    from vecreduce._connection import Connection
+    from vecreduce._connection import Connection, Metadata
 
 R = TypeVar("R")
 
@@ -53,10 +55,11 @@ class Call(Generic[R]):
     tensors: Mapping[str, Operand] = dataclasses.field(default_factory=dict)
     matches: Sequence[Match] = ()
     split: Callable[[Any, Mapping[str, Operand]], Split | None] | None = None
-    # The tensor that it is about, where that is none of `tensors`.
-    subject: Resident | None = None
+    # What it is about, where that is none of `tensors`.
+    subject: Handle | None = None
     writes: bool = False
     timeout: float | None = None
+    metadata: Metadata = None
 
     @property
     def stored(self) -> list[str]:
@@ -64,8 +67,9 @@ class Call(Generic[R]):
         return list(self.request.output.store.values()) if self.writes and self.tensors else []
 
     @property
-    def handles(self) -> list[Resident]:
-        return list(handles([self.subject, *self.tensors.values()]))
+    def handles(self) -> list[Handle]:
+        operands = [self.subject, *self.tensors.values()]
+        return [*handles(operands), *(each for each in operands if isinstance(each, Column))]
 
 
 def build(message: Any, request: Any, tensors: Mapping[str, Operand]) -> Any:
@@ -164,7 +168,7 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
     """
     present = yield from look_up(call.tensors.values(), connection)
     pinned = {field: as_of(operand, present, pin=True) for field, operand in call.tensors.items()}
-    tensors = align(pinned, call.matches)
+    tensors = align((yield from _with_tables_pinned(pinned)), call.matches)
     if not (split := call.split and call.split(call.request, tensors)):
         if refusal:
             _give_up(refusal)
@@ -193,6 +197,20 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
             connection._progress(done, split.count)
     whole: R = split.join(pieces)
     return whole
+
+
+def _with_tables_pinned(tensors: Mapping[str, Operand]) -> Steps[Mapping[str, Operand]]:
+    if not (columns := {f: t for f, t in tensors.items() if isinstance(t, Column)}):
+        return tensors
+    reply = yield (
+        "ListTables",
+        table_pb2.ListTablesRequest(names={c.table for c in columns.values()}),
+    )
+    versions = {table.name: table.version for table in reply.tables}
+    return dict(tensors) | {
+        field: dataclasses.replace(column, _version=versions.get(column.table, 0))
+        for field, column in columns.items()
+    }
 
 
 def _step(call: Call[R], request: Any, tensors: Mapping[str, Operand]) -> tuple[str, Any]:

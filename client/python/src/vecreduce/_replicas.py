@@ -17,6 +17,7 @@ import grpc
 
 from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import make_error
+from vecreduce._tensors import Column, Handle
 from vecreduce.v1 import reduction_pb2, tensor_pb2
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Replicas:
         self._surveys: dict[str | None, _Survey] = {}  # by route
 
     def admit(
-        self, connection: Connection, names: Sequence[str], writes: bool, deadline: float
+        self, connection: Connection, handles: Sequence[Handle], writes: bool, deadline: float
     ) -> None:
         """Raises unless every server would give the call the same tensors."""
         route, asked = connection._origin.route, time.monotonic()
@@ -62,9 +63,11 @@ class Replicas:
             return
         if writes:
             raise self._refusal("a write would reach only one of them")
-        for name in names:
-            if len({replica.versions.get(name) for replica in replicas}) > 1:
-                raise self._refusal(f"{name!r} is not preloaded alike on all of them")
+        for handle in handles:
+            if isinstance(handle, Column):
+                raise self._refusal(f"each would read a table {handle.table!r} of its own")
+            if len({replica.versions.get(handle.name) for replica in replicas}) > 1:
+                raise self._refusal(f"{handle.name!r} is not preloaded alike on all of them")
 
     def close(self) -> None:
         for channel in list(self._channels.values()):

@@ -11,7 +11,7 @@ import numpy as np
 from vecreduce._arrays import Array
 from vecreduce._inputs import Local
 from vecreduce._results import SimilarityResult
-from vecreduce._tensors import Operand, Resident
+from vecreduce._tensors import Column, Operand, Resident
 from vecreduce.v1 import reduction_pb2 as pb
 
 # Large enough for thousands of queries to share a scan, and small enough for gRPC to move well.
@@ -73,14 +73,23 @@ class Split:
         joined: dict[str, Any] = {}
         for field, first in vars(pieces[0]).items():
             parts = [getattr(piece, field) for piece in pieces]
-            if isinstance(first, dict):
-                joined[field] = {op: np.concatenate([part[op] for part in parts]) for op in first}
+            if field == "ids" and isinstance(self.request, pb.SimilarityRequest):
+                searched = first is not None and is_search(self.request)
+                joined[field] = _joined(parts) if searched else first
+            elif isinstance(first, dict):
+                joined[field] = {key: _joined([part[key] for part in parts]) for key in first}
             elif isinstance(first, np.ndarray) and field == "offsets":
                 joined[field] = np.cumsum(np.concatenate([[0], *map(np.diff, parts)]))
             elif isinstance(first, np.ndarray):
                 axis = self.inputs["input"] if field == "normalized" else 0
                 joined[field] = np.concatenate(parts, axis)
         return dataclasses.replace(pieces[0], **joined)
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
+    whole: Array = np.ma.concatenate(parts) if masked else np.concatenate(parts)
+    return whole
 
 
 def can_cut(operand: Operand, axis: int, count: int) -> bool:
@@ -92,6 +101,7 @@ def can_cut(operand: Operand, axis: int, count: int) -> bool:
 def cut(operand: Operand, axis: int, rows: slice | Array) -> Operand:
     if isinstance(operand, Local):
         return Local(operand.array[(slice(None),) * axis + (rows,)])
+    assert not isinstance(operand, Column)  # its shape is unknown
     if operand._rows is None:
         return operand.take(np.r_[rows])
     return dataclasses.replace(operand, _rows=cut(operand._rows, 0, rows))
@@ -100,6 +110,7 @@ def cut(operand: Operand, axis: int, rows: slice | Array) -> Operand:
 def with_shape(operand: Operand, shape: Sequence[int]) -> Operand:
     if isinstance(operand, Local):
         return Local(operand.array.reshape(shape))
+    assert not isinstance(operand, Column)
     return dataclasses.replace(operand, shape=tuple(shape), _reshaped=True)
 
 
@@ -124,6 +135,8 @@ def between_vectors(request: Any, tensors: Mapping[str, Operand]) -> Split | Non
     along %= len(shape)
     inputs = {"input": (axis := 0 if along else 1)}
     if (weights := tensors.get("weights")) is not None:
+        if isinstance(weights, Column):
+            return None
         sizes = weights.shape or ()
         if not _fits(sizes, shape, first := along + 1 - len(sizes)):
             if not _fits(sizes, shape, len(shape) - len(sizes)):
@@ -143,6 +156,10 @@ def _fits(sizes: Sequence[int], shape: Sequence[int], first: int) -> bool:
     return first >= 0 and all(size in (1, shape[first + i]) for i, size in enumerate(sizes))
 
 
+def is_search(request: pb.SimilarityRequest) -> bool:
+    return request.HasField("top_k") or request.HasField("threshold")
+
+
 def between_queries(request: pb.SimilarityRequest, tensors: Mapping[str, Operand]) -> Split | None:
     inputs = {"queries": 0}
     if request.pairs == pb.PAIRS_ROW_BY_ROW:
@@ -153,9 +170,8 @@ def between_queries(request: pb.SimilarityRequest, tensors: Mapping[str, Operand
         return _split(request, tensors, inputs, Split)
     if request.pairs != pb.PAIRS_ALL:
         return None
-    searches = request.HasField("top_k") or request.HasField("threshold")
     tensors = {**tensors, "corpus": tensors["queries"]}
-    return _split(request, tensors, inputs, _NeighbourSplit if searches else Split)
+    return _split(request, tensors, inputs, _NeighbourSplit if is_search(request) else Split)
 
 
 class _NeighbourSplit(Split):

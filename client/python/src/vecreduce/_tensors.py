@@ -110,15 +110,39 @@ class Resident:
         raise TypeError(f"{self.name!r} is on the server; download it with client.get")
 
 
-TensorLike: TypeAlias = ArrayLike | Mapping[str, Any] | Resident
+@dataclasses.dataclass(frozen=True, eq=False)
+class Column:
+    """A column of a table, as `table["name"]` gives it. It goes wherever an array does.
+
+    It stands for the rows that match the call's `where` and have a value in every column that the
+    call computes with, in the order in which they were last written.
+    """
+
+    table: str
+    name: str
+    _origin: Origin | None = dataclasses.field(default=None, repr=False)
+    # The version of the table that a call must read, or 0 for the latest.
+    _version: int = dataclasses.field(default=0, repr=False)
+
+    @property
+    def shape(self) -> None:
+        """Only the server knows it, since it depends on the call."""
+        return None
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self.name!r} is on the server; download it with its table's get")
+
+
+TensorLike: TypeAlias = ArrayLike | Mapping[str, Any] | Resident | Column
 """An array, a list, a CPU tensor, a column or a frame, or a handle or its name."""
 
-Operand: TypeAlias = Local | Resident
+Handle: TypeAlias = Resident | Column
+Operand: TypeAlias = Local | Handle
 Seconds: TypeAlias = float | timedelta
 
 
 def as_operand(value: TensorLike | Local, field: str) -> Operand:
-    if isinstance(value, Resident | Local):
+    if isinstance(value, Resident | Column | Local):
         return value
     return Resident(value) if isinstance(value, str) else as_local(value, field)
 
@@ -155,7 +179,7 @@ def as_complete(value: TensorLike | Local, field: str) -> Operand:
 def as_mask(value: TensorLike | Local, field: str) -> Operand:
     """A missing element counts as false, as in pandas and SQL."""
     mask = as_operand(value, field)
-    if isinstance(mask, Resident) or mask.array.dtype.kind in "iu":
+    if not isinstance(mask, Local) or mask.array.dtype.kind in "iu":
         return mask
     return Local((np.abs(widen(mask.array)) > 0).view(np.uint8), mask.labels)
 
@@ -176,7 +200,7 @@ def is_unchecked(handle: Resident) -> bool:
 
 def as_of(operand: Operand, present: Mapping[str, Resident], *, pin: bool = False) -> Operand:
     """A view of the tensor as `present` describes it."""
-    if isinstance(operand, Local):
+    if not isinstance(operand, Resident):
         return operand
     view = present.get(operand.name, operand)  # on a stream, an earlier call may yet store it
     if operand._mask_length is not None:
@@ -204,6 +228,9 @@ def as_read_for(
 
 def encode(operand: Operand, tensor: tensor_pb2.Tensor) -> None:
     """Fills `tensor` in place, since assigning a message would copy its bytes once more."""
+    if isinstance(operand, Column):
+        tensor.table, tensor.column, tensor.version = operand.table, operand.name, operand._version
+        return
     if isinstance(operand, Resident):
         tensor.name = operand.name
         if operand._pinned:

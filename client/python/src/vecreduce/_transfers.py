@@ -10,13 +10,15 @@ import grpc
 import numpy as np
 from numpy.typing import DTypeLike
 
+from vecreduce import _wire
 from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, rounded_integers, widen
-from vecreduce._connection import Connection
+from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import Error, not_found
 from vecreduce._inputs import Local
 from vecreduce._labels import Match, align, column_names, find_order, is_numbered, labels_along
 from vecreduce._plan import look_up, settle
 from vecreduce._tensors import (
+    Column,
     Operand,
     Resident,
     Seconds,
@@ -41,12 +43,14 @@ _COLUMNS = Match("rows", 1, "the tensor", 1, spare=False)
 
 
 class Transfer(abc.ABC, Generic[R]):
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float | None, metadata: Metadata) -> None:
         self._timeout = timeout
+        self._metadata = metadata
         self._cancelled = threading.Event()
         self._rpc: Any = None
 
     def run(self, connection: Connection) -> R:
+        connection = connection._carrying(self._metadata)
         deadline = connection._deadline(self._timeout)
         self._prepare(connection, deadline)
         attempts = 0
@@ -86,7 +90,50 @@ class Transfer(abc.ABC, Generic[R]):
         return False
 
 
-class _Upload(Transfer[Resident]):
+class Upload(Transfer[R]):
+    """A stream of blocks, which the server applies together when it ends cleanly."""
+
+    def __init__(self, method: str, timeout: float | None, metadata: Metadata) -> None:
+        super().__init__(timeout, metadata)
+        self._method = method
+        self._block_bytes = BLOCK_BYTES
+        # Whether this attempt has sent a block of several rows.
+        self._divisible = False
+        self._failure: Exception | None = None
+
+    @abc.abstractmethod
+    def _messages(self, connection: Connection, deadline: float) -> Iterator[bytes]: ...
+
+    @abc.abstractmethod
+    def _result(self, reply: Any, connection: Connection) -> R: ...
+
+    def _attempt(self, connection: Connection, deadline: float) -> R:
+        def messages() -> Iterator[bytes]:
+            try:
+                yield from self._messages(connection, deadline)
+            except Exception as failure:
+                self._failure = failure
+                raise  # gRPC cancels the call, where a clean end would commit the blocks so far
+
+        self._divisible = False
+        method = connection._methods[self._method]
+        rpc = method.future(messages(), **connection._arguments(deadline))
+        try:
+            return self._result(self._started(rpc).result(), connection)
+        except (grpc.RpcError, grpc.FutureCancelledError):
+            if failure := self._failure:
+                self._failure = None
+                raise failure from None
+            raise
+
+    def _adapt(self, failure: grpc.RpcError) -> bool:
+        if not self._divisible or "larger than max" not in (failure.details() or ""):
+            return False
+        self._block_bytes //= 2
+        return True
+
+
+class _Put(Upload[Resident]):
     def __init__(
         self,
         first: pb.PutRequest,
@@ -94,9 +141,10 @@ class _Upload(Transfer[Resident]):
         rows: Operand,
         dtype: np.dtype[Any] | None,
         timeout: float | None,
+        metadata: Metadata,
     ) -> None:
         """With `at_rows`, `target` is the view of those rows."""
-        super().__init__(timeout)
+        super().__init__("Put", timeout, metadata)
         self._first = first
         self._target = target
         self._rows = rows
@@ -106,9 +154,6 @@ class _Upload(Transfer[Resident]):
         # Where `rows` are on another server: the way to it, and the order for their columns.
         self._source: Connection | None = None
         self._order: list[int] | None = None
-        self._block_bytes = BLOCK_BYTES
-        self._row_bytes = BLOCK_BYTES
-        self._failure: Exception | None = None
 
     def _prepare(self, connection: Connection, deadline: float) -> None:
         rows, target = self._rows, self._target
@@ -120,6 +165,10 @@ class _Upload(Transfer[Resident]):
             if self._dtype is not None and not self._source:
                 raise ValueError("dtype converts rows that are sent, but these are on the server")
             rows = _described(rows, source, deadline, [] if self._source else [target.name])
+        elif isinstance(rows, Column):
+            connection._admit([rows], False, deadline)
+            if self._dtype is not None:
+                raise ValueError("dtype converts rows that are sent, but these are on the server")
         connection._admit(list(handles([target])), True, deadline)
 
         names = labels_along(rows, 1)
@@ -141,51 +190,34 @@ class _Upload(Transfer[Resident]):
             encode(target._rows, self._first.at_rows)
         self._rows = rows
 
-    def _attempt(self, connection: Connection, deadline: float) -> Resident:
-        put = connection._methods["Put"]
-        rpc = put.future(self._messages(connection, deadline), **connection._arguments(deadline))
-        try:
-            return from_info(self._started(rpc).result().info, connection)
-        except (grpc.RpcError, grpc.FutureCancelledError):
-            if failure := self._failure:
-                self._failure = None
-                raise failure from None
-            raise
+    def _result(self, reply: pb.PutResponse, connection: Connection) -> Resident:
+        return from_info(reply.info, connection)
 
-    def _adapt(self, failure: grpc.RpcError) -> bool:
-        if self._block_bytes <= self._row_bytes:
-            return False
-        if "larger than max" not in (failure.details() or ""):
-            return False
-        self._block_bytes //= 2
-        return True
-
-    def _messages(self, connection: Connection, deadline: float) -> Iterator[pb.PutRequest]:
-        try:
-            # Alone, so that `at_rows` does not count against the size of a block.
-            yield self._first
-            for block in self._blocks(connection, deadline):
-                message = pb.PutRequest()
+    def _messages(self, connection: Connection, deadline: float) -> Iterator[bytes]:
+        # Alone, so that `at_rows` does not count against the size of a block.
+        yield self._first.SerializeToString()
+        for block in self._blocks(connection, deadline):
+            message = pb.PutRequest()
+            if isinstance(block, Local) and not block.array.flags.fnc:
+                yield b"".join(_wire.field(message.ROWS_FIELD_NUMBER, _wire.tensor(block.array)))
+            else:
                 encode(block, message.rows)
-                yield message
-        except Exception as failure:
-            self._failure = failure
-            raise  # gRPC cancels the call, where a clean end would commit the blocks so far
+                yield message.SerializeToString()
 
     def _blocks(self, connection: Connection, deadline: float) -> Iterator[Operand]:
         if isinstance(self._rows, Local):
             arrays = iter([self._rows.array])
-        elif self._source:
+        elif self._source and isinstance(self._rows, Resident):
             arrays = _download(self._rows, self._source, deadline, lambda rpc: rpc)
         else:
             yield self._rows
             return
         done = 0
         for array in arrays:
-            self._row_bytes = max(array[:1].nbytes, 1)
-            step = max(self._block_bytes // self._row_bytes if array.size else len(array), 1)
+            step = max(self._block_bytes // array[:1].nbytes if array.size else len(array), 1)
             for begin in range(0, max(len(array), 1), step):
                 block = array[begin : begin + step]
+                self._divisible = self._divisible or (len(block) > 1 and block.size > 0)
                 if self._order is not None:
                     block = block[:, self._order]
                 yield Local(self._converted(block))
@@ -206,8 +238,8 @@ class _Upload(Transfer[Resident]):
 
 
 class _Download(Transfer[Array]):
-    def __init__(self, tensor: Resident, timeout: float | None) -> None:
-        super().__init__(timeout)
+    def __init__(self, tensor: Resident, timeout: float | None, metadata: Metadata) -> None:
+        super().__init__(timeout, metadata)
         self._tensor = tensor
 
     def _prepare(self, connection: Connection, deadline: float) -> None:
@@ -265,6 +297,7 @@ def put(
     persist: bool | None = None,
     ttl: Seconds | None = None,
     timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Transfer[Resident]:
     """Uploads `rows` of any size, wholly or not at all, and returns a handle on the tensor.
 
@@ -283,6 +316,8 @@ def put(
         ttl: Drop the tensor this many seconds after its last use.
     """
     target = Resident(name) if isinstance(name, str) else name
+    if not isinstance(target, Resident):
+        raise TypeError(f"put writes a tensor, not {target!r:.60}; a table has upsert and update")
     if target._rows is not None or target._reshaped:
         raise ValueError("put cannot write through a view; pass the tensor, with at_rows")
     first = pb.PutRequest(
@@ -307,11 +342,12 @@ def put(
             match = Match("at_rows", 0, "rows", 0)
             places = align({"at_rows": places, "rows": operand}, [match])["at_rows"]
         target = target.take(places)  # type: ignore[arg-type]
-    return _Upload(first, target, operand, None if dtype is None else parse_dtype(dtype), timeout)
+    parsed = None if dtype is None else parse_dtype(dtype)
+    return _Put(first, target, operand, parsed, timeout, metadata)
 
 
 def _named(rows: Operand, columns: Sequence[str]) -> Local:
-    if isinstance(rows, Resident) or not is_numbered(labels_along(rows, 1) or ()):
+    if not isinstance(rows, Local) or not is_numbered(labels_along(rows, 1) or ()):
         raise ValueError("columns names the columns of an array, but rows brings its own")
     if isinstance(columns, str) or rows.shape[1:] != (len(columns),):
         raise ValueError(f"columns must have a name for each column of rows, shaped {rows.shape}")
@@ -319,8 +355,14 @@ def _named(rows: Operand, columns: Sequence[str]) -> Local:
 
 
 def get(
-    tensor: Resident | str, *, take: TensorLike | None = None, timeout: float | None = None
+    tensor: Resident | str,
+    *,
+    take: TensorLike | None = None,
+    timeout: float | None = None,
+    metadata: Metadata = None,
 ) -> Transfer[Array]:
     """Downloads a resident tensor or a view of one, or with `take` only those rows."""
     handle = Resident(tensor) if isinstance(tensor, str) else tensor
-    return _Download(handle if take is None else handle.take(take), timeout)
+    if not isinstance(handle, Resident):
+        raise TypeError(f"get takes a tensor, not {handle!r:.60}; use the table's own get")
+    return _Download(handle if take is None else handle.take(take), timeout, metadata)
