@@ -104,7 +104,8 @@ using vecreduce::Defaults;
 using vecreduce::Interval;
 using vecreduce::Path;
 
-ABSL_FLAG(std::string, listen, Defaults().listen, "HOST:PORT for gRPC. Port 0 picks a free one.");
+ABSL_FLAG(std::string, listen, Defaults().listen,
+          "HOST:PORT or unix:PATH for gRPC. Port 0 picks a free one.");
 ABSL_FLAG(std::string, metrics_listen, Defaults().metrics_listen,
           "HOST:PORT for Prometheus, at /metrics. Empty turns it off.");
 ABSL_FLAG(std::string, health_listen, "", "HOST:PORT for gRPC health alone, in plaintext.");
@@ -149,6 +150,8 @@ ABSL_FLAG(Interval, shutdown_grace, {Defaults().shutdown_grace},
 
 ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
+ABSL_FLAG(bool, stop_with_stdin, false,
+          "Stop when standard input ends, as a pipe does when the parent process dies.");
 ABSL_FLAG(Path, probe, {},
           "Do not serve: ask the plaintext HOST:PORT for its health, and exit 0 if it is serving.");
 
@@ -174,7 +177,7 @@ void PrintHelp() {
       {"Tensors", "data_dir in_memory preload_dir"},
       {"Access", "tls_cert tls_key tls_client_ca token_file"},
       {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
-      {"Other", "log_format log_level probe"},
+      {"Other", "log_format log_level stop_with_stdin probe"},
   }};
   std::cout << kIntroduction;
   for (const auto& [title, names] : kSections) {
@@ -248,8 +251,8 @@ std::string DataFolder() {
   if (absl::GetFlag(FLAGS_in_memory)) return "";
   const std::string listen = absl::GetFlag(FLAGS_listen);
   int port = 0;
-  if (!given.empty() || !absl::SimpleAtoi(listen.substr(listen.rfind(':') + 1), &port) ||
-      port == 0) {
+  if (!given.empty() || listen.starts_with("unix:") ||
+      !absl::SimpleAtoi(listen.substr(listen.rfind(':') + 1), &port) || port == 0) {
     return given;
   }
   return absl::StrCat(DataHome(), "/vecreduce/", port);
@@ -302,7 +305,8 @@ CommandLine ParseCommandLine(int argc, char** argv) {
   const std::string probe = PathOf(FLAGS_probe);
   return {probe.empty() ? OptionsFromFlags() : ServerOptions(),
           OneOf(FLAGS_log_format, {"text", "json"}) == "json",
-          OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}), probe};
+          OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}), probe,
+          absl::GetFlag(FLAGS_stop_with_stdin)};
 }
 
 }  // namespace vecreduce

@@ -11,6 +11,7 @@ struct CommandLine {
   bool json_logs;
   std::string log_level;
   std::string probe;
+  bool stop_with_stdin;
 };
 
 // Ends the process after --help or --version, and with one line of error on what it cannot parse.

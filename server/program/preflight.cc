@@ -6,11 +6,14 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <filesystem>
 #include <memory>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -24,6 +27,8 @@
 
 namespace vecreduce {
 namespace {
+
+constexpr std::string_view kUnixScheme = "unix:";
 
 absl::Status Bad(absl::string_view flag, absl::string_view value, absl::string_view why) {
   return absl::InvalidArgumentError(absl::StrCat("--", flag, "=", value, ": ", why));
@@ -74,6 +79,33 @@ absl::Status CheckAddress(absl::string_view flag, const std::string& address) {
     }
   }
   return bound ? absl::OkStatus() : failure;
+}
+
+bool IsUnixSocket(const std::string& address) { return address.starts_with(kUnixScheme); }
+
+// gRPC replaces a socket that is in its way, even one that another server listens on.
+absl::Status CheckUnixSocket(const std::string& address) {
+  const std::string path = address.substr(kUnixScheme.size());
+  sockaddr_un name{.sun_family = AF_UNIX};
+  // gRPC reads the address as a URI, and so would listen somewhere else.
+  if (path.empty() || path.size() >= sizeof name.sun_path ||
+      path.find_first_of("%?#") != std::string::npos) {
+    return Bad("listen", address, "a socket's path has 1 to 107 bytes, and no %, ? or #");
+  }
+  path.copy(name.sun_path, path.size());
+  const int socket = ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  const absl::Cleanup closer = [socket] { close(socket); };
+  const auto* const generic = reinterpret_cast<const sockaddr*>(&name);
+  if (bind(socket, generic, sizeof name) == 0) {
+    unlink(path.c_str());
+    return absl::OkStatus();
+  }
+  if (errno != EADDRINUSE) return Bad("listen", address, LastError());
+  std::error_code ignored;
+  const bool abandoned = std::filesystem::is_socket(path, ignored) &&
+                         connect(socket, generic, sizeof name) != 0 && errno == ECONNREFUSED;
+  if (abandoned) return absl::OkStatus();
+  return Bad("listen", address, "the path is taken; stop what has it, or choose another");
 }
 
 absl::StatusOr<std::string> ReadFile(absl::string_view flag, const std::string& path) {
@@ -139,6 +171,7 @@ absl::Status Preflight(const ServerOptions& options) {
                                       {"health_listen", options.health_listen}}) {
     if (!address.empty()) VR_RETURN_IF_ERROR(CheckAddress(flag, address));
   }
+  if (IsUnixSocket(options.listen)) return CheckUnixSocket(options.listen);
   return CheckAddress("listen", options.listen);
 }
 
@@ -151,6 +184,7 @@ absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& o
 }
 
 void WarnIfExposed(const ServerOptions& options) {
+  if (IsUnixSocket(options.listen)) return;
   const absl::StatusOr<Resolved> resolved = Resolve(options.listen);
   const addrinfo* exposed = resolved.ok() ? resolved->get() : nullptr;
   while (exposed != nullptr && IsLoopback(*exposed)) exposed = exposed->ai_next;
@@ -169,6 +203,7 @@ void WarnIfExposed(const ServerOptions& options) {
 }
 
 std::string WithPort(const std::string& address, int port) {
+  if (IsUnixSocket(address)) return address;
   return absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 

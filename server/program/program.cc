@@ -1,6 +1,9 @@
 #include "server/program/program.h"
 
+#include <unistd.h>
+
 #include <atomic>
+#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
@@ -40,6 +43,15 @@ void WatchSignals(sigset_t signals, Process& process, std::chrono::nanoseconds p
   std::_Exit(kExitFailure);
 }
 
+void StopWhenStdinEnds() {
+  char byte = 0;
+  ssize_t count = 0;
+  do {
+    count = read(STDIN_FILENO, &byte, 1);
+  } while (count > 0 || (count < 0 && errno == EINTR));
+  kill(getpid(), SIGTERM);
+}
+
 // Destructors could wait for the device for ever, so none runs.
 void ExitForLostDevice(const std::string& why) {
   spdlog::critical("exiting for a restart, because the device is lost: {}", why);
@@ -54,8 +66,8 @@ void LogDataFolder(const ServerOptions& options) {
     spdlog::info("uploads will be gone after a restart, since --in_memory is set");
   } else {
     spdlog::warn(
-        "uploads will be gone after a restart, since port 0 has no default data folder; set "
-        "--data_dir or --in_memory");
+        "uploads will be gone after a restart, since only a fixed port has a default data folder; "
+        "set --data_dir or --in_memory");
   }
 }
 
@@ -69,7 +81,8 @@ void LogReady(Server& server) {
                info.device());
 }
 
-int Serve(const ServerOptions& options, Server::Hooks hooks) {
+int Serve(const CommandLine& command, Server::Hooks hooks) {
+  const ServerOptions& options = command.options;
   static Process process;
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // a file past its size limit is an error for one Put
@@ -81,6 +94,7 @@ int Serve(const ServerOptions& options, Server::Hooks hooks) {
   std::thread(WatchSignals, signals, std::ref(process),
               options.shutdown_delay + options.shutdown_grace + 4s)
       .detach();
+  if (command.stop_with_stdin) std::thread(StopWhenStdinEnds).detach();
 
   hooks.on_device_lost = [](const std::string& why) {
     process.device_lost = true;
@@ -110,7 +124,7 @@ int RunProgram(int argc, char** argv, Server::Hooks hooks) {
   rpc::TuneProcess();
   const CommandLine command = ParseCommandLine(argc, argv);
   SetUpLogging(command.json_logs, command.log_level);
-  if (command.probe.empty()) return Serve(command.options, std::move(hooks));
+  if (command.probe.empty()) return Serve(command, std::move(hooks));
 
   const absl::Status health = Probe(command.probe);
   std::cout << (health.ok() ? "SERVING" : health.message()) << '\n';

@@ -141,7 +141,7 @@ TEST(Startup, TheDefaultDataFolderIsNamedForThePort) {
   {
     const ScopedVariable data_variable("XDG_DATA_HOME", data.path());
     EXPECT_THAT(ServerProcess({"--listen=" + address}).output(), HasSubstr("--in_memory is set"));
-    EXPECT_THAT(ServerProcess({"--noin_memory"}).output(), HasSubstr("port 0 has no default"));
+    EXPECT_THAT(ServerProcess({"--noin_memory"}).output(), HasSubstr("only a fixed port has"));
     EXPECT_NE(ServerProcess({"--data_dir=" + data.PathOf("x"), "--in_memory"}).address(), "");
     EXPECT_TRUE(std::filesystem::is_empty(data.path()));
     expect_folder(data.PathOf("vecreduce/" + port));

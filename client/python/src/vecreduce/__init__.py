@@ -24,6 +24,7 @@ from vecreduce._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from vecreduce._local import local
 from vecreduce._results import (
     ArgMaxResult,
     ClusterResult,
@@ -76,4 +77,5 @@ __all__ = [
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",
+    "local",
 ]

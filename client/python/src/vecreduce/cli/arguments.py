@@ -18,6 +18,7 @@ from vecreduce.cli.write import FORMATS
 _INPUT = "a file (CSV, Parquet, JSON, .npy and more), @NAME for a resident tensor, or - for a pipe"
 _OVERVIEW = """\
 examples:
+  vecreduce serve
   vecreduce normalize vectors.csv --server HOST:PORT
   vecreduce reduce-by-key sales.csv --key region --op mean
   vecreduce put docs embeddings.npy && vecreduce similarity queries.npy @docs --top-k 10
@@ -89,6 +90,7 @@ def make_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(
         metavar="COMMAND", title="commands", parser_class=_CommandParser
     )
+    subparsers.add_parser("serve", given=parser.given, help="run a server")  # main() does that
     for name, (run, add_options, summary, examples) in _COMMANDS.items():
         command = subparsers.add_parser(
             name,

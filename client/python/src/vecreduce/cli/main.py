@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vecreduce import Client, Error, OutOfRangeError, Retry, Tls, UnauthenticatedError
+from vecreduce._local import server_program
 from vecreduce.cli.arguments import make_parser
 from vecreduce.cli.console import UsageError, progress_bar, say
 from vecreduce.cli.plot import check_plot
@@ -14,8 +15,11 @@ from vecreduce.cli.write import choose_format, write_sheet
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if list(words[:1]) == ["serve"]:
+        return _serve(words[1:])
     parser = make_parser()
-    args = parser.parse_args(argv)
+    args = parser.parse_args(words)
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
@@ -42,6 +46,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("there is not enough memory here for the input or the result")
     else:
         return 0
+    return 1
+
+
+def _serve(flags: Sequence[str]) -> int:
+    """Becomes the server, which reads its own flags and gets this process's signals."""
+    try:
+        program = server_program()
+        os.execv(program, [program, *flags])
+    except Error as error:
+        say(str(error))
+    except OSError as error:
+        say(f"{program}: {error.strerror}")
     return 1
 
 
