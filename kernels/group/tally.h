@@ -85,6 +85,12 @@ VR_HOST_DEVICE bool Reported(int32_t& fault) {
 #endif
 }
 
+enum class Pass : uint8_t {
+  kPlain,   // a first pass with no weights, skipping or extremes
+  kFull,    // any first pass
+  kSpread,  // the second
+};
+
 // Where a pass writes: each is null or has an element for each cell. Means, variances and standard
 // deviations are FLOAT64 for integers.
 struct Answers {
@@ -103,6 +109,11 @@ struct Answers {
 
   void* centers = nullptr;      // CenterBytes each, which the first pass writes for the second
   int32_t* overflow = nullptr;  // set to 1 if an integer sum does not fit INT64
+
+  // If set, the pass is `tallies_pass`, and it writes each cell's Tally here in place of all that
+  // comes from sums. See partial.h.
+  void* tallies = nullptr;
+  Pass tallies_pass = Pass::kPlain;
 };
 
 // What the deviations of a cell are measured from.
@@ -125,12 +136,6 @@ constexpr int CenterBytes(DType number) {
   return number == DType::kFloat32 ? sizeof(Center<float>) : sizeof(Center<double>);
 }
 
-enum class Pass : uint8_t {
-  kPlain,   // a first pass with no weights, skipping or extremes
-  kFull,    // any first pass
-  kSpread,  // the second
-};
-
 inline Pass FirstPass(const Summands& summands, bool extremes, bool centers) {
   const bool scales = centers && summands.number != DType::kFloat32;  // which come from extremes
   const bool plain = !extremes && !scales && summands.weights == nullptr && !summands.skip_nan;
@@ -138,6 +143,7 @@ inline Pass FirstPass(const Summands& summands, bool extremes, bool centers) {
 }
 
 inline Pass PassOf(const Summands& summands, const Answers& answers) {
+  if (answers.tallies != nullptr) return answers.tallies_pass;
   if (answers.variance != nullptr || answers.std != nullptr) return Pass::kSpread;
   return FirstPass(summands, answers.min != nullptr || answers.max != nullptr,
                    answers.centers != nullptr);
@@ -245,6 +251,10 @@ struct Tally {
       Write(answers.counts, cell, count);
     }
     if constexpr (kHasExtremes) WriteExtremes(answers, cell, center);
+    if (answers.tallies != nullptr) {
+      static_cast<Tally*>(answers.tallies)[cell] = *this;
+      return true;
+    }
     if constexpr (kWhole) {
       Write(answers.sum, cell, sums[0].low);
       if (answers.sum != nullptr && !sums[0].fits_int64()) Report(*answers.overflow);

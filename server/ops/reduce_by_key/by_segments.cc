@@ -11,6 +11,7 @@
 #include "kernels/core/for_each.h"
 #include "kernels/core/materialize.h"
 #include "kernels/group/lists.h"
+#include "kernels/group/partial.h"
 #include "kernels/group/quantiles.h"
 #include "kernels/reduce/segmented.h"
 #include "server/ops/reduce_by_key/plan.h"
@@ -100,6 +101,7 @@ class Launches {
     if (!job.skip_nan && !(passes.first && has_cells)) {
       row_counts_.push_back({plan.grouped.segments, plan.counts});
     }
+    if (job.partial && !job.partial->first_tallies()) AddLaterRound(plan);
     if (!has_cells) return;
     if (passes.first) AddPasses(plan, passes);
     kernels::QuantilesTask quantiles = {plan.grouped};
@@ -125,6 +127,7 @@ class Launches {
       const device::Workspace::ScratchScope scope(workspace);
       if (!pass.empty()) workspace.Launch(kernels::TallySegments{pass});
     }
+    workspace.Launch(kernels::ForEach<kernels::ExactSumsTask>{exact_sums_});
     for (const auto& [kind, tasks] : folds_)
       workspace.Launch(kernels::Segmented{kind.first, tasks});
     workspace.Launch(kernels::ForEach<kernels::LocateRowsTask>{locations_});
@@ -146,6 +149,39 @@ class Launches {
       passes_[1].push_back({plan.grouped, passes.second_answers});
     }
     passes_[0].push_back({plan.grouped, passes.first_answers});
+  }
+
+  // For a shard that has handed over its first tallies. What it is asked may come from any caller.
+  void AddLaterRound(const Plan& plan) {
+    constexpr int64_t kItemsWanted = 1 << 16;
+    const auto& [extremes, centers, exact_cells] = *plan.job->partial;
+    const DType number = plan.grouped.summands.number;
+    const kernels::Pass pass = PartialPass(plan);
+    const int64_t cells = plan.grouped.cells();
+    if ((centers && std::ssize(*centers) != cells * kernels::CenterBytes(number)) ||
+        std::ranges::any_of(exact_cells, [&](int64_t cell) { return cell < 0 || cell >= cells; })) {
+      return plan.job->Fail(absl::InvalidArgumentError("a part names cells that the shard lacks"));
+    }
+    if (cells == 0) return;
+    device::Workspace& workspace = batch_.workspace();
+    kernels::SegmentsTask task = {plan.grouped};
+    if (centers) {
+      const std::byte* uploaded = workspace.UploadBytes(std::as_bytes(std::span(*centers)));
+      task.answers.centers = const_cast<std::byte*>(uploaded);
+    }
+    if (exact_cells.empty()) {
+      task.answers.tallies = plan.partial;
+      task.answers.tallies_pass = pass;
+      return passes_[1].push_back(task);
+    }
+    const int64_t count = std::ssize(exact_cells);
+    const int64_t words = count * kernels::ExactSumWords(number, pass);
+    if (words == 0) return;
+    workspace.Fill(plan.partial, 0, words * sizeof(int64_t));
+    const auto* listed =
+        reinterpret_cast<const int64_t*>(workspace.UploadBytes(std::as_bytes(exact_cells)));
+    exact_sums_.push_back(
+        {task, pass, listed, count, kernels::CeilDiv(kItemsWanted, count), plan.partial});
   }
 
   void AddFold(const Plan& plan, const Aggregate& aggregate, void* result) {
@@ -178,6 +214,7 @@ class Launches {
   Batch& batch_;
   std::vector<kernels::CountRowsTask> row_counts_;
   std::vector<kernels::SegmentsTask> passes_[2];
+  std::vector<kernels::ExactSumsTask> exact_sums_;
   std::map<std::pair<DType, FoldKind>, std::vector<kernels::SegmentedTask>> folds_;
   std::vector<kernels::LocateRowsTask> locations_;
   std::vector<kernels::QuantilesTask> quantiles_;

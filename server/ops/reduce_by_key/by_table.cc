@@ -214,7 +214,9 @@ bool IsLarge(const ReduceByKeyJob& job) { return job.may_sort() && job.rows() >=
 void TallyInTables(Plans& plans, Batch& batch) {
   Plans left;
   for (Plan& plan : plans) {
-    if (!IsLarge(*plan.job) || !TablePlan(plan, batch).Run()) left.push_back(std::move(plan));
+    const ReduceByKeyJob& job = *plan.job;
+    const bool tries = IsLarge(job) && (!job.partial || job.partial->first_tallies());
+    if (!tries || !TablePlan(plan, batch).Run()) left.push_back(std::move(plan));
   }
   plans = std::move(left);
 }

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "kernels/group/partial.h"
+
 namespace vecreduce::ops::by_key {
 namespace {
 
@@ -62,7 +64,21 @@ bool Emit(Plan& plan, int64_t groups, Batch& batch) {
                                       job.aggregates.ShapeOf(aggregate, cells)));
   }
   plan.counts = integers("counts", job.skip_nan ? cells : Shape{groups});
+  if (job.partial) {
+    const DType number = plan.grouped.summands.number;
+    const int64_t exact = std::ssize(job.partial->exact_cells);
+    plan.partial = integers(
+        ReduceByKeyJob::Partial::kField,
+        exact > 0 ? Shape{exact, kernels::ExactSumWords(number, PartialPass(plan))}
+                  : Shape{plan.grouped.cells(), kernels::TallyWords(number, PartialPass(plan))});
+  }
   return job.ok();
+}
+
+kernels::Pass PartialPass(const Plan& plan) {
+  const ReduceByKeyJob::Partial& partial = *plan.job->partial;
+  if (partial.centers) return kernels::Pass::kSpread;
+  return kernels::FirstPass(plan.grouped.summands, partial.extremes, /*centers=*/false);
 }
 
 Passes PassesOf(const Plan& plan) {
@@ -85,6 +101,11 @@ Passes PassesOf(const Plan& plan) {
     Answers& answers = second ? passes.second_answers : passes.first_answers;
     answers.*place = plan.results.empty() ? nullptr : plan.results[i];
     answers.ddof = folding.ddof;
+  }
+  if (job.partial && job.partial->first_tallies()) {
+    passes.extremes = job.partial->extremes;
+    passes.first_answers.tallies = plan.partial;
+    passes.first_answers.tallies_pass = PartialPass(plan);
   }
   return passes;
 }

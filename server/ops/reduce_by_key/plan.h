@@ -33,6 +33,7 @@ struct Plan {
   int64_t* reply_keys = nullptr;
   int64_t* counts = nullptr;
   absl::InlinedVector<void*, 1> results;  // one for each aggregate
+  int64_t* partial = nullptr;
 
   // Whether the keys of groups must go through SplitKeys.
   bool coded() const { return !joints.empty() || code.dictionary != nullptr; }
@@ -48,6 +49,9 @@ bool IsTallied(const Aggregate& aggregate, const ReduceByKeyJob& job);
 
 // Takes the memory of the reply, unless it has been taken. Says whether the job is still ok.
 bool Emit(Plan& plan, int64_t groups, Batch& batch);
+
+// The pass of a job that has `partial`.
+kernels::Pass PartialPass(const Plan& plan);
 
 // What the tally's passes are to write, but for `centers`. Before Emit, they only tell which.
 struct Passes {
