@@ -1,4 +1,5 @@
-# The server on the CPU, with Prometheus and Grafana. gpu.yaml moves it to a GPU.
+# The server on the CPU, with Prometheus and Grafana. gpu.yaml moves it to a GPU, and
+# postgres.yaml moves its data to PostgreSQL.
 # Nothing here asks for a password, so every port is published on loopback only.
 name: vecreduce
 
@@ -15,7 +16,7 @@ services:
     build:
       context: ../..
       args: {CUDA: "OFF"}
-    command: [--backend=cpu, --data_dir=/var/lib/vecreduce]
+    command: [--backend=cpu, --data_dir=/var/lib/vecreduce, --tryfromenv=database]
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9464:9464"]
     read_only: true
     tmpfs: [/tmp]

@@ -6,7 +6,7 @@ services:
       args:
         CUDA: "ON"
         CUDA_ARCHITECTURES:  # from the environment, if it is set there
-    command: [--backend=cuda, --data_dir=/var/lib/vecreduce]
+    command: [--backend=cuda, --data_dir=/var/lib/vecreduce, --tryfromenv=database]
     deploy:
       resources:
         reservations:

@@ -8,3 +8,5 @@ scrape_configs:
   - job_name: vecreduce  # the alerts and the dashboard select this name
     static_configs:
       - targets: ["vecreduce:9464"]
+    file_sd_configs:
+      - files: [targets/*.yaml]  # of further servers

@@ -1,6 +1,7 @@
 """What the tests of deploy/ share. They also use the Python client's `support` module."""
 
 import contextlib
+import json
 import socket
 import subprocess
 import tempfile
@@ -12,6 +13,8 @@ from support import ROOT, run, wait_until
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/vecreduce"
 EVERY_OPTION = f"--values={ROOT}/tests/deploy/every-option.yaml"
+DATABASE = "--set=database.secretName=postgres"
+SHARDS = f"{DATABASE},shards=2"
 HOST = "r-vecreduce.ns.svc"  # of the release that `render` makes
 
 
@@ -21,8 +24,14 @@ def render(*options):
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
 
 
-def server_pod(objects):
-    return objects["StatefulSet", "r-vecreduce"]["spec"]["template"]["spec"]
+def compose(*files):
+    """The services of these files of deploy/compose, laid over each other."""
+    options = [f"--file={DEPLOY}/compose/{file}" for file in files]
+    return json.loads(run("docker-compose", *options, "config", "--format=json"))["services"]
+
+
+def server_pod(objects, name="r-vecreduce"):
+    return objects["StatefulSet", name]["spec"]["template"]["spec"]
 
 
 def free_port():

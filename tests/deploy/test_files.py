@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 import yaml
-from deployment import CHART, DEPLOY, EVERY_OPTION, render, server_pod
+from deployment import CHART, DATABASE, DEPLOY, EVERY_OPTION, SHARDS, compose, render, server_pod
 
 from support import ROOT, Server, run
 
@@ -47,9 +47,7 @@ def test_each_pod_keeps_its_data_on_a_claim_unless_told_not_to():
 def test_the_image_and_compose_keep_data_on_a_volume(files):
     (folder,) = re.findall(r"^VOLUME (.*)", (ROOT / "Dockerfile").read_text(), re.M)
     assert data_flags(entry_point()) == [f"--data_dir={folder}"]
-    options = [f"--file={DEPLOY}/compose/{file}" for file in files]
-    config = json.loads(run("docker-compose", *options, "config", "--format=json"))
-    server = config["services"]["vecreduce"]
+    server = compose(*files)["vecreduce"]
     assert set(data_flags(server["command"])) <= {f"--data_dir={folder}"}
     assert [(m["type"], m["target"]) for m in server["volumes"]] == [("volume", folder)]
 
@@ -77,6 +75,74 @@ def test_kubernetes_waits_longer_than_the_server_takes_to_stop():
     pod = server_pod(render("--set=shutdown.delaySeconds=7,shutdown.graceSeconds=100"))
     assert {"--shutdown_delay=7s", "--shutdown_grace=100s"} <= set(pod["containers"][0]["args"])
     assert pod["terminationGracePeriodSeconds"] == 112
+
+
+def test_a_pod_with_a_twin_serves_until_clients_can_have_found_that():
+    pod = server_pod(render("--set=replicas=2"))
+    assert pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "30"]
+    assert pod["terminationGracePeriodSeconds"] == 30 + 5 + 25 + 5
+    assert "lifecycle" not in server_pod(render())["containers"][0]
+
+
+def test_a_database_takes_the_place_of_volumes_and_its_url_stays_in_its_secret():
+    servers = render(DATABASE, "--set=database.urlKey=uri")["StatefulSet", "r-vecreduce"]["spec"]
+    (container,) = servers["template"]["spec"]["containers"]
+    assert "volumeClaimTemplates" not in servers
+    assert data_flags(container["args"]) == []
+    assert "--fromenv=database" in container["args"]
+    assert {each["name"]: each["valueFrom"]["secretKeyRef"] for each in container["env"]} == {
+        "FLAGS_database": {"name": "postgres", "key": "uri"},
+        "PGPASSWORD": {"name": "postgres", "key": "password", "optional": True},
+    }
+
+
+def test_each_shard_is_found_scaled_and_protected_by_itself():
+    objects = render(EVERY_OPTION, SHARDS)
+    names = [name for kind, name in objects if kind == "StatefulSet"]
+    pods = {name: objects["StatefulSet", name]["spec"]["template"] for name in names}
+
+    def chosen_by(selector):
+        return [
+            n for n, pod in pods.items() if selector.items() <= pod["metadata"]["labels"].items()
+        ]
+
+    assert len(names) == 2
+    for index, name in enumerate(names):
+        flags = pods[name]["spec"]["containers"][0]["args"]
+        assert {f"--shard={index}/2", f"--peers={names[0]}:50051,{names[1]}:50051"} <= set(flags)
+        assert chosen_by(objects["Service", name]["spec"]["selector"]) == [name]
+        for kind in ["StatefulSet", "PodDisruptionBudget"]:
+            assert chosen_by(objects[kind, name]["spec"]["selector"]["matchLabels"]) == [name]
+        assert objects["HorizontalPodAutoscaler", name]["spec"]["scaleTargetRef"]["name"] == name
+    assert chosen_by(objects["Service", "r-vecreduce"]["spec"]["selector"]) == names
+
+    config = objects["ConfigMap", "r-vecreduce-proxy"]["data"]["replicas.cfg"]
+    spread, routed = (re.findall(r"(\S+):50051 ssl alpn", s) for s in config.split("\nbackend")[1:])
+    assert routed == [f"{name}-{pod}" for name in names for pod in range(3)]
+    assert len(spread) == 8
+    assert all(("Service", host) in objects for host in spread)
+    assert len(set(re.findall(r" id (\d+)", config))) == 6
+
+
+@pytest.mark.parametrize("more", [[], ["gpu.yaml"], ["second.yaml"]])
+def test_every_server_of_compose_uses_its_database(more):
+    services = compose("compose.yaml", "postgres.yaml", *more)
+    database = services["postgres"]
+    servers = [service for name, service in services.items() if name.startswith("vecreduce")]
+    assert len(servers) == 1 + ("second.yaml" in more)
+    for server in servers:
+        assert "--tryfromenv=database" in server["command"]
+        assert server["environment"] == {
+            "FLAGS_database": "postgresql://{POSTGRES_USER}@postgres/{POSTGRES_USER}".format(
+                **database["environment"]
+            ),
+            "PGPASSWORD": database["environment"]["POSTGRES_PASSWORD"],
+        }
+        assert server["depends_on"]["postgres"]["condition"] == "service_healthy"
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    assert len({port["published"] for port in ports}) == len(ports)
+    assert "ports" not in database
 
 
 def test_pods_that_the_autoscaler_may_remove_own_no_keys():
@@ -108,6 +174,9 @@ def test_a_release_alerts_on_its_own_pods(tmp_path):
         ("persistence.size=100GB", "size"),
         ("tls.requireClientCert=true", "tls.secretName"),
         ("alerts.enabled=true", "serviceMonitor.enabled"),
+        ("shards=2", "database.secretName"),
+        ("shards=0", "shards"),
+        ("database.url=postgresql://", "url"),
         ("autoscaling.enabled=true,replicas=9", "maxReplicas"),
     ],
 )
@@ -127,8 +196,8 @@ def test_images_are_tagged_with_the_project_version():
 
 
 def test_compose_mounts_files_that_exist():
-    config = run("docker-compose", "-f", DEPLOY / "compose/compose.yaml", "config", "--format=json")
-    mounts = [m for s in json.loads(config)["services"].values() for m in s["volumes"]]
+    services = compose("compose.yaml", "postgres.yaml", "second.yaml")
+    mounts = [mount for service in services.values() for mount in service["volumes"]]
     files = [ROOT / mount["source"] for mount in mounts if mount["type"] == "bind"]
     assert files
     assert [file for file in files if not file.is_file()] == []

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 import yaml
-from deployment import CHART, EVERY_OPTION, render
+from deployment import CHART, DATABASE, EVERY_OPTION, SHARDS, render
 
 from support import run
 
@@ -19,10 +19,17 @@ def dry_run(cluster, text):
 
 
 @pytest.mark.parametrize(
-    "values", ["--set=backend=cuda", "--set=backend=cpu,proxy.enabled=true", EVERY_OPTION]
+    "values",
+    [
+        [],
+        ["--set=backend=cpu,proxy.enabled=true"],
+        [DATABASE],
+        [EVERY_OPTION],
+        [EVERY_OPTION, SHARDS],
+    ],
 )
 def test_a_strict_dry_run_passes(cluster, values):
-    assert dry_run(cluster, run("helm", "template", "r", CHART, values)) == ""
+    assert dry_run(cluster, run("helm", "template", "r", CHART, *values)) == ""
 
 
 @pytest.mark.parametrize(

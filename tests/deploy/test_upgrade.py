@@ -9,7 +9,7 @@ import secrets
 import subprocess
 
 import pytest
-from deployment import CHART
+from deployment import CHART, DATABASE, SHARDS
 
 from support import ROOT, run
 
@@ -37,12 +37,14 @@ class Release:
         command = ["kubectl", *self.where, "apply", how, "--filename=-"]
         return subprocess.run(command, input=text, capture_output=True, text=True).stderr
 
-    def kubectl(self, verb, *options):
-        return run("kubectl", *self.where, verb, f"statefulset/{self.name}", *options)
+    def kubectl(self, verb, *options, shard=""):
+        return run("kubectl", *self.where, verb, f"statefulset/{self.name}{shard}", *options)
 
-    def autoscale(self, pods):
+    def autoscale(self, pods, shard=""):
         patch = f"--patch={json.dumps({'spec': {'replicas': pods}})}"
-        self.kubectl("patch", "--subresource=scale", "--field-manager=autoscaler", patch)
+        self.kubectl(
+            "patch", "--subresource=scale", "--field-manager=autoscaler", patch, shard=shard
+        )
 
     def servers(self):
         return json.loads(self.kubectl("get", "--output=json"))
@@ -172,6 +174,29 @@ def test_an_old_release_keeps_the_pods_that_its_autoscaler_added(release, old_ch
     release.autoscale(5)
     release.upgrade(f"--set=replicas=3,autoscaling.enabled={autoscaling}")
     assert release.pods() == 5
+
+
+@pytest.mark.parametrize("volumes", ["true", "false"])
+def test_an_old_release_moves_to_a_database_and_then_to_shards(release, old_chart, volumes):
+    release.upgrade(f"--set=persistence.enabled={volumes},replicas=2", chart=old_chart)
+    identity, claims, _ = release.storage()
+    notes = release.upgrade("--reuse-values", DATABASE)
+    assert release.storage() == (identity, claims, [])
+    assert ("NOT THEIR VOLUMES" in notes) == bool(claims)
+
+    def pods_by_set():
+        own = f"--selector=app.kubernetes.io/instance={release.name}"
+        sets = json.loads(run("kubectl", *release.where, "get", "statefulsets", own, "-o=json"))
+        return {
+            each["metadata"]["name"].removeprefix(release.name): each["spec"]["replicas"]
+            for each in sets["items"]
+        }
+
+    release.upgrade("--reuse-values", SHARDS, "--set=autoscaling.enabled=true")
+    assert pods_by_set() == {"-0of2": 2, "-1of2": 2}
+    release.autoscale(5, shard="-1of2")
+    release.upgrade("--reuse-values", "--set=image.tag=next")
+    assert pods_by_set() == {"-0of2": 2, "-1of2": 5}
 
 
 def test_an_old_release_shrinks_when_asked_to(release, old_chart):

@@ -6,8 +6,14 @@ image:
 
 # cuda gives each pod one GPU, and fails without it. cpu asks for none.
 backend: cuda
-# With autoscaling, this is the least number.
+# Of each shard. With autoscaling, this is the least number.
 replicas: 1
+# Each shard holds a share of every table. More than one needs a database.
+shards: 1
+# PostgreSQL, in which all pods keep their tables and durable tensors.
+database:
+  secretName: ""  # holds the URL, and the key `password` unless the URL has that
+  urlKey: url
 # More of the server's flags, such as --max_resident_bytes=60GiB.
 extraArgs: []
 # The server's environment, as in a Pod: [{name: CUDA_MODULE_LOADING, value: LAZY}]
@@ -28,25 +34,25 @@ topologySpreadConstraints: []
 podAnnotations: {}
 
 tls:
-  secretName: ""            # holds tls.crt and tls.key; also ca.crt for the proxy or the next value
+  secretName: ""            # holds tls.crt and tls.key; also ca.crt for the proxy, shards or the next value
   requireClientCert: false
 tokens:
   secretName: ""            # holds the token file, under the key `tokens`
 
 # A volume for each pod, on which uploads outlive it. None of these can change once installed.
 persistence:
-  enabled: auto         # true, except in a release that is running without. false: --in_memory
+  enabled: auto         # true without a database, but a running release stays as it is
   size: 100Gi
   storageClassName: ""  # the cluster's default
 # Any volume source, mounted read-only in every pod as --preload_dir. Nodes can share a disk only
 # if the source says readOnly too: {persistentVolumeClaim: {claimName: corpora, readOnly: true}}
 preloadVolume: {}
 
-startupSeconds: 600  # how long loading the tensors may take
+startupSeconds: 600  # how long loading tensors and tables may take
 shutdown:
   delaySeconds: 5    # calls are still taken, while balancers notice
   graceSeconds: 25   # then accepted calls may finish
-maxUnavailable: 1    # pods that a node drain may take at once
+maxUnavailable: 1    # pods of a shard that a node drain may take at once
 
 # HAProxy in front of the pods: it spreads calls, and hashes x-vecreduce-route.
 proxy:

@@ -19,15 +19,41 @@ app.kubernetes.io/component: server
 app.kubernetes.io/component: proxy
 {{- end }}
 
-{{- define "vecreduce.mostReplicas" -}}
-{{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas (include "vecreduce.pods" .) | int }}
+{{/* The Secret's name. `--reuse-values` gives an older release no `database`, and no `shards`. */}}
+{{- define "vecreduce.database" -}}
+{{ (.Values.database).secretName | default "" }}
+{{- end }}
+
+{{/*
+The servers' StatefulSets, one for each shard, as a JSON list. Each has its `name`, the `labels` of
+its pods, their number now (`pods`) and at `most`, and if there are several its `shard`, as I/N.
+A shard's name has the count too, so that pods which disagree about it never call each other.
+*/}}
+{{- define "vecreduce.sets" -}}
+{{- $shards := .Values.shards | default 1 | int }}
+{{- if and (gt $shards 1) (not (include "vecreduce.database" .)) }}
+  {{- fail "shards needs database.secretName" }}
+{{- end }}
+{{- $sets := list }}
+{{- range $index := until $shards }}
+  {{- $set := dict "name" (include "vecreduce.name" $) "labels" (include "vecreduce.serverLabels" $) }}
+  {{- if gt $shards 1 }}
+    {{- $share := printf "%dof%d" $index $shards }}
+    {{- $_ := set $set "shard" (printf "%d/%d" $index $shards) }}
+    {{- $_ := set $set "name" (print ($set.name | trunc 43 | trimSuffix "-") "-" $share) }}
+    {{- $_ := set $set "labels" (printf "%s\nvecreduce/shard: %s" $set.labels $share) }}
+  {{- end }}
+  {{- $pods := include "vecreduce.pods" (list $ $set.name) | int }}
+  {{- $most := $.Values.autoscaling.enabled | ternary $.Values.autoscaling.maxReplicas $pods }}
+  {{- $sets = append $sets (merge $set (dict "pods" $pods "most" $most)) }}
+{{- end }}
+{{- toJson $sets }}
 {{- end }}
 
 {{/* What the pods of the server and of the proxy have in common. */}}
 {{- define "vecreduce.podSettings" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.graceSeconds 5 }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -46,6 +72,10 @@ priorityClassName: {{ quote . }}
 {{- end }}
 {{- end }}
 
+{{- define "vecreduce.stopSeconds" -}}
+{{ add .Values.shutdown.delaySeconds .Values.shutdown.graceSeconds 5 }}
+{{- end }}
+
 {{- define "vecreduce.containerSecurity" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
@@ -55,6 +85,7 @@ capabilities: {drop: [ALL]}
 {{/* The addresses for files/haproxy-policy.cfg. */}}
 {{- define "vecreduce.proxyConfig" -}}
 {{- $name := include "vecreduce.name" . }}
+{{- $sets := include "vecreduce.sets" . | fromJsonArray }}
 {{- $accept := "proto h2" }}
 {{- $connect := "proto h2" }}
 {{- if .Values.tls.secretName }}
@@ -71,13 +102,18 @@ frontend clients from grpc
   default_backend any
 
 backend any from spread
-{{- range until (include "vecreduce.mostReplicas" . | int) }}
-  server replica-{{ . }} {{ $name }}-{{ . }}:50051 {{ $connect }} port 50052
+{{- range $shard, $set := $sets }}
+{{- range until (int $set.most) }}
+  server replica-{{ add (mul . (len $sets)) $shard }} {{ $set.name }}-{{ . }}:50051 {{ $connect }} port 50052
+{{- end }}
 {{- end }}
 
 {{/* Only pods that the autoscaler never removes own keys. */ -}}
 backend owner from routed
-{{- range until (int .Values.replicas) }}
-  server replica-{{ . }} {{ $name }}-{{ . }}:50051 {{ $connect }} id {{ add1 . }}
+{{- range $shard, $set := $sets }}
+{{- range until (int $.Values.replicas) }}
+  {{- $number := add (mul . (len $sets)) $shard }}
+  server replica-{{ $number }} {{ $set.name }}-{{ . }}:50051 {{ $connect }} id {{ add1 $number }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -2,13 +2,16 @@
 {{- if not (and (ge (int .Values.replicas) 1) (le (int .Values.replicas) (int .Values.autoscaling.maxReplicas))) }}
   {{- fail (printf "replicas is %v; with autoscaling, choose from 1 to autoscaling.maxReplicas (%v)" .Values.replicas .Values.autoscaling.maxReplicas) }}
 {{- end }}
+{{- range $set := include "vecreduce.sets" . | fromJsonArray }}
+{{- with $ }}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
-  name: {{ include "vecreduce.name" . }}
+  name: {{ $set.name }}
   labels: {{- include "vecreduce.serverLabels" . | nindent 4 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ include "vecreduce.name" . }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: {{ $set.name }}}
   minReplicas: {{ int .Values.replicas }}
   maxReplicas: {{ int .Values.autoscaling.maxReplicas }}
   metrics:
@@ -23,4 +26,6 @@ spec:
     scaleDown:
       stabilizationWindowSeconds: 900
       policies: [{type: Pods, value: 1, periodSeconds: 600}]
+{{- end }}
+{{- end }}
 {{- end }}

@@ -29,6 +29,7 @@ spec:
         checksum/config: {{ print $policy $replicas | sha256sum | quote }}
     spec:
       {{- include "vecreduce.podSettings" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ include "vecreduce.stopSeconds" . }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
@@ -88,19 +89,21 @@ spec:
   maxUnavailable: 1
   selector:
     matchLabels: {{- include "vecreduce.proxyLabels" . | nindent 6 }}
-{{- range until (include "vecreduce.mostReplicas" . | int) }}
+{{- range $set := include "vecreduce.sets" . | fromJsonArray }}
+{{- range until (int $set.most) }}
 ---
 # An address that outlives the pod, so that the proxy's ring does not change when the pod does.
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ $name }}-{{ . }}
+  name: {{ $set.name }}-{{ . }}
   labels: {{- include "vecreduce.proxyLabels" $ | nindent 4 }}
 spec:
   selector:
-    statefulset.kubernetes.io/pod-name: {{ $name }}-{{ . }}
+    statefulset.kubernetes.io/pod-name: {{ $set.name }}-{{ . }}
   ports:
     - {name: grpc, port: 50051, appProtocol: grpc}
     - {name: health, port: 50052, appProtocol: grpc}
+{{- end }}
 {{- end }}
 {{- end }}

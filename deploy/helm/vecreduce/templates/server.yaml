@@ -1,6 +1,10 @@
 {{- $name := include "vecreduce.name" . }}
 {{- $cuda := eq .Values.backend "cuda" }}
 {{- $hasVolumes := include "vecreduce.hasVolumes" . }}
+{{- $database := include "vecreduce.database" . }}
+{{- $sets := include "vecreduce.sets" . | fromJsonArray }}
+{{- $peers := list }}
+{{- range $sets }}{{ $peers = append $peers (print .name ":50051") }}{{ end }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
 {{- if $cuda }}
   {{- $_ := merge $resources (dict "limits" (dict .Values.gpuResource 1)) }}
@@ -8,29 +12,32 @@
 {{- if and .Values.tls.requireClientCert (not .Values.tls.secretName) }}
   {{- fail "tls.requireClientCert needs tls.secretName" }}
 {{- end }}
+{{- range $set := $sets }}
+{{- with $ }}
+{{- $handover := gt (int $set.most) 1 | ternary 30 0 }}
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ $name }}
-  labels: {{- include "vecreduce.serverLabels" . | nindent 4 }}
+  name: {{ $set.name }}
+  labels: {{- $set.labels | nindent 4 }}
   annotations:
     vecreduce/replicas: {{ int .Values.replicas | quote }}  # the next upgrade compares its own
 spec:
   serviceName: {{ $name }}
-  replicas: {{ include "vecreduce.pods" . }}
+  replicas: {{ int $set.pods }}
   # Pods start together, but an upgrade replaces them one at a time.
   podManagementPolicy: Parallel
   updateStrategy: {type: RollingUpdate}
-  # gRPC clients look a name up at most every 30 s. Let them find one new pod before the next goes.
-  minReadySeconds: 30
   selector:
-    matchLabels: {{- include "vecreduce.serverLabels" . | nindent 6 }}
+    matchLabels: {{- $set.labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "vecreduce.serverLabels" . | nindent 8 }}
+      labels: {{- $set.labels | nindent 8 }}
       annotations: {{- toYaml .Values.podAnnotations | nindent 8 }}
     spec:
       {{- include "vecreduce.podSettings" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $handover (include "vecreduce.stopSeconds" .) }}
       {{- range $key, $value := pick .Values "runtimeClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" }}
       {{- if $value }}
       {{ $key }}: {{- toYaml $value | nindent 8 }}
@@ -56,7 +63,17 @@ spec:
             {{- if .Values.tokens.secretName }}
             - --token_file=/etc/tokens/tokens
             {{- end }}
-            {{- if $hasVolumes }}
+            {{- if $set.shard }}
+            - --shard={{ $set.shard }}
+            - --peers={{ join "," $peers }}
+            {{- if .Values.tls.secretName }}
+            - --peer_ca=/etc/tls/ca.crt
+            - --peer_name={{ $name }}.{{ .Release.Namespace }}.svc
+            {{- end }}
+            {{- end }}
+            {{- if $database }}
+            - --fromenv=database  # a URL may hold a password, so it stays off the command line
+            {{- else if $hasVolumes }}
             - --data_dir=/var/lib/vecreduce
             {{- else }}
             - --in_memory
@@ -67,8 +84,19 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- with .Values.env }}
-          env: {{- toYaml . | nindent 12 }}
+          {{- if or $database .Values.env }}
+          env:
+            {{- if $database }}
+            - name: FLAGS_database
+              valueFrom:
+                secretKeyRef: {name: {{ quote $database }}, key: {{ .Values.database.urlKey | default "url" | quote }}}
+            - name: PGPASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ quote $database }}, key: password, optional: true}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
@@ -88,6 +116,13 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+          {{- if $handover }}
+          # gRPC clients look a name up at most every 30 s. A pod serves for that long after it is
+          # told to stop, so that they can find the pod that was replaced before it.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "{{ $handover }}"]}
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext: {{- include "vecreduce.containerSecurity" . | nindent 12 }}
@@ -129,6 +164,32 @@ spec:
         {{- end }}
   {{- end }}
 ---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $set.name }}
+  labels: {{- $set.labels | nindent 4 }}
+spec:
+  maxUnavailable: {{ .Values.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow  # a pod with a dead GPU must not block its node's drain
+  selector:
+    matchLabels: {{- $set.labels | nindent 6 }}
+{{- if $set.shard }}
+---
+# Where the other shards call this one: any of its replicas that is ready.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $set.name }}
+  labels: {{- include "vecreduce.labels" . | nindent 4 }}
+spec:
+  selector: {{- $set.labels | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50051, appProtocol: grpc}
+{{- end }}
+{{- end }}
+{{- end }}
+---
 # Headless: the name resolves to every ready pod, for clients that balance by round robin.
 apiVersion: v1
 kind: Service
@@ -141,14 +202,3 @@ spec:
   ports:
     - {name: grpc, port: 50051, appProtocol: grpc}
     - {name: metrics, port: 9464}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: {{ $name }}
-  labels: {{- include "vecreduce.serverLabels" . | nindent 4 }}
-spec:
-  maxUnavailable: {{ .Values.maxUnavailable }}
-  unhealthyPodEvictionPolicy: AlwaysAllow  # a pod with a dead GPU must not block its node's drain
-  selector:
-    matchLabels: {{- include "vecreduce.serverLabels" . | nindent 6 }}
