@@ -19,7 +19,7 @@ rules=(
   "server/api/ base/|kernels/|server/(device|plan|store|table)/|$contract"
   "server/ops/ base/|kernels/|server/(api|device|metrics|plan|store|table)/|$contract"
   'server/service/ base/|server/(api|batch|device|engine|metrics|store|table)/'
-  'server/grpc/ base/|server/(api|service)/'
+  'server/grpc/ base/|server/(api|batch|service)/'
   'server/program/ base/|server/(grpc|service)/|server/engine/limits\.h|server/store/'
   'client/ base/'
   'tools/ base/|client/'

@@ -16,7 +16,7 @@ class Store;
 namespace vecreduce::api {
 
 struct DecodeContext {
-  store::Store& store;
+  store::Store& store;  // the caller's namespace, with its tables
   const Limits& limits;
   int64_t max_reply_bytes;  // --max_message_bytes, or a stream's own limit
   bool may_write = true;    // whether the caller may use Output.store

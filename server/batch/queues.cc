@@ -13,7 +13,8 @@ bool TakesLong(const QueueId& id) { return id.heavy || id.key.scanned != nullptr
 void Queues::Push(Task& task) {
   const QueueId id{.key = task.demand.key,
                    .heavy = task.bytes >= policy_.heavy_bytes ||
-                            task.demand.work_bytes >= policy_.heavy_work_bytes};
+                            task.demand.work_bytes >= policy_.heavy_work_bytes,
+                   .space = task.space};
   auto queue = std::ranges::find(queues_, id, &Queue::id);
   if (queue == queues_.end()) queue = queues_.insert(queue, {.id = id, .oldest = task.arrival});
   std::deque<Task*>& tasks = queue->by_caller[task.caller];
@@ -58,17 +59,25 @@ Clock::time_point Queues::NextDue() const {
   return due;
 }
 
+std::list<Queues::Queue>::iterator Queues::Next(Clock::time_point now) {
+  auto next = queues_.end();
+  for (auto queue = queues_.begin(); queue != queues_.end(); ++queue) {
+    const bool sooner = next == queues_.end() || spaces_.Precedes(queue->id.space, next->id.space);
+    if (sooner && Due(*queue) <= now) next = queue;
+  }
+  return next;
+}
+
 std::optional<QueueId> Queues::Pop(Clock::time_point now, std::vector<Task*>& batch,
                                    std::vector<Task*>& dead) {
-  for (auto next = queues_.begin(); next != queues_.end();) {
-    const auto queue = next++;
-    if (Due(*queue) > now) continue;
+  for (auto queue = Next(now); queue != queues_.end(); queue = Next(now)) {
     const QueueId id = queue->id;
     Fill(*queue, now, batch, dead);
     queues_.splice(queues_.end(), queues_, queue);
     Tidy(queue);
     if (batch.empty()) continue;
     running_.push_back(id);
+    spaces_.Begin(id.space);
     if (id.key.scanned != nullptr) {
       if (last_scan_.id != id) last_scan_ = {.id = id};
       last_scan_.began = now;
@@ -144,6 +153,7 @@ void Queues::Tidy(std::list<Queue>::iterator queue) {
 
 void Queues::Release(const QueueId& id, std::chrono::nanoseconds device_time) {
   running_.erase(std::ranges::find(running_, id));
+  spaces_.End(id.space);
   if (id == last_scan_.id) last_scan_.device_time = device_time;
 }
 

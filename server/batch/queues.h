@@ -11,6 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "server/batch/task.h"
+#include "server/batch/turns.h"
 
 namespace vecreduce::batch {
 
@@ -40,15 +41,18 @@ struct Policy {
   int64_t min_overlapped_requests = 0;
 };
 
-// Heavy and light tasks of one key wait and run apart, so that light ones can pass.
+// Heavy and light tasks of one key wait and run apart, so that light ones can pass. So do those of
+// different namespaces, so that a quiet one's task never rides in a busy one's long batch.
 struct QueueId {
   Key key;
   bool heavy = false;
+  uint32_t space = 0;
 
   bool operator==(const QueueId&) const = default;
 };
 
-// Queues take turns, and within a queue callers do; one caller's tasks in a queue keep their order.
+// Namespaces take turns, within a namespace its queues do, and within a queue its callers. One
+// caller's tasks in a queue keep their order.
 class Queues {
  public:
   explicit Queues(const Policy& policy) : policy_(policy) {}
@@ -90,6 +94,7 @@ class Queues {
   bool Blocked(const QueueId& id) const;
   Clock::time_point ScanDue(const Queue& queue) const;
   Clock::time_point Due(const Queue& queue) const;
+  std::list<Queue>::iterator Next(Clock::time_point now);
   int64_t ScanWidth(const Queue& queue) const;
   void Fill(Queue& queue, Clock::time_point now, std::vector<Task*>& batch,
             std::vector<Task*>& dead);
@@ -101,6 +106,7 @@ class Queues {
   Policy policy_;
   std::list<Queue> queues_;  // the one served longest ago first
   std::vector<QueueId> running_;
+  Turns spaces_;
 
   // Of the tensor that was scanned last. Scans of several tensors overlap each other anyway.
   struct {

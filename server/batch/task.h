@@ -43,7 +43,8 @@ struct Task {
   Demand demand;
   // All the memory that the task needs while it runs: inputs, scratch and results.
   int64_t bytes = 0;
-  // Identifies the connection, for fair shares.
+  // For fair shares: the number of the namespace, and within that the connection.
+  uint32_t space = 0;
   uint64_t caller = 0;
   Clock::time_point arrival;
   Clock::time_point deadline = Clock::time_point::max();

@@ -35,8 +35,8 @@ bool Foreseen(const ops::Job& job, absl::string_view name) {
 }  // namespace
 
 BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace,
-                   store::Store& store, metrics::Metrics& metrics)
-    : workspace_(workspace), store_(store), metrics_(metrics), jobs_(jobs), lease_(PinsOf(jobs)) {
+                   store::DerivedCache& cache, metrics::Metrics& metrics)
+    : workspace_(workspace), cache_(cache), metrics_(metrics), jobs_(jobs), lease_(PinsOf(jobs)) {
   members_.reserve(jobs.size());
   for (ops::Job* job : jobs) {
     Member member{job->submission.ticket->bytes(), {.id = job->output.write_id}};
@@ -94,9 +94,8 @@ std::byte* BatchRun::Emit(ops::Job& job, absl::string_view field, DType dtype, S
 }
 
 std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
-  const auto draft = store_.Reserve(result.stored_as, result.dtype, result.shape);
-  if (absl::IsResourceExhausted(draft.status()) && !derived_.empty() &&
-      store_.derived().resting()) {
+  const auto draft = job.store->Reserve(result.stored_as, result.dtype, result.shape);
+  if (absl::IsResourceExhausted(draft.status()) && !derived_.empty() && cache_.resting()) {
     throw device::Error(device::Error::Kind::kOutOfMemory, "derived data has the result's room");
   }
   job.Fail(draft.status());
@@ -144,7 +143,7 @@ bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
 }
 
 store::Derived BatchRun::Derive(const store::Pin& tensor, const store::DerivedKind& kind) {
-  auto use = store_.derived().Acquire(*tensor, kind);
+  auto use = cache_.Acquire(*tensor, kind);
   return use ? derived_.emplace_back(std::move(use))->view() : store::Derived();
 }
 

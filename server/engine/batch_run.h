@@ -17,8 +17,8 @@ namespace vecreduce::engine {
 class BatchRun final : public ops::Batch {
  public:
   // Waits until the jobs' resident tensors may be read.
-  BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace, store::Store& store,
-           metrics::Metrics& metrics);
+  BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace,
+           store::DerivedCache& cache, metrics::Metrics& metrics);
   // Unless Execute returned, puts the jobs' results and tickets back as they were.
   ~BatchRun();
 
@@ -48,7 +48,7 @@ class BatchRun final : public ops::Batch {
   std::byte* EmitReplied(ops::Job& job, ops::Result result);
 
   device::Workspace& workspace_;
-  store::Store& store_;
+  store::DerivedCache& cache_;
   metrics::Metrics& metrics_;
   const std::span<ops::Job* const> jobs_;
   std::vector<Member> members_;  // one for each job

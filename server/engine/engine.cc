@@ -69,20 +69,15 @@ void NoteCommit(ops::Job& job, const absl::StatusOr<store::TensorInfo>& tensor) 
 
 }  // namespace
 
-Engine::Engine(device::Device& device, store::Store& store, metrics::Metrics& metrics,
+Engine::Engine(device::Device& device, store::DerivedCache& derived, metrics::Metrics& metrics,
                EngineOptions options)
     : device_(device),
-      store_(store),
       metrics_(metrics),
       options_(std::move(options)),
       probe_(device),
-      queues_(PolicyFor(device, options_)),
-      committer_([this] {
-        CommitDeferred();
-        return store::Chore::kWhenWoken;
-      }) {
+      queues_(PolicyFor(device, options_)) {
   for (int i = 0; i <= options_.slots; ++i) {
-    slots_.emplace_back(device, store, metrics, /*tiny=*/i == options_.slots);
+    slots_.emplace_back(device, derived, metrics, /*tiny=*/i == options_.slots);
   }
   Stock(device.device_pool(), options_.slots + 1);
   Stock(device.pinned_pool(), options_.slots + 1);
@@ -163,29 +158,21 @@ bool Engine::CommitOrDefer(ops::Job& job) {
   job.FailIfDead(Clock::now());
   if (!job.ok()) {
     job.write = {};
-    const absl::Status applied = store_.CheckNotApplied(job.output.write_id);
+    const absl::Status applied = job.store->CheckNotApplied(job.output.write_id);
     if (!applied.ok()) job.status = applied;
     return true;
   }
-  if (const auto tensor = store_.TryCommit(job.write)) {
+  if (const auto tensor = job.store->TryCommit(job.write)) {
     NoteCommit(job, *tensor);
     return true;
   }
-  const Lock lock(mutex_);
-  deferred_.push_back(&job);
-  committer_.Wake();
+  committers_.Run(job.space, [this, waiting = &job]() mutable {
+    ops::Job& own = *waiting;
+    own.FailIfDead(Clock::now());
+    if (own.ok()) NoteCommit(own, own.store->Commit(std::move(own.write), own.cancelled));
+    Answer({&waiting, 1});
+  });
   return false;
-}
-
-void Engine::CommitDeferred() {
-  Lock lock(mutex_);
-  const std::vector<ops::Job*> jobs = std::exchange(deferred_, {});
-  lock.unlock();
-  for (ops::Job* job : jobs) {
-    job->FailIfDead(Clock::now());
-    if (job->ok()) NoteCommit(*job, store_.Commit(std::move(job->write), job->cancelled));
-    Answer({&job, 1});
-  }
 }
 
 void Engine::Sleep(Lock& lock) {

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "server/batch/queues.h"
+#include "server/batch/worker_pool.h"
 #include "server/engine/job.h"
 #include "server/engine/slot.h"
-#include "server/store/chore.h"
 
 namespace vecreduce::engine {
 
@@ -39,7 +39,7 @@ struct EngineOptions {
 class Engine {
  public:
   // Throws device::Error if the device has no room for the slots.
-  Engine(device::Device& device, store::Store& store, metrics::Metrics& metrics,
+  Engine(device::Device& device, store::DerivedCache& derived, metrics::Metrics& metrics,
          EngineOptions options);
   // Fails waiting jobs with UNAVAILABLE, and waits for running ones.
   ~Engine();
@@ -75,10 +75,8 @@ class Engine {
   void AnswerDead(std::vector<batch::Task*>& dead);
   void Answer(std::span<ops::Job*> jobs);
   bool CommitOrDefer(ops::Job& job);
-  void CommitDeferred();
 
   device::Device& device_;
-  store::Store& store_;
   metrics::Metrics& metrics_;
   const EngineOptions options_;
   std::deque<Slot> slots_;  // the last is for jobs that run inline
@@ -86,7 +84,6 @@ class Engine {
 
   mutable std::mutex mutex_;  // guards the next group
   batch::Queues queues_;
-  std::vector<ops::Job*> deferred_;  // their writes must wait, which no slot does
   int64_t unanswered_ = 0;
   batch::Clock::time_point idle_since_;
   int sleepers_ = 0;
@@ -99,7 +96,7 @@ class Engine {
   std::condition_variable all_answered_;
   std::condition_variable supervisor_needed_;
   std::vector<std::thread> threads_;
-  store::Chore committer_;
+  batch::WorkerPool committers_{"commit", 1};  // for writes that must wait, which no slot does
 };
 
 }  // namespace vecreduce::engine

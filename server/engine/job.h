@@ -26,6 +26,10 @@ namespace vecreduce::metrics {
 struct Operation;
 }
 
+namespace vecreduce::store {
+class Store;
+}
+
 namespace vecreduce::ops {
 
 class Batch;
@@ -120,6 +124,7 @@ class Job : public batch::Task {
              : absl::CancelledError("the call was cancelled"));
   }
 
+  store::Store* store = nullptr;  // of its caller's namespace, which gets its stored results
   OutputOptions output;
   int64_t encoding_bytes = 0;    // of its reply, but for fields whose size the data decide
   std::vector<store::Pin> pins;  // every resident tensor that the job reads

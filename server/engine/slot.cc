@@ -28,9 +28,10 @@ absl::Status Unexpected(const std::exception& error) {
 
 }  // namespace
 
-Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics, bool tiny)
+Slot::Slot(device::Device& device, store::DerivedCache& derived, metrics::Metrics& metrics,
+           bool tiny)
     : device_(device),
-      store_(store),
+      derived_(derived),
       metrics_(metrics),
       urgent_(device, {.urgent = true, .mapped = tiny}),
       background_(device) {}
@@ -38,8 +39,7 @@ Slot::Slot(device::Device& device, store::Store& store, metrics::Metrics& metric
 void Slot::Run(std::span<ops::Job* const> jobs, bool heavy) {
   device::Workspace& workspace = heavy ? background_ : urgent_;
   absl::Status status = Try(jobs, workspace);
-  if (absl::IsResourceExhausted(status) && store_.derived().resting())
-    status = Try(jobs, workspace);
+  if (absl::IsResourceExhausted(status) && derived_.resting()) status = Try(jobs, workspace);
   if (status.ok()) return;
   if (jobs.size() == 1 || device_.lost()) return Fail(jobs, status);
   for (size_t i = 0; i < jobs.size(); ++i) {
@@ -67,7 +67,7 @@ absl::Status Slot::Try(std::span<ops::Job* const> jobs, device::Workspace& works
 
 void Slot::Execute(std::span<ops::Job* const> jobs, device::Workspace& workspace) {
   metrics::Operation& operation = *jobs.front()->submission.operation;
-  BatchRun run(jobs, workspace, store_, metrics_);
+  BatchRun run(jobs, workspace, derived_, metrics_);
 
   const batch::Clock::time_point start = batch::Clock::now();
   ++executions_;

@@ -10,7 +10,7 @@
 #include "server/metrics/metrics.h"
 
 namespace vecreduce::store {
-class Store;
+class DerivedCache;
 }
 
 namespace vecreduce::engine {
@@ -23,7 +23,7 @@ inline absl::Status DeviceLost() {
 class Slot {
  public:
   // A `tiny` slot is for batches so small that a copy would take longer than they do.
-  Slot(device::Device& device, store::Store& store, metrics::Metrics& metrics, bool tiny);
+  Slot(device::Device& device, store::DerivedCache& derived, metrics::Metrics& metrics, bool tiny);
 
   // Gives each job its results and its write, or the reason why it has none. It does not throw. If
   // the batch fails and the device is still good, each job gets another try on its own.
@@ -40,7 +40,7 @@ class Slot {
   void Fail(std::span<ops::Job* const> jobs, const absl::Status& why);
 
   device::Device& device_;
-  store::Store& store_;
+  store::DerivedCache& derived_;
   metrics::Metrics& metrics_;
   device::Workspace urgent_;
   device::Workspace background_;

@@ -13,17 +13,16 @@ namespace vecreduce::rpc {
 namespace {
 
 using batch::Clock;
-using service::Access;
 
 Clock::time_point DeadlineOf(const grpc::ServerContext& context, Clock::time_point now) {
   const auto left = context.deadline() - std::chrono::system_clock::now();
   return left > std::chrono::years(10) ? Clock::time_point::max() : now + left;
 }
 
-Access AccessOf(const grpc::ServerContext& context, const service::Tokens& tokens) {
-  const auto header = context.client_metadata().find("authorization");
-  if (header == context.client_metadata().end()) return Access::kNone;
-  return tokens.Check({header->second.data(), header->second.size()});
+absl::string_view HeaderOf(const grpc::ServerContext& context, const char* name) {
+  const auto header = context.client_metadata().find(name);
+  if (header == context.client_metadata().end()) return {};
+  return {header->second.data(), header->second.size()};
 }
 
 // Spread out, so that callers who were turned away together do not come back together.
@@ -57,7 +56,10 @@ void CallLoop::Drain() {
 
 void CallLoop::EndStalledCalls() {
   const auto now = Clock::now();
-  for (Call* call : calls_) call->EndIfStalled(now);
+  for (Call* call : calls_) {
+    call->EndIfRevoked();
+    call->EndIfStalled(now);
+  }
 }
 
 Call::Call(CallLoop& loop) : loop_(loop) { ++loop_.shared().call_objects; }
@@ -104,8 +106,10 @@ void Call::HandleArrival(bool ok) {
 }
 
 absl::Status Call::Accept() {
-  if (service().tokens()) caller_.access = AccessOf(context_, *service().tokens());
-  caller_.connection = std::hash<std::string>()(context_.peer());
+  caller_.identity =
+      service().Identify(HeaderOf(context_, "authorization"), HeaderOf(context_, "traceparent"));
+  caller_.address = context_.peer();
+  caller_.connection = std::hash<std::string>()(caller_.address);
   caller_.deadline = DeadlineOf(context_, started_);
   VR_ASSIGN_OR_RETURN(ticket_, service().Admit(method(), caller_));
   accepted_ = true;
@@ -115,6 +119,7 @@ absl::Status Call::Accept() {
 }
 
 absl::Status Call::MissingRequest() const {
+  if (revoked_) return service::Revoked();
   if (read_stalled_) {
     return absl::DeadlineExceededError(
         absl::StrCat("no whole message came within --stall_timeout, which is ",
@@ -127,12 +132,13 @@ absl::Status Call::MissingRequest() const {
 void Call::Offload(WorkerPool& pool, std::function<absl::Status()> work,
                    std::function<void(const absl::Status&)> then) {
   Hold();
-  pool.Run([this, work = std::move(work), then = std::move(then)]() mutable {
-    loop_.events().PostOnce([this, status = work(), then = std::move(then)] {
-      then(status);
-      Release();
-    });
-  });
+  pool.Run(caller_.identity.space,
+           [this, work = std::move(work), then = std::move(then)]() mutable {
+             loop_.events().PostOnce([this, status = work(), then = std::move(then)] {
+               then(status);
+               Release();
+             });
+           });
 }
 
 void Call::Read(Patience patience) {
@@ -184,8 +190,7 @@ void Call::RecordEnd(absl::StatusCode code) {
     code = now + kJourney >= caller_.deadline ? absl::StatusCode::kDeadlineExceeded
                                               : absl::StatusCode::kCancelled;
   }
-  method().calls->handled.Add(code);
-  method().calls->handling.Observe(now - started_);
+  service().Record(method(), caller_, subject_, code, now - started_);
 }
 
 // IsCancelled may be asked only after this event.
@@ -193,6 +198,13 @@ void Call::HandleDone(bool /*ok*/) {
   if (finished_ || !context_.IsCancelled()) return;
   caller_.cancelled = true;
   OnCancelled();
+}
+
+void Call::EndIfRevoked() {
+  if (finished_ || revoked_ || caller_.identity.StillValid().ok()) return;
+  revoked_ = true;
+  if (read_due_ != kNever) read_due_ = Clock::time_point::min();
+  OnRevoked();
 }
 
 void Call::EndIfStalled(Clock::time_point now) {

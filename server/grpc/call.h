@@ -11,12 +11,14 @@
 #include "absl/status/status.h"
 #include "grpcpp/server_context.h"
 #include "grpcpp/support/byte_buffer.h"
+#include "server/batch/worker_pool.h"
 #include "server/grpc/event_loop.h"
 #include "server/grpc/grpc_settings.h"
-#include "server/grpc/worker_pool.h"
 #include "server/service/service.h"
 
 namespace vecreduce::rpc {
+
+using batch::WorkerPool;
 
 class Call;
 
@@ -98,6 +100,8 @@ class Call {
   virtual void OnWritten(bool /*ok*/) {}
   virtual void OnCancelled() {}
   virtual void OnDrain() {}
+  // The token is no longer valid. A read that is outstanding then ends as if it had stalled.
+  virtual void OnRevoked() {}
 
   // One read and one write may be outstanding. A read that outlasts Finish is dropped.
   void Read(Patience patience = Patience::kStallTimeout);
@@ -109,6 +113,7 @@ class Call {
 
   // Covers kCallBytes from the start. It lasts until the reply has been sent.
   batch::Ticket& ticket() { return ticket_; }
+  service::Subject& subject() { return subject_; }
   // Why the message that the call was waiting for did not come.
   absl::Status MissingRequest() const;
   bool finished() const { return finished_; }
@@ -135,6 +140,7 @@ class Call {
   absl::Status Accept();
   void RecordEnd(absl::StatusCode code);
   void EndIfStalled(batch::Clock::time_point now);
+  void EndIfRevoked();
 
   CallLoop& loop_;
   const Route* route_ = nullptr;
@@ -150,7 +156,9 @@ class Call {
   int holds_ = 0;
 
   service::Caller caller_;
+  service::Subject subject_;
   bool accepted_ = false;
+  bool revoked_ = false;
   bool finished_ = false;
   bool read_stalled_ = false;
   batch::Clock::time_point started_;

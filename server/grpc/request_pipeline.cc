@@ -22,20 +22,23 @@ int64_t BytesOf(const ops::Result& result) {
 bool IsLarge(const ops::Result& result) { return result.host && BytesOf(result) >= kLargeBytes; }
 
 // A slice that owns `host`. gRPC may keep it after its call has gone, and drop it on any thread.
-grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, Shared& shared) {
+grpc::Slice Lend(std::shared_ptr<const std::byte> host, int64_t bytes, uint32_t space,
+                 Shared& shared) {
   struct Loan {
     std::shared_ptr<const std::byte> host;
+    uint32_t space;
     Shared& shared;
   };
   const auto give_back = [](void* pointer) {
     auto* loan = static_cast<Loan*>(pointer);
     Shared& lender = loan->shared;
-    lender.codec_workers.Run([loan] { delete loan; });  // a full pool frees it, which is slow
+    lender.codec_workers.Run(loan->space,
+                             [loan] { delete loan; });  // a full pool frees it, which is slow
     --lender.lent_results;
   };
   ++shared.lent_results;
   auto* data = const_cast<std::byte*>(host.get());
-  return {data, static_cast<size_t>(bytes), give_back, new Loan{std::move(host), shared}};
+  return {data, static_cast<size_t>(bytes), give_back, new Loan{std::move(host), space, shared}};
 }
 
 // Takes the elements of the large raw results out of the job, to be sent from where they lie.
@@ -47,7 +50,7 @@ TensorData LendLargeResults(ops::Job& job, const google::protobuf::Message& resp
   for (ops::Result& result : job.results) {
     if (!job.output.raw || !IsLarge(result)) continue;
     if (response.GetDescriptor()->FindFieldByName(std::string(result.field)) == nullptr) continue;
-    lent.emplace(result.field, Lend(std::move(result.host), BytesOf(result), shared));
+    lent.emplace(result.field, Lend(std::move(result.host), BytesOf(result), job.space, shared));
   }
   return lent;
 }
@@ -67,6 +70,7 @@ class OperationCall final : public Call, private RequestPipeline {
 
   void OnParsed(const absl::Status& status) override {
     if (!status.ok()) return OnComputed(status);
+    service().NoteSubject(request(), subject());
     std::unique_ptr<google::protobuf::Message> reply(method().response_type->New());
     Run({&method(), &request(), reply.get(), std::move(reply),
          service().limits().max_message_bytes});
@@ -79,6 +83,7 @@ class OperationCall final : public Call, private RequestPipeline {
   }
 
   void OnCancelled() override { Cancel(); }
+  void OnRevoked() override { Cancel(); }
 };
 
 }  // namespace
@@ -161,6 +166,8 @@ absl::Status RequestPipeline::EncodeStep() {
   service::Service& service = call_.service();
   const auto start = Clock::now();
   const TensorData lent = LendLargeResults(*job, *target_.response, call_.loop().shared());
+  VR_RETURN_IF_ERROR(
+      call_.caller().identity.StillValid());  // that may be why the job was cancelled
   VR_RETURN_IF_ERROR(service::Service::Encode(*job, call_.caller(), *target_.response));
   job.reset();
   Serialize(*std::exchange(target_.reply, nullptr), bytes_, lent);

@@ -89,6 +89,7 @@ class SessionCall final : public Call {
     VR_RETURN_IF_ERROR(Claim(bytes.Length() + cost.bytes));
     VR_RETURN_IF_ERROR(Parse(bytes, *request));
     bytes.Clear();
+    service().NoteSubject(*request, subject());
     if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(*request));
     return session().Take(*request);
   }

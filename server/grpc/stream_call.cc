@@ -73,6 +73,8 @@ class StreamCall final : public Call {
     StreamCall& stream_;
     const service::Method* method_;  // Stream itself, until the operation is known
     batch::Ticket ticket_;
+    const batch::Clock::time_point started_ = batch::Clock::now();
+    service::Subject subject_;
     uint64_t id_ = 0;
     int64_t weight_ = 0;  // its share of the stream's window_bytes_
     bool held_back_ = false;
@@ -92,6 +94,7 @@ class StreamCall final : public Call {
   void OnRead(grpc::ByteBuffer* message) override {
     reading_ = false;
     if (message == nullptr) return End(absl::OkStatus());
+    if (!caller().identity.StillValid().ok()) return OnRevoked();
     if (ending_) return;
     auto item = std::make_unique<Item>(*this);
     starting_ = item.get();
@@ -113,6 +116,11 @@ class StreamCall final : public Call {
   }
 
   void OnDrain() override { End(service().Serving()); }
+
+  void OnRevoked() override {
+    for (const auto& item : items_) item->Cancel();
+    End(service::Revoked());
+  }
 
   // Takes no more calls, and ends with `status` once the ones it has are answered.
   void End(absl::Status status) {
@@ -178,6 +186,7 @@ void StreamCall::Item::RunIfFree() {
   if (!held_back_ || (!pending.empty() && Mentions(request(), pending))) return;
   held_back_ = false;
   absl::StatusOr<Target> target = FindTarget();
+  if (target.ok()) stream_.service().NoteSubject(*target->request, subject_);
   target.ok() ? Run(*std::move(target)) : OnComputed(target.status());
 }
 
@@ -223,7 +232,8 @@ void StreamCall::Item::OnDecoded(const ops::Job& job) {
 }
 
 void StreamCall::Item::OnComputed(const absl::Status& status) {
-  method_->stream_calls->Add(status.code());
+  stream_.service().RecordOnStream(*method_, stream_.caller(), subject_, status.code(),
+                                   batch::Clock::now() - started_);
   if (!status.ok()) {
     v1::StreamResponse reply;
     reply.set_id(id_);

@@ -202,6 +202,11 @@ void Metrics::AddGauge(const std::string& name, const std::string& help, const L
   exporter_->AddNumber(MetricType::Gauge, name, help, labels, std::move(read));
 }
 
+void Metrics::AddCounter(const std::string& name, const std::string& help, const Labels& labels,
+                         std::function<int64_t()> read) {
+  exporter_->AddNumber(MetricType::Counter, name, help, labels, std::move(read));
+}
+
 absl::StatusOr<int> Metrics::Serve(const std::string& address) {
   try {
     exporter_->exposer = std::make_unique<prometheus::Exposer>(address);

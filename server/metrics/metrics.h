@@ -69,9 +69,11 @@ class Metrics {
   Method& AddMethod(const std::string& type, const std::string& service, const std::string& method);
   Operation& AddOperation(const std::string& name);
   Outcomes& AddStreamCalls(const std::string& operation);
-  // `read` is called at every scrape.
+  // `read` is called at every scrape. These two may be called at any time.
   void AddGauge(const std::string& name, const std::string& help, const Labels& labels,
                 std::function<int64_t()> read);
+  void AddCounter(const std::string& name, const std::string& help, const Labels& labels,
+                  std::function<int64_t()> read);
 
   // Serves /metrics at HOST:PORT and returns the port, which the system picks if it is 0.
   absl::StatusOr<int> Serve(const std::string& address);

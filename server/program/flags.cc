@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdlib>
 #include <iostream>
 #include <limits>
@@ -21,6 +20,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "server/service/byte_count.h"
 #include "server/service/service.h"
 
 namespace vecreduce {
@@ -33,28 +33,16 @@ const ServerOptions& Defaults() {
 
 }  // namespace
 
-// 1048576, 1MiB, 1Mi, 1.5GB or 2G: with an i a unit is a power of 1,024, and otherwise of 1,000.
 struct ByteCount {
   int64_t bytes;
   auto operator<=>(const ByteCount&) const = default;
 };
 
 bool AbslParseFlag(absl::string_view text, ByteCount* count, std::string* error) {
-  const std::string lower = absl::AsciiStrToLower(text);
-  absl::string_view number = absl::StripSuffix(lower, "b");
-  const bool binary = absl::ConsumeSuffix(&number, "i");
-  // npos + 1 is 0: no unit.
-  const size_t power = number.empty() ? 0 : absl::string_view("kmgt").find(number.back()) + 1;
-  if (power > 0) number.remove_suffix(1);
-  double value = -1;
-  const bool parsed = absl::SimpleAtod(number, &value) && (power > 0 || !binary);
-  value *= std::pow(binary ? 1024 : 1000, power);
-  if (!parsed || !(value == 0 || (value >= 1 && value < 1e18))) {
-    *error = "write a number of bytes, with a unit if you like: 1048576, 256MiB, 2GB";
-    return false;
-  }
-  count->bytes = std::llround(value);
-  return true;
+  const std::optional<int64_t> bytes = service::ParseByteCount(text);
+  if (!bytes) *error = "write a number of bytes, with a unit if you like: 1048576, 256MiB, 2GB";
+  count->bytes = bytes.value_or(0);
+  return bytes.has_value();
 }
 
 std::string AbslUnparseFlag(ByteCount count) {
@@ -137,7 +125,9 @@ ABSL_FLAG(Path, preload_dir, {}, "A folder of .npy files to serve as read-only t
 ABSL_FLAG(Path, tls_cert, {}, "The server's certificate chain, in PEM. Reloaded on change.");
 ABSL_FLAG(Path, tls_key, {}, "Its private key, in PEM. Reloaded on change.");
 ABSL_FLAG(Path, tls_client_ca, {}, "Require client certificates from these authorities.");
-ABSL_FLAG(Path, token_file, {}, "Require a token: lines of `TOKEN read` or `TOKEN write`.");
+ABSL_FLAG(Path, token_file, {},
+          "Require a token: lines of `TOKEN read|write|admin [namespace=NAME] [max_bytes=2GiB]`. "
+          "Reloaded on change.");
 
 ABSL_FLAG(Interval, stall_timeout, {Defaults().stall_timeout},
           "End a call when one of its messages takes this long to send or to read.");
@@ -152,6 +142,7 @@ ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, log_level, "info", "debug, info, warning or error.");
 ABSL_FLAG(bool, stop_with_stdin, false,
           "Stop when standard input ends, as a pipe does when the parent process dies.");
+ABSL_FLAG(bool, access_log, false, "Log every call, and not only writes and refusals of access.");
 ABSL_FLAG(Path, probe, {},
           "Do not serve: ask the plaintext HOST:PORT for its health, and exit 0 if it is serving.");
 
@@ -177,7 +168,7 @@ void PrintHelp() {
       {"Tensors", "data_dir in_memory preload_dir"},
       {"Access", "tls_cert tls_key tls_client_ca token_file"},
       {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
-      {"Other", "log_format log_level stop_with_stdin probe"},
+      {"Other", "log_format log_level access_log stop_with_stdin probe"},
   }};
   std::cout << kIntroduction;
   for (const auto& [title, names] : kSections) {
@@ -281,6 +272,7 @@ ServerOptions OptionsFromFlags() {
           .tls_key = PathOf(FLAGS_tls_key),
           .tls_client_ca = PathOf(FLAGS_tls_client_ca),
           .token_file = PathOf(FLAGS_token_file),
+          .access_log = absl::GetFlag(FLAGS_access_log),
           .rpc_threads = Within(FLAGS_rpc_threads, 0, 256),
           .cpu_threads = Within(FLAGS_cpu_threads, 0, 1024),
           .stall_timeout = Within(FLAGS_stall_timeout, {10ms}, {24h}).length,

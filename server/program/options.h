@@ -28,6 +28,7 @@ struct ServerOptions {
   std::string tls_key;
   std::string tls_client_ca;
   std::string token_file;
+  bool access_log = false;
 
   int rpc_threads = 0;  // 0: from the machine's cores
   int cpu_threads = 0;  // likewise

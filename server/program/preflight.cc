@@ -1,6 +1,5 @@
 #include "server/program/preflight.h"
 
-#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <openssl/err.h>
@@ -9,7 +8,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <filesystem>
 #include <memory>
@@ -23,6 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "server/store/file.h"
 #include "spdlog/spdlog.h"
 
 namespace vecreduce {
@@ -109,18 +108,8 @@ absl::Status CheckUnixSocket(const std::string& address) {
 }
 
 absl::StatusOr<std::string> ReadFile(absl::string_view flag, const std::string& path) {
-  constexpr size_t kMaxBytes = 4 << 20;
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return Bad(flag, path, LastError());
-  const absl::Cleanup closer = [file] { close(file); };
-  std::string text;
-  std::array<char, 4096> block{};
-  while (const ssize_t count = read(file, block.data(), block.size())) {
-    if (count < 0) return Bad(flag, path, LastError());
-    text.append(block.data(), count);
-    if (text.size() > kMaxBytes) return Bad(flag, path, "larger than 4 MiB; is it the right file?");
-  }
-  return text;
+  absl::StatusOr<std::string> text = store::ReadSmallFile(path);
+  return text.ok() ? text : Bad(flag, path, text.status().message());
 }
 
 absl::Status CheckTls(const ServerOptions& options) {
@@ -173,14 +162,6 @@ absl::Status Preflight(const ServerOptions& options) {
   }
   if (IsUnixSocket(options.listen)) return CheckUnixSocket(options.listen);
   return CheckAddress("listen", options.listen);
-}
-
-absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options) {
-  if (options.token_file.empty()) return std::nullopt;
-  VR_ASSIGN_OR_RETURN(const std::string text, ReadFile("token_file", options.token_file));
-  absl::StatusOr<service::Tokens> tokens = service::Tokens::FromText(text);
-  if (!tokens.ok()) return Bad("token_file", options.token_file, tokens.status().message());
-  return std::optional(*std::move(tokens));
 }
 
 void WarnIfExposed(const ServerOptions& options) {

@@ -1,22 +1,16 @@
 // What can be found wrong with the options before anything slow has been done.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "server/program/options.h"
-#include "server/service/tokens.h"
 
 namespace vecreduce {
 
 // Checks addresses and TLS files. gRPC would report their faults without the cause, or only at the
 // first handshake.
 absl::Status Preflight(const ServerOptions& options);
-
-// None without --token_file.
-absl::StatusOr<std::optional<service::Tokens>> ReadTokens(const ServerOptions& options);
 
 // Logs a warning if other machines can reach a server that is not protected.
 void WarnIfExposed(const ServerOptions& options);

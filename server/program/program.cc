@@ -9,6 +9,7 @@
 #include <ctime>
 #include <iostream>
 #include <latch>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -24,12 +25,32 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// What the main thread shares with two others that are never joined.
+// What the main thread shares with others that are never joined.
 struct Process {
   std::atomic<bool> serving = false;
   std::atomic<bool> device_lost = false;
   std::latch stop{1};
+  std::latch started{1};
+  std::mutex mutex;
+  service::Service* service = nullptr;  // guarded by mutex; from the start until the stop
 };
+
+sigset_t SetOf(std::initializer_list<int> signals) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : signals) sigaddset(&set, signal);
+  return set;
+}
+
+// One that comes while tensors are still loading stays pending until they have.
+void WatchHangUps(Process& process) {
+  process.started.wait();
+  const sigset_t hang_up = SetOf({SIGHUP});
+  for (int signal = 0; sigwait(&hang_up, &signal) == 0;) {
+    const std::lock_guard lock(process.mutex);
+    if (process.service != nullptr) process.service->ReloadTokens();
+  }
+}
 
 // Also ends a process that cannot stop, so that the grace period is a promise.
 void WatchSignals(sigset_t signals, Process& process, std::chrono::nanoseconds patience) {
@@ -86,12 +107,10 @@ int Serve(const CommandLine& command, Server::Hooks hooks) {
   static Process process;
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);  // a file past its size limit is an error for one Put
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
+  const sigset_t signals = SetOf({SIGTERM, SIGINT, SIGHUP});
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::thread(WatchSignals, signals, std::ref(process),
+  std::thread(WatchHangUps, std::ref(process)).detach();
+  std::thread(WatchSignals, SetOf({SIGTERM, SIGINT}), std::ref(process),
               options.shutdown_delay + options.shutdown_grace + 4s)
       .detach();
   if (command.stop_with_stdin) std::thread(StopWhenStdinEnds).detach();
@@ -106,6 +125,8 @@ int Serve(const CommandLine& command, Server::Hooks hooks) {
     return kExitFailure;
   }
   process.serving = true;
+  process.service = &(*server)->service();
+  process.started.count_down();
   LogDataFolder(options);
   LogReady(**server);
 
@@ -113,6 +134,10 @@ int Serve(const CommandLine& command, Server::Hooks hooks) {
   spdlog::info("stopping: finishing the accepted calls");
   (*server)->Shutdown();
   if (process.device_lost) std::_Exit(kExitDeviceLost);
+  {
+    const std::lock_guard lock(process.mutex);
+    process.service = nullptr;
+  }
   server->reset();
   spdlog::info("stopped");
   return EXIT_SUCCESS;

@@ -44,8 +44,9 @@ absl::Status Server::OpenService() {
       .engine = {.max_batch_requests = options_.max_batch_requests,
                  .max_batch_delay = options_.max_batch_delay,
                  .on_device_lost = [this](const std::string& why) { OnDeviceLost(why); }},
-      .limits = options_.limits};
-  VR_ASSIGN_OR_RETURN(options.tokens, ReadTokens(options_));
+      .limits = options_.limits,
+      .token_file = options_.token_file,
+      .access_log = options_.access_log};
   if (std::string error; !AbslParseFlag(options_.backend, &options.device.backend, &error)) {
     return absl::InvalidArgumentError(absl::StrCat("--backend=", options_.backend, ": ", error));
   }

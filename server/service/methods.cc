@@ -58,7 +58,11 @@ class Unary final : public api::Session {
 
 absl::StatusOr<v1::GetInfoResponse> GetInfo(const v1::GetInfoRequest& /*request*/,
                                             const api::SessionContext& context) {
-  return context.info;
+  v1::GetInfoResponse info = context.info;
+  info.set_store_id(context.store.id());
+  const int64_t quota = context.store.quota();
+  if (quota != store::kUnlimited) (*info.mutable_limits())["max_bytes"] = quota;
+  return info;
 }
 
 // Completes `method` from the proto, where only one method takes a Request.

@@ -19,7 +19,8 @@ struct Method {
   const google::protobuf::MethodDescriptor* descriptor = nullptr;
   const google::protobuf::Message* request_type = nullptr;
   const google::protobuf::Message* response_type = nullptr;
-  bool writes = false;  // so it needs a write token
+  bool writes = false;       // so it needs a write token
+  bool administers = false;  // it reaches every namespace, so it needs an admin token
 
   api::Decoded (*decode)(const google::protobuf::Message&, const api::DecodeContext&) = nullptr;
   // The operation's fields in StreamRequest and StreamResponse, if they have one for it.

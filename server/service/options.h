@@ -1,12 +1,11 @@
 #pragma once
 
-#include <optional>
+#include <string>
 
 #include "server/device/device.h"
 #include "server/engine/engine.h"
 #include "server/engine/limits.h"
-#include "server/service/tokens.h"
-#include "server/store/store.h"
+#include "server/store/namespaces.h"
 
 namespace vecreduce::service {
 
@@ -15,7 +14,8 @@ struct Options {
   store::Options store;  // but for max_resident_bytes, which comes from `limits`
   engine::EngineOptions engine;
   Limits limits;
-  std::optional<Tokens> tokens;  // none: anyone may read and write
+  std::string token_file;  // empty: anyone may do anything, in the default namespace
+  bool access_log = false;
 };
 
 }  // namespace vecreduce::service

@@ -1,5 +1,7 @@
 #include "server/service/service.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <mutex>
@@ -10,7 +12,9 @@
 #include "base/status_macros.h"
 #include "server/api/tensor_codec.h"
 #include "server/device/error.h"
+#include "server/service/call_log.h"
 #include "server/service/options.h"
+#include "server/service/tokens.h"
 
 namespace vecreduce::service {
 namespace {
@@ -58,6 +62,18 @@ class Waiter final : public ops::Receiver {
   bool finished_ = false;
 };
 
+// The session of a caller who lacks the right.
+class Refusal final : public api::Session {
+ public:
+  explicit Refusal(absl::string_view why) : status_(absl::PermissionDeniedError(why)) {}
+
+  absl::Status Take(const google::protobuf::Message& /*request*/) override { return status_; }
+  absl::StatusOr<bool> Reply(google::protobuf::Message& /*response*/) override { return status_; }
+
+ private:
+  const absl::Status status_;
+};
+
 }  // namespace
 
 const char* Version() { return VECREDUCE_VERSION; }
@@ -71,31 +87,38 @@ absl::Status Resize(batch::Ticket& ticket, int64_t bytes) {
 }
 
 absl::StatusOr<std::unique_ptr<Service>> Service::Open(Options options) {
+  std::unique_ptr<Tokens> tokens;
+  if (!options.token_file.empty()) {
+    VR_ASSIGN_OR_RETURN(tokens, Tokens::Open(options.token_file));
+  }
   VR_ASSIGN_OR_RETURN(auto device, device::Device::Open(options.device));
   options.limits = WithDefaults(options.limits, *device);
   options.store.max_resident_bytes = options.limits.max_resident_bytes;
-  VR_ASSIGN_OR_RETURN(auto store, store::Store::Open(options.store, *device));
+  VR_ASSIGN_OR_RETURN(auto namespaces, store::Namespaces::Open(options.store, *device));
   try {
-    return std::unique_ptr<Service>(
-        new Service(std::move(options), std::move(device), std::move(store)));
+    return std::unique_ptr<Service>(new Service(std::move(options), std::move(device),
+                                                std::move(namespaces), std::move(tokens)));
   } catch (const device::Error& error) {
     return absl::UnavailableError(absl::StrCat("cannot set up the device: ", error.what()));
   }
 }
 
 Service::Service(Options options, std::unique_ptr<device::Device> device,
-                 std::unique_ptr<store::Store> store)
-    : tokens_(std::move(options.tokens)),
-      limits_(options.limits),
+                 std::unique_ptr<store::Namespaces> namespaces, std::unique_ptr<Tokens> tokens)
+    : limits_(options.limits),
       device_(std::move(device)),
-      store_(std::move(store)),
+      namespaces_(std::move(namespaces)),
+      default_store_(namespaces_->Of("")),
       admission_(limits_.max_queue_bytes),
       metrics_(*device_, Version()),
-      methods_(AllMethods(metrics_)) {
+      methods_(AllMethods(metrics_)),
+      log_(std::make_unique<CallLog>(metrics_, options.access_log)),
+      tokens_(std::move(tokens)) {
+  if (tokens_) tokens_->Enforce(*namespaces_, admission_, metrics_);
   info_.set_version(Version());
   info_.set_backend(AbslUnparseFlag(device_->backend()));
   info_.set_device(device_->name());
-  info_.set_store_id(store_->id());
+  info_.set_store_id(default_store_.id());
   auto& limits = *info_.mutable_limits();
   limits["max_message_bytes"] = limits_.max_message_bytes;
   limits["max_queue_bytes"] = limits_.max_queue_bytes;
@@ -105,9 +128,9 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
   limits["max_batch_requests"] = options.engine.max_batch_requests;
 
   metrics_.AddGauge("vecreduce_resident_bytes", "Memory of resident tensors.", {},
-                    [this] { return store_->resident_bytes(); });
+                    [this] { return namespaces_->resident_bytes(); });
   metrics_.AddGauge("vecreduce_sketch_bytes", "Spare memory that holds sketches of tensors.", {},
-                    [this] { return store_->derived().bytes(); });
+                    [this] { return namespaces_->derived().bytes(); });
   metrics_.AddGauge("vecreduce_queue_bytes", "Memory of admitted calls.", {},
                     [this] { return admission_.used_bytes(); });
   for (const char* flag : {"max_queue_bytes", "max_resident_bytes"}) {
@@ -119,7 +142,8 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
     Enter(Phase::kDeviceLost);
     if (tell_owner) tell_owner(why);
   };
-  engine_ = std::make_unique<engine::Engine>(*device_, *store_, metrics_, options.engine);
+  engine_ =
+      std::make_unique<engine::Engine>(*device_, namespaces_->derived(), metrics_, options.engine);
 }
 
 Service::~Service() = default;
@@ -135,8 +159,9 @@ absl::Status Service::Call(const Message& request, Message& response, const Call
   method.calls->started.Add();
   response.Clear();
   absl::Status status = Answer(method, request, response, caller);
-  method.calls->handled.Add(status.code());
-  method.calls->handling.Observe(batch::Clock::now() - start);
+  Subject subject;
+  NoteSubject(request, subject);
+  Record(method, caller, subject, status.code(), batch::Clock::now() - start);
   return status;
 }
 
@@ -176,13 +201,18 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
   return absl::OkStatus();
 }
 
-absl::StatusOr<batch::Ticket> Service::Admit(const Method& method, const Caller& caller) {
-  if (caller.access == Access::kNone) {
+Identity Service::Identify(absl::string_view authorization, absl::string_view traceparent) const {
+  constexpr size_t kMaxTraceparentBytes = 128;  // the standard's has 55
+  Identity identity = tokens_ ? tokens_->Identify(authorization) : Identity();
+  identity.authorization = std::string(authorization);
+  identity.traceparent = std::string(traceparent.substr(0, kMaxTraceparentBytes));
+  return identity;
+}
+
+absl::StatusOr<batch::Ticket> Service::Admit(const Method& /*method*/, const Caller& caller) {
+  if (caller.identity.access == Access::kNone) {
     return Counted(absl::UnauthenticatedError(
         "no valid token; send one of the server's as `authorization: Bearer TOKEN`"));
-  }
-  if (method.writes && caller.access != Access::kWrite) {
-    return Counted(absl::PermissionDeniedError("this call needs a write token, not a read token"));
   }
   if (const Phase phase = phase_; phase != Phase::kServing) {
     (phase == Phase::kDraining ? metrics_.rejected.draining : metrics_.rejected.device_lost).Add();
@@ -192,7 +222,8 @@ absl::StatusOr<batch::Ticket> Service::Admit(const Method& method, const Caller&
 }
 
 absl::StatusOr<batch::Ticket> Service::Admit(const Caller& caller, int64_t bytes) {
-  absl::StatusOr<batch::Ticket> ticket = admission_.Admit(caller.connection, bytes);
+  absl::StatusOr<batch::Ticket> ticket =
+      admission_.Admit(caller.connection, bytes, caller.identity.space);
   if (!ticket.ok()) return Counted(TurnedAway(ticket.status()));
   return ticket;
 }
@@ -202,14 +233,16 @@ api::Decoded Service::Decode(const Method& method, const Message& request,
                              const Caller& caller, batch::Ticket& ticket) {
   VR_RETURN_IF_ERROR(caller.Wanted());
   if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(request));
-  api::Decoded decoded =
-      method.decode(request, {*store_, limits_, max_reply_bytes, caller.access == Access::kWrite});
+  api::Decoded decoded = method.decode(
+      request, {store(caller), limits_, max_reply_bytes, caller.identity.access >= Access::kWrite});
   if (!decoded.ok()) return Counted(decoded.status());
 
   // The request and the job's memory are given up before the reply is encoded.
   ops::Job& job = **decoded;
   const int64_t peak = std::max(cost.bytes + job.bytes, job.encoding_bytes);
   VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + peak)));
+  job.store = &store(caller);
+  job.space = caller.identity.space;
   job.caller = caller.connection;
   job.deadline = caller.deadline;
   return decoded;
@@ -232,7 +265,37 @@ absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message&
 }
 
 std::unique_ptr<api::Session> Service::OpenSession(const Method& method, const Caller& caller) {
-  return method.open({{*store_, limits_, limits_.max_message_bytes}, info_, caller.cancelled});
+  const Access access = caller.identity.access;
+  if (method.administers && access < Access::kAdmin) {
+    return std::make_unique<Refusal>(
+        "this call reaches every namespace, so it needs an admin token");
+  }
+  if (method.writes && access < Access::kWrite) {
+    return std::make_unique<Refusal>("this call needs a write token, not a read token");
+  }
+  return method.open(
+      {{store(caller), limits_, limits_.max_message_bytes}, info_, caller.cancelled});
+}
+
+void Service::NoteSubject(const Message& request, Subject& subject) const {
+  if (subject.names.empty()) subject = log_->SubjectOf(request);
+}
+
+void Service::Record(const Method& method, const Caller& caller, const Subject& subject,
+                     absl::StatusCode code, std::chrono::nanoseconds elapsed) {
+  method.calls->handled.Add(code);
+  method.calls->handling.Observe(elapsed);
+  log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/false});
+}
+
+void Service::RecordOnStream(const Method& method, const Caller& caller, const Subject& subject,
+                             absl::StatusCode code, std::chrono::nanoseconds elapsed) {
+  method.stream_calls->Add(code);
+  log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/true});
+}
+
+void Service::ReloadTokens() {
+  tokens_ ? tokens_->Reload() : spdlog::info("there is no --token_file to read again");
 }
 
 absl::Status Service::Counted(absl::Status status) {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -20,8 +20,14 @@ namespace vecreduce::engine {
 class Engine;
 }
 
+namespace vecreduce::store {
+class Namespaces;
+}
+
 namespace vecreduce::service {
 
+class CallLog;
+class Tokens;
 struct Options;
 
 // Such as "0.1.0".
@@ -54,7 +60,10 @@ class Service {
 
   // The steps of Call, for a transport that must not block. Each counts its own refusals.
 
-  // Checks the caller's rights and that calls are being taken, and claims kCallBytes.
+  // From the values of a call's headers of these names, which are empty if it lacks them.
+  Identity Identify(absl::string_view authorization, absl::string_view traceparent) const;
+  // Checks that the caller has a token and that calls are being taken, and claims kCallBytes.
+  // Further rights are checked with the request in hand, so that the log can say what was refused.
   absl::StatusOr<batch::Ticket> Admit(const Method& method, const Caller& caller);
   // Claims memory, and checks nothing else: for a further call on a Stream.
   absl::StatusOr<batch::Ticket> Admit(const Caller& caller, int64_t bytes);
@@ -68,6 +77,14 @@ class Service {
   static absl::Status Encode(const ops::Job& job, const Caller& caller, Message& response);
   // In place of those three, for a method that is no operation. `caller` outlives the session.
   std::unique_ptr<api::Session> OpenSession(const Method& method, const Caller& caller);
+  // Fills `subject` from a call's request, or from each until one has a name.
+  void NoteSubject(const Message& request, Subject& subject) const;
+  // Puts a call that has ended into the metrics and the log. Every call comes here once.
+  void Record(const Method& method, const Caller& caller, const Subject& subject,
+              absl::StatusCode code, std::chrono::nanoseconds elapsed);
+  // The same for one call on a Stream.
+  void RecordOnStream(const Method& method, const Caller& caller, const Subject& subject,
+                      absl::StatusCode code, std::chrono::nanoseconds elapsed);
   // Counts `status` in vecreduce_rejected_total if it turns a call away, and returns it.
   absl::Status Counted(absl::Status status);
 
@@ -79,11 +96,17 @@ class Service {
   // UNAVAILABLE, saying why, once calls are refused.
   absl::Status Serving() const;
 
-  const std::optional<Tokens>& tokens() const { return tokens_; }
+  // Reads --token_file now, as the service does by itself when the file changes.
+  void ReloadTokens();
+
   const Limits& limits() const { return limits_; }  // with no default left to work out
   const v1::GetInfoResponse& info() const { return info_; }
   device::Device& device() { return *device_; }
-  store::Store& store() { return *store_; }
+  store::Namespaces& namespaces() { return *namespaces_; }
+  // The caller's namespace, or the default one.
+  store::Store& store(const Caller& caller = {}) {
+    return caller.identity.store != nullptr ? *caller.identity.store : default_store_;
+  }
   metrics::Metrics& metrics() { return metrics_; }
   engine::Engine& engine() { return *engine_; }
 
@@ -91,23 +114,25 @@ class Service {
   enum class Phase : uint8_t { kServing, kDraining, kDeviceLost };
 
   Service(Options options, std::unique_ptr<device::Device> device,
-          std::unique_ptr<store::Store> store);
+          std::unique_ptr<store::Namespaces> namespaces, std::unique_ptr<Tokens> tokens);
 
   void Enter(Phase phase);
   absl::Status Answer(const Method& method, const Message& request, Message& response,
                       const Caller& caller);
 
-  const std::optional<Tokens> tokens_;
   const Limits limits_;
   v1::GetInfoResponse info_;
   std::atomic<Phase> phase_ = Phase::kServing;
 
   // Each uses those before it.
   const std::unique_ptr<device::Device> device_;
-  const std::unique_ptr<store::Store> store_;
+  const std::unique_ptr<store::Namespaces> namespaces_;
+  store::Store& default_store_;
   alignas(64) batch::Admission admission_;  // every call writes to it, and only reads the above
   metrics::Metrics metrics_;
   const std::vector<Method> methods_;
+  const std::unique_ptr<CallLog> log_;
+  const std::unique_ptr<Tokens> tokens_;  // or null
   std::unique_ptr<engine::Engine> engine_;
 };
 

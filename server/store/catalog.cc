@@ -4,14 +4,10 @@
 
 namespace vecreduce::store {
 
-Catalog::Catalog(const Clock& clock)
-    : clock_(clock),
-      expiry_(
-          [this] {
-            const Guard guard = Lock();
-            return due_.empty() ? Chore::kWhenWoken : due_.begin()->first;
-          },
-          clock) {}
+Clock::Time Catalog::Expire() {
+  const Guard guard = Lock();
+  return due_.empty() ? Chore::kWhenWoken : due_.begin()->first;
+}
 
 Catalog::Guard Catalog::Lock() {
   Guard guard{.lock = std::unique_lock(mutex_)};

@@ -46,7 +46,11 @@ class Catalog {
   };
   using Claim = std::unique_ptr<Catalog, Release>;
 
-  explicit Catalog(const Clock& clock);
+  // `expiry` is woken when Expire is due sooner than it last said.
+  Catalog(const Clock& clock, Chore& expiry) : clock_(clock), expiry_(expiry) {}
+
+  // Removes what has expired, and returns when to do so again.
+  Clock::Time Expire();
 
   // Restarts the tensor's ttl.
   Entry Use(absl::string_view name);
@@ -78,12 +82,12 @@ class Catalog {
   void Replace(Guard& guard, const std::string& name, Entry entry);
 
   const Clock& clock_;
+  Chore& expiry_;
   std::mutex mutex_;  // guards the next three
   absl::flat_hash_map<std::string, Listing> listings_;
   std::set<std::string> claimed_;
   std::set<std::pair<Clock::Time, std::string>> due_;
   std::condition_variable claim_released_;
-  Chore expiry_;  // frees memory when nobody calls
 };
 
 }  // namespace vecreduce::store

@@ -5,8 +5,9 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "server/store/namespaces.h"
+#include "server/store/receipts.h"
 #include "server/store/rules.h"
-#include "server/store/store.h"
 
 namespace vecreduce::store {
 namespace {
@@ -58,7 +59,8 @@ class Store::Step {
         longer_.emplace(old_.version->rows).Absorb(workspace, change_.draft->rows);
       } else {
         const auto at = std::as_bytes(std::span(change_.at_rows));
-        at_rows_.emplace(store_.allocator_, DType::kInt64, Shape{std::ssize(change_.at_rows)});
+        at_rows_.emplace(store_.shared_.allocator(), DType::kInt64,
+                         Shape{std::ssize(change_.at_rows)});
         workspace.Copy(at_rows_->data(), workspace.Borrow(at), at.size());
       }
       return absl::OkStatus();
@@ -79,11 +81,13 @@ class Store::Step {
 
   // Adds what the database must do, if anything.
   void AddEdit(std::vector<Database::Edit>& edits) const {
+    TensorInfo tensor = new_.persistent() ? Outline() : TensorInfo();
+    tensor.name = store_.Qualified(name());
     if (new_.persistent()) {
-      edits.push_back({appends() || overwrites() ? change_.verb : Verb::kReplace, Outline(),
+      edits.push_back({appends() || overwrites() ? change_.verb : Verb::kReplace, std::move(tensor),
                        change_.at_rows, [this](ByteSink sink) { return PassNewRows(sink); }});
     } else if (old_.persistent()) {
-      edits.push_back({Verb::kDelete, {.name = name()}});
+      edits.push_back({Verb::kDelete, std::move(tensor)});
     }
   }
 
@@ -131,7 +135,7 @@ class Store::Step {
       const std::lock_guard lock(storage);
       old_.version->number = version;
       if (!at_rows_) return absl::OkStatus();
-      store_.derived_.NoteOverwrite(storage, change_.at_rows);
+      store_.derived().NoteOverwrite(storage, change_.at_rows);
       for (Watcher* watcher : storage.watchers()) watcher->BeforeOverwrite(change_.at_rows);
       old_.version->rows.Scatter(workspace, NewRows(),
                                  reinterpret_cast<const int64_t*>(at_rows_->data()));
@@ -150,11 +154,11 @@ class Store::Step {
 
 absl::StatusOr<Entry> Store::Check(const Change& change) {
   VR_RETURN_IF_ERROR(CheckChange(change));
-  return Plan(change, catalog_.Use(change.name), database_ != nullptr);
+  return Plan(change, catalog_.Use(change.name), shared_.database() != nullptr);
 }
 
 absl::Status Store::CheckNotApplied(const std::string& write_id) const {
-  const std::optional<Receipt> receipt = receipts_.Find(write_id);
+  const std::optional<Receipt> receipt = receipts_->Find(write_id);
   return receipt ? AlreadyApplied(*receipt) : absl::OkStatus();
 }
 
@@ -187,7 +191,7 @@ std::optional<absl::StatusOr<TensorInfo>> Store::TryCommit(Write& write) {
 
 // Needs the claim on KeysOf(write).
 absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
-  if (std::optional<Receipt> receipt = receipts_.Find(write.id)) {
+  if (std::optional<Receipt> receipt = receipts_->Find(write.id)) {
     if (receipt->what != Summary(write)) return AlreadyApplied(*receipt);
     const std::vector<TensorInfo> now = List({receipt->tensor.name});
     return !now.empty() && now[0].version == receipt->tensor.version ? now[0] : receipt->tensor;
@@ -201,7 +205,7 @@ absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
           "rows is missing; send at least one block, which may have no rows");
     }
     Entry old = catalog_.Use(change.name);
-    VR_ASSIGN_OR_RETURN(Entry planned, Plan(change, old, database_ != nullptr));
+    VR_ASSIGN_OR_RETURN(Entry planned, Plan(change, old, shared_.database() != nullptr));
     steps.emplace_back(*this, change, std::move(old), std::move(planned));
   }
 
@@ -229,32 +233,31 @@ absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step
     VR_RETURN_IF_ERROR(step.Prepare());
     step.AddEdit(edits);
     // Noted receipts may not be on the disk yet, and a repeat of theirs would undo this write.
-    if (step.becomes_durable()) receipts_.CollectUnsaved(step.name(), receipts);
+    if (step.becomes_durable()) receipts_->CollectUnsaved(step.name(), receipts);
   }
   if (!write.id.empty()) {
     receipts.push_back({write.id, Summary(write), steps.front().Outline()});
     receipts.back().tensor.columns = nullptr;
   }
 
-  // With the time in it, a restart does not repeat the versions of tensors that were in memory.
-  uint64_t version = VersionAfter(std::chrono::system_clock::now().time_since_epoch() /
-                                  std::chrono::microseconds(1));
+  Database* const database = shared_.database();
+  const auto qualified = [this](Receipt receipt) {
+    receipt.tensor.name = Qualified(receipt.tensor.name);
+    return receipt;
+  };
+  uint64_t version = shared_.NextVersion();
   if (!edits.empty()) {
-    VR_ASSIGN_OR_RETURN(version, database_->Commit(edits, receipts, version));
-    VersionAfter(version);
+    std::vector<Receipt> saved(receipts.size());
+    std::ranges::transform(receipts, saved.begin(), qualified);
+    VR_ASSIGN_OR_RETURN(version, database->Commit(edits, saved, version));
+    shared_.VersionAfter(version);
   }
   if (!write.id.empty()) {
     receipts.back().tensor.version = version;
-    if (edits.empty() && database_) database_->Note(receipts.back());
+    if (edits.empty() && database != nullptr) database->Note(qualified(receipts.back()));
   }
-  for (const Receipt& receipt : receipts) receipts_.Add(receipt, /*saved=*/!edits.empty());
+  for (const Receipt& receipt : receipts) receipts_->Add(receipt, /*saved=*/!edits.empty());
   return version;
-}
-
-// Greater than `version`, and than every one that it has returned.
-uint64_t Store::VersionAfter(uint64_t version) {
-  const std::lock_guard lock(mutex_);
-  return last_version_ = std::max(last_version_, version) + 1;
 }
 
 }  // namespace vecreduce::store

@@ -1,4 +1,4 @@
-// Fills a store at start-up.
+// Fills the stores at start-up.
 #include <sys/mman.h>
 #include <zlib.h>
 
@@ -13,8 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/store/file.h"
+#include "server/store/namespaces.h"
 #include "server/store/npy.h"
-#include "server/store/store.h"
 
 namespace vecreduce::store {
 namespace {
@@ -39,44 +39,51 @@ absl::StatusOr<std::set<std::string>> NpyFilesIn(const std::string& folder) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Options& options, device::Device& device) {
-  auto store = absl::WrapUnique(new Store(options, device));
-  std::shared_ptr<Database>& database = store->database_;
+absl::StatusOr<std::unique_ptr<Namespaces>> Namespaces::Open(const Options& options,
+                                                             device::Device& device) {
+  auto all = absl::WrapUnique(new Namespaces(options, device));
+  all->Of("");  // so that its number is 0
+  std::shared_ptr<Database>& database = all->database_;
   if (!options.data_dir.empty()) {
     VR_ASSIGN_OR_RETURN(database, OpenDataFolder(options.data_dir, *options.clock));
   }
   if (database) {
     VR_ASSIGN_OR_RETURN(const Database::Contents contents, database->List());
-    for (const Receipt& receipt : contents.noted) store->receipts_.Add(receipt, /*saved=*/false);
-    for (const Receipt& receipt : contents.receipts) store->receipts_.Add(receipt, /*saved=*/true);
+    for (const Receipt& receipt : contents.noted) all->Remember(receipt, /*saved=*/false);
+    for (const Receipt& receipt : contents.receipts) all->Remember(receipt, /*saved=*/true);
     for (const TensorInfo& tensor : contents.tensors) {
-      store->VersionAfter(tensor.version);
+      all->VersionAfter(tensor.version);
       const auto rows = [&](ByteSink sink) { return database->Read(tensor.name, sink); };
-      VR_RETURN_IF_ERROR(store->Load(tensor, Origin::kPersistent, rows));
+      TensorInfo plain = tensor;
+      auto [store, name] = all->Resolve(tensor.name);
+      plain.name = std::move(name);
+      VR_RETURN_IF_ERROR(all->Load(store, plain, Origin::kPersistent, rows));
     }
   }
   VR_ASSIGN_OR_RETURN(const std::set<std::string> paths, NpyFilesIn(options.preload_dir));
   for (const std::string& path : paths) {
-    const absl::Status status = store->PreloadFile(path);
+    const absl::Status status = all->PreloadFile(path);
     if (status.ok()) continue;
     return absl::Status(
         status.code(),
         absl::StrCat("cannot preload ", absl::Utf8SafeCHexEscape(path), ": ", status.message()));
   }
   if (database) {
-    VR_ASSIGN_OR_RETURN(store->id_, database->BeginWriting());
+    VR_ASSIGN_OR_RETURN(all->id_, database->BeginWriting());
   }
-  return store;
+  return all;
 }
 
-absl::Status Store::Load(const TensorInfo& tensor, Origin origin, const ByteSource& rows) {
-  if (const Entry taken = catalog_.Use(tensor.name); taken.version) {
+absl::Status Namespaces::Load(Store& store, const TensorInfo& tensor, Origin origin,
+                              const ByteSource& rows) {
+  if (const Entry taken = store.catalog().Use(tensor.name); taken.version) {
     return absl::FailedPreconditionError(absl::StrCat(
         "the name \"", tensor.name, "\" is taken by ",
         taken.persistent() ? "a tensor in --data_dir" : "another file", "; rename the file"));
   }
-  VR_ASSIGN_OR_RETURN(const auto draft, Reserve(tensor.name, tensor.dtype, tensor.shape));
-  VR_RETURN_IF_ERROR(OnDevice([&](device::Workspace& workspace) {
+  VR_ASSIGN_OR_RETURN(const auto draft,
+                      store.Reserve(tensor.name, tensor.dtype, tensor.shape, kDespiteQuota));
+  VR_RETURN_IF_ERROR(store.OnDevice([&](device::Workspace& workspace) {
     std::vector<std::byte> slice;
     int64_t done = 0;
     VR_RETURN_IF_ERROR(rows([&](std::span<const std::byte> piece) {
@@ -94,12 +101,12 @@ absl::Status Store::Load(const TensorInfo& tensor, Origin origin, const ByteSour
     return absl::OkStatus();
   }));
   const auto version = FirstVersion(tensor.name, std::move(*draft), tensor.version);
-  catalog_.Publish(
+  store.catalog().Publish(
       {{tensor.name, {version, origin, std::nullopt, tensor.columns, tensor.first_version}}});
   return absl::OkStatus();
 }
 
-absl::Status Store::PreloadFile(const std::string& path) {
+absl::Status Namespaces::PreloadFile(const std::string& path) {
   const std::string name = fs::path(path).stem();
   VR_RETURN_IF_ERROR(CheckName("its name without .npy", name));
   std::error_code error;
@@ -117,7 +124,7 @@ absl::Status Store::PreloadFile(const std::string& path) {
   // Servers that preload the same file agree on its version.
   const uint64_t version = 1 + crc32_z(0, static_cast<const unsigned char*>(bytes), size);
   const TensorInfo tensor{name, array.dtype, array.shape, /*persistent=*/false, version};
-  return Load(tensor, Origin::kPreloaded, [&](ByteSink sink) {
+  return Load(Of(""), tensor, Origin::kPreloaded, [&](ByteSink sink) {
     absl::Status status;
     ReadNpy(array, kSliceBytes,
             [&](std::span<const std::byte> slice) { status.Update(sink(slice)); });

@@ -150,6 +150,11 @@ absl::Status CheckName(absl::string_view field, absl::string_view name) {
                  "letter or digit");
 }
 
+bool IsQualifiedName(absl::string_view name) {
+  const size_t slash = name.find('/');  // npos + 1 is 0
+  return CheckName("", name.substr(0, slash)).ok() && CheckName("", name.substr(slash + 1)).ok();
+}
+
 bool IsPossible(const Shape& shape) {
   int64_t product = 1;
   for (const int64_t size : shape) {

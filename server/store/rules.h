@@ -13,6 +13,9 @@ absl::Status CheckChange(const Change& change);
 // arrived yet is checked as far as it can be.
 absl::StatusOr<Entry> Plan(const Change& change, const Entry& old, bool has_database);
 
+// Whether this is a name, or a namespace's name, a slash and a name, as in Store::Qualified.
+bool IsQualifiedName(absl::string_view name);
+
 // Whether a tensor can have this shape.
 bool IsPossible(const Shape& shape);
 

@@ -1,10 +1,9 @@
-// Named tensors in device memory.
+// One namespace: its named tensors in device memory, its tables, its receipts and its quota.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -13,37 +12,35 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/store/catalog.h"
-#include "server/store/database.h"
 #include "server/store/derived_cache.h"
-#include "server/store/receipts.h"
 
 namespace vecreduce::device {
 class Error;
 }
 
+namespace vecreduce::table {
+class Tables;
+}
+
 namespace vecreduce::store {
 
-struct Options {
-  // Each is set by the flag of its name.
-  int64_t max_resident_bytes = 0;  // positive: the caller works out the flag's default
-  std::string data_dir;            // empty: nothing persists
-  std::string preload_dir;
+class Namespaces;
+class Receipts;
 
-  // Host memory for the overwritten rows that Gets under way still need.
-  int64_t max_saved_row_bytes = int64_t{256} << 20;
-  // For ttl and scrubbing. It must outlive the store.
-  const Clock* clock = &Clock::Steady();
-  // In place of `data_dir`.
-  std::shared_ptr<Database> database;
-};
-
-// Thread-safe. It must outlive every pin, lease, draft, Writer and Reader, and its device must
-// outlive it. No method throws. writer.h and reader.h have Put and Get.
+// Thread-safe. Its Namespaces must outlive every pin, lease, draft, Writer and Reader. No method
+// throws. writer.h and reader.h have Put and Get.
 class Store {
  public:
-  // Returns once the tensors of the database and of `preload_dir` are in device memory.
-  static absl::StatusOr<std::unique_ptr<Store>> Open(const Options& options,
-                                                     device::Device& device);
+  ~Store();
+
+  // Empty for the default namespace.
+  const std::string& name() const { return name_; }
+  // Counts up from the default namespace's 0, in this process.
+  uint32_t number() const { return number_; }
+  // What the database calls a tensor or a table: "acme/docs", or "docs" in the default namespace.
+  std::string Qualified(absl::string_view name) const;
+
+  table::Tables& tables() { return *tables_; }
 
   // The current version, or null. Counts as a use of the tensor. Never waits for a device, a disk
   // or a write. Drop pins as soon as their job has run: overwriting rows may wait for them.
@@ -58,7 +55,7 @@ class Store {
   }
 
   // Uninitialized rows for a Change. RESOURCE_EXHAUSTED past the device's memory, or more than
-  // `overdraft` past --max_resident_bytes.
+  // `overdraft` past the quota or --max_resident_bytes. See also kDespiteQuota.
   absl::StatusOr<std::shared_ptr<Draft>> Reserve(const std::string& name, DType dtype,
                                                  const Shape& shape, int64_t overdraft = 0);
 
@@ -85,58 +82,63 @@ class Store {
   }
 
   // The same for as long as the database lasts, and for no other store.
-  const std::string& id() const { return id_; }
+  std::string id() const;
 
-  // What counts against --max_resident_bytes: tensors with their row statistics, uploads under
-  // way, and old versions that calls still read.
+  // What counts against the quota and --max_resident_bytes: tensors and tables with their row
+  // statistics, uploads under way, and old versions that calls still read.
   int64_t resident_bytes() const { return resident_.used; }
-  int64_t max_resident_bytes() const { return resident_.limit; }
+  int64_t max_resident_bytes() const { return resident_.whole->limit; }
+  // kUnlimited unless set. One below resident_bytes() takes nothing away, and refuses more.
+  int64_t quota() const { return resident_.limit; }
+  void set_quota(int64_t bytes) { resident_.limit = bytes; }
 
-  DerivedCache& derived() { return derived_; }
+  DerivedCache& derived();
 
   // Accounts for the host memory of a Get's `take` or a Put's `at_rows`. A short request can name a
   // long list, and a slow caller keeps it. UNAVAILABLE if other calls have the room for now.
   absl::StatusOr<Charge> HoldRowNumbers(absl::string_view field, int64_t count);
 
-  // Runs `work` on one of the store's own workspaces and waits for the device, on every path. A
+  // Runs `work` on one of the stores' own workspaces and waits for the device, on every path. A
   // device::Error becomes the status. There are as many as threads have needed at once.
   absl::Status OnDevice(absl::FunctionRef<absl::Status(device::Workspace&)> work);
 
- private:
-  friend class Reader;
-  friend class Writer;
-  class Step;
+  // The rest is for the code that commits writes, which is commit.cc's and the tables'.
 
-  Store(const Options& options, device::Device& device);
-
-  // Raises `charge` to the cost of such a tensor, or gives RESOURCE_EXHAUSTED.
+  Namespaces& shared() { return shared_; }
+  Catalog& catalog() { return catalog_; }
+  // Their names are plain. The database gets copies whose `tensor.name` is qualified.
+  Receipts& receipts() { return *receipts_; }
+  // An empty share of the quota and of --max_resident_bytes, for Afford to raise.
+  Charge NewCharge() { return Charge(resident_); }
+  // Raises `charge` to `bytes`, or gives RESOURCE_EXHAUSTED, where `what` says what they were for.
+  absl::Status Afford(Charge& charge, int64_t bytes, int64_t overdraft,
+                      absl::FunctionRef<std::string()> what);
+  // The same, to the cost of such a tensor.
   absl::Status Afford(Charge& charge, const std::string& name, DType dtype, const Shape& shape,
                       int64_t overdraft);
   absl::Status Report(const device::Error& error);
 
-  // load.cc
-  absl::Status Load(const TensorInfo& tensor, Origin origin, const ByteSource& rows);
-  absl::Status PreloadFile(const std::string& path);
+ private:
+  friend class Namespaces;
+  friend class Reader;
+  class Step;
+
+  Store(Namespaces& shared, std::string name, uint32_t number);
 
   // commit.cc
   absl::StatusOr<TensorInfo> CommitClaimed(Write write);
   absl::StatusOr<uint64_t> MakeDurable(const Write& write, std::vector<Step>& steps);
-  uint64_t VersionAfter(uint64_t version);
 
-  device::Device& device_;
-  std::string id_;
+  Namespaces& shared_;
+  const std::string name_;
+  const uint32_t number_;
+  // Each is a part of the one of its name in Namespaces.
   Budget resident_;
-  Budget saved_rows_;   // host memory: for the old rows that slow Gets still need,
-  Budget row_numbers_;  // for the lists of rows of Gets and Puts,
-  Budget sent_rows_;    // and for uploads on their way to the database
-  Allocator allocator_;
-  DerivedCache derived_;
-  std::mutex mutex_;  // guards the next two
-  std::vector<std::unique_ptr<device::Workspace>> idle_workspaces_;
-  uint64_t last_version_ = 0;
-  std::shared_ptr<Database> database_;  // or null
-  Receipts receipts_;
+  Budget saved_rows_;
+  Budget row_numbers_;
+  const std::unique_ptr<Receipts> receipts_;
   Catalog catalog_;  // after all that its tensors use
+  std::shared_ptr<table::Tables> tables_;
 };
 
 }  // namespace vecreduce::store

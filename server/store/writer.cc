@@ -5,6 +5,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "server/store/namespaces.h"
 #include "server/store/rules.h"
 
 namespace vecreduce::store {
@@ -17,8 +18,8 @@ absl::StatusOr<std::unique_ptr<Writer>> Writer::Open(Store& store, Change change
     writer->dtype_ = old->dtype;
     writer->shape_ = old->shape;
   }
-  if (planned.persistent() && !store.device_.driver().properties().shares_host_memory) {
-    writer->sent_.emplace(Draft::Sent{Charge(store.sent_rows_)});
+  if (planned.persistent() && !store.shared().device().driver().properties().shares_host_memory) {
+    writer->sent_.emplace(Draft::Sent{Charge(store.shared().sent_rows_)});
   }
   return writer;
 }

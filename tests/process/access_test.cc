@@ -3,7 +3,6 @@
 #include <gtest/gtest.h>
 
 #include "grpcpp/create_channel.h"
-#include "server/service/tokens.h"
 #include "tests/support/certificates.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"
@@ -13,39 +12,8 @@ namespace vecreduce::test {
 namespace {
 
 using enum absl::StatusCode;
-using service::Access;
 using testing::HasSubstr;
 using testing::Not;
-
-TEST(TokenFile, ReadsAsPeopleSaveIt) {
-  for (const char* text :
-       {"alpha read\nbeta= write\n", "alpha read\r\nbeta= write", "alpha read\rbeta= write\r",
-        "\uFEFFalpha read\nbeta= write\n",
-        "# caf\xC3\xA9\n\n  alpha\tREAD  # dashboards\n \nbeta=  Write\n#x write"}) {
-    const auto tokens = service::Tokens::FromText(text);
-    ASSERT_TRUE(IsOk(tokens)) << text;
-    EXPECT_EQ(tokens->Check("Bearer alpha"), Access::kRead);
-    EXPECT_EQ(tokens->Check("bearer beta="), Access::kWrite);
-    for (const char* header : {"", "alpha", "Bearer ", "Bearer alph", "Bearer ALPHA", "Bearer #x",
-                               "Basic alpha", "Bearer alpha read"}) {
-      EXPECT_EQ(tokens->Check(header), Access::kNone) << header;
-    }
-  }
-}
-
-TEST(TokenFile, ABadLineIsNamedAndNotQuoted) {
-  for (const char* line : {"secret", "read secret", "secret admin", "secret read write",
-                           "secret,read", "secret\xC2\xA0read", "first-secret write"}) {
-    const auto tokens = service::Tokens::FromText(std::string("first-secret read\r\n") + line);
-    EXPECT_TRUE(Fails(tokens, kInvalidArgument, {"line 2"})) << line;
-    EXPECT_THAT(tokens.status().ToString(), Not(HasSubstr("secret")));
-  }
-  EXPECT_TRUE(Fails(service::Tokens::FromText("# none yet\n"), kInvalidArgument, {"no tokens"}));
-  EXPECT_TRUE(Fails(service::Tokens::FromText({"\xFF\xFE"
-                                               "a\0 \0",
-                                               6}),
-                    kInvalidArgument, {"UTF-8"}));
-}
 
 struct Bearer : Context {
   explicit Bearer(const std::string& token) { AddMetadata("authorization", "Bearer " + token); }

@@ -77,6 +77,7 @@ class EngineRig final : public ops::Receiver {
   EchoJob& NewJob(int64_t elements = 3) {
     EchoJob& job = jobs_.emplace_back();
     for (int64_t i = 0; i < elements; ++i) job.input.push_back((std::ssize(jobs_) << 32) + i);
+    job.store = store;
     job.bytes = elements * 16;
     job.output.max_reply_bytes = 1 << 20;
     job.ticket.Grow(job.bytes).IgnoreError();  // it has no limit

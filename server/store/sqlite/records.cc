@@ -81,7 +81,7 @@ absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format) {
     records[tensor.name] = record;
     if (row.Integer(6) == ChecksumOf(record, format) && record.id > 0 &&
         std::ranges::count(kDTypeTraits, tensor.dtype, &DTypeTraits::dtype) == 1 &&
-        !tensor.shape.empty() && IsPossible(tensor.shape) && CheckName("name", tensor.name).ok()) {
+        !tensor.shape.empty() && IsPossible(tensor.shape) && IsQualifiedName(tensor.name)) {
       return absl::OkStatus();
     }
     return sqlite.Damaged(absl::StrCat("the entry of tensor ", record.id, " fails its checks"));

@@ -92,12 +92,12 @@ TEST_F(ServiceTest, CallsNeedNoTransportAndAreCounted) {
 
 TEST_F(ServiceTest, RightsAreChecked) {
   ASSERT_EQ(Put(PutOf("a", {1})), StatusCode::kOk);
-  EXPECT_EQ(Sum(SumOf("a"), {.access = Access::kNone}), StatusCode::kUnauthenticated);
-  EXPECT_EQ(Sum(SumOf("a"), {.access = Access::kRead}), StatusCode::kOk);
-  EXPECT_EQ(Put(PutOf("a", {2}), {.access = Access::kRead}), StatusCode::kPermissionDenied);
+  EXPECT_EQ(Sum(SumOf("a"), {{Access::kNone}}), StatusCode::kUnauthenticated);
+  EXPECT_EQ(Sum(SumOf("a"), {{Access::kRead}}), StatusCode::kOk);
+  EXPECT_EQ(Put(PutOf("a", {2}), {{Access::kRead}}), StatusCode::kPermissionDenied);
   v1::ReduceRequest stores = SumOf("a");
   (*stores.mutable_output()->mutable_store())["values"] = "b";
-  EXPECT_EQ(Sum(stores, {.access = Access::kRead}), StatusCode::kPermissionDenied);
+  EXPECT_EQ(Sum(stores, {{Access::kRead}}), StatusCode::kPermissionDenied);
   EXPECT_EQ(service_->metrics().rejected.permission_denied.Read(), 2);
 }
 

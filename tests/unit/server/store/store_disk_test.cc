@@ -72,7 +72,7 @@ class StoreDiskTest : public StoreFixture {
   std::string path() const { return folder_.PathOf("tensors.db"); }
 
   void Execute(const std::string& sql) {
-    store_.reset();
+    namespaces_.reset();
     sqlite3* database = nullptr;
     ASSERT_EQ(sqlite3_open(path().c_str(), &database), SQLITE_OK);
     EXPECT_EQ(sqlite3_exec(database, sql.c_str(), nullptr, nullptr, nullptr), SQLITE_OK) << sql;
@@ -80,7 +80,7 @@ class StoreDiskTest : public StoreFixture {
   }
 
   void CopyFormat1() {
-    store_.reset();
+    namespaces_.reset();
     for (const char* name : {"tensors.db", "tensors.db-journal"}) {
       fs::copy_file(fs::path("tests/data/format1") / name, folder_.PathOf(name),
                     fs::copy_options::overwrite_existing);
@@ -141,7 +141,7 @@ TEST_F(StoreDiskTest, AnUpgradeThatRunsOutOfRoomLosesNothing) {
       const Disk disk(folder_.path(), room);
       const absl::Status status = Reopen();
       EXPECT_TRUE(status.ok() || absl::IsResourceExhausted(status)) << status;
-      store_.reset();
+      namespaces_.reset();
     }
     ASSERT_TRUE(Ok(Reopen()));
     EXPECT_EQ(Read("docs"), Matrix::Counting(300, 20));
@@ -156,7 +156,7 @@ TEST_F(StoreDiskTest, ANewerFileIsLeftAlone) {
 TEST_F(StoreDiskTest, DamageToWhatFormat2AddedIsNamed) {
   ASSERT_TRUE(Ok(Put({.name = "x", .columns = {"a", "b"}}, Matrix::Counting(2, 2))));
   ASSERT_TRUE(Ok(Put({"y"}, Matrix::Counting(2, 2))) && Ok(store_->Delete("y", false, "id")));
-  store_.reset();
+  namespaces_.reset();
   const std::string sound = folder_.Read("tensors.db");
   for (const char* sql : {"UPDATE tensors SET version = 5", "UPDATE tensors SET columns = 'b\na\n'",
                           "UPDATE receipts SET write_id = 'ie'"}) {
@@ -186,7 +186,7 @@ TEST_F(StoreDiskTest, DamagedContentsAreNamed) {
 
 TEST_F(StoreDiskTest, ACutOrForeignFileIsLeftAlone) {
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Counting(100, 100))));
-  store_.reset();
+  namespaces_.reset();
   const std::string whole = folder_.Read("tensors.db");
   for (const std::string& bytes : {std::string(), whole.substr(0, 50), whole.substr(0, 8192),
                                    whole.substr(0, whole.size() - 100), std::string(5000, 'x')}) {
@@ -199,7 +199,7 @@ TEST_F(StoreDiskTest, ACutOrForeignFileIsLeftAlone) {
 TEST_F(StoreDiskTest, AFlippedBitIsNoticedOrHarmless) {
   const Matrix expected = Matrix::Counting(30, 100);
   ASSERT_TRUE(Ok(Put({.name = "x"}, expected)));
-  store_.reset();
+  namespaces_.reset();
   const std::string whole = folder_.Read("tensors.db");
   int noticed = 0;
   // Pages keep their headers at the front and their cells at the back.
@@ -209,7 +209,7 @@ TEST_F(StoreDiskTest, AFlippedBitIsNoticedOrHarmless) {
       SCOPED_TRACE(page + within);
       std::string bytes = whole;
       bytes[page + within] ^= 4;
-      store_.reset();
+      namespaces_.reset();
       folder_.Write("tensors.db", bytes);
       if (Reopen().ok()) {
         ASSERT_EQ(Read("x"), expected);
@@ -247,7 +247,7 @@ TEST_F(StoreDiskTest, TheLongestShapeComesBack) {
 
 TEST_F(StoreDiskTest, ACopyOfAFolderIsAnotherStore) {
   const std::string id = store_->id();
-  store_.reset();
+  namespaces_.reset();
   const test::TempFolder copy;
   fs::copy(folder_.path(), copy.path());
   options_.data_dir = copy.path();
@@ -297,7 +297,7 @@ TEST_F(StoreDiskTest, AfterACleanStopTheFilesHoldOnlyCurrentRows) {
       std::ranges::replace(marks, old, step);
     }
     if (step % 20 != 19) continue;
-    store_.reset();
+    namespaces_.reset();
     const std::string files = AllFiles();
     std::set<int> current;
     for (const auto& [other, its_marks] : model) current.insert(its_marks.begin(), its_marks.end());
@@ -309,8 +309,8 @@ TEST_F(StoreDiskTest, AfterACleanStopTheFilesHoldOnlyCurrentRows) {
 }
 
 TEST_F(StoreDiskTest, ASecondStoreIsKeptOut) {
-  EXPECT_TRUE(Refused(Store::Open(options_, *device_).status(), StatusCode::kFailedPrecondition,
-                      "in use by another server"));
+  EXPECT_TRUE(Refused(Namespaces::Open(options_, *device_).status(),
+                      StatusCode::kFailedPrecondition, "in use by another server"));
   ASSERT_TRUE(Ok(Put({.name = "x"}, Matrix::Counting(2, 2))));
   ASSERT_TRUE(Ok(Reopen()));
   EXPECT_EQ(Read("x"), Matrix::Counting(2, 2));
@@ -323,7 +323,7 @@ TEST_F(StoreDiskTest, AFullDiskChangesNothingWhereverItStrikes) {
   for (const Change& write : {Change{.name = "x"}, Change{.name = "x", .verb = Verb::kAppend},
                               Change{.name = "x", .verb = Verb::kOverwrite, .at_rows = at}}) {
     const Matrix old = Matrix::Counting(60, 1000);
-    store_.reset();
+    namespaces_.reset();
     fs::remove(path());
     ASSERT_TRUE(Ok(Reopen()) && Ok(Put({.name = "x"}, old)));
     int failures = 0;

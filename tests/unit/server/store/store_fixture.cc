@@ -91,8 +91,9 @@ void StoreFixture::SetUp() {
 }
 
 absl::Status StoreFixture::Reopen() {
-  store_.reset();
-  VR_ASSIGN_OR_RETURN(store_, Store::Open(options_, *device_));
+  namespaces_.reset();
+  VR_ASSIGN_OR_RETURN(namespaces_, Namespaces::Open(options_, *device_));
+  store_ = &namespaces_->Of("");
   return absl::OkStatus();
 }
 

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "server/device/device.h"
+#include "server/store/namespaces.h"
 #include "server/store/reader.h"
-#include "server/store/store.h"
 #include "server/store/writer.h"
 #include "tests/support/faulty_driver.h"
 #include "tests/support/manual_clock.h"
@@ -73,7 +73,8 @@ class StoreFixture : public testing::Test {
   Options options_{.max_resident_bytes = int64_t{1} << 30, .clock = &clock_};
   std::shared_ptr<test::Faults> faults_ = std::make_shared<test::Faults>();
   std::unique_ptr<device::Device> device_;
-  std::unique_ptr<Store> store_;
+  std::unique_ptr<Namespaces> namespaces_;
+  Store* store_ = nullptr;  // the default one
 };
 
 }  // namespace vecreduce::store

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "server/batch/turns.h"
+
+namespace vecreduce::batch {
+
+// A fixed number of threads, for work that would hold up an event loop or a slot. Namespaces take
+// turns, and each one's work begins in the order in which it came. The queues need no bound: every
+// item belongs to a call that admission has counted.
+class WorkerPool {
+ public:
+  // One more thread is kept for a namespace that has none, since the others' may all be waiting.
+  WorkerPool(const char* name, int threads) : share_(threads) {
+    for (int i = 0; i <= threads; ++i) {
+      pthread_setname_np(threads_.emplace_back([this] { Work(); }).native_handle(), name);
+    }
+  }
+  // Finishes what is queued.
+  ~WorkerPool() {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    changed_.notify_all();
+  }
+
+  // `space` is as in Task.
+  void Run(uint32_t space, std::function<void()> work) {
+    std::unique_lock lock(mutex_);
+    queues_[space].push_back(std::move(work));
+    const bool may_begin = MayBegin(space);
+    lock.unlock();
+    if (may_begin) changed_.notify_one();
+  }
+
+ private:
+  bool MayBegin(uint32_t space) const { return busy_ < share_ || turns_.under_way(space) == 0; }
+
+  // A thread that finishes an item looks again, so nobody need be woken then.
+  void Work() {
+    std::unique_lock lock(mutex_);
+    while (!stopping_ || !queues_.empty()) {
+      const auto queue = std::ranges::min_element(
+          queues_, [this](auto& a, auto& b) { return turns_.Precedes(a.first, b.first); });
+      if (queue == queues_.end() || !MayBegin(queue->first)) {
+        changed_.wait(lock);
+        continue;
+      }
+      const uint32_t space = queue->first;
+      std::function<void()> work = std::move(queue->second.front());
+      queue->second.pop_front();
+      if (queue->second.empty()) queues_.erase(queue);
+      turns_.Begin(space);
+      ++busy_;
+      lock.unlock();
+      std::exchange(work, nullptr)();
+      lock.lock();
+      --busy_;
+      turns_.End(space);
+    }
+    changed_.notify_all();
+  }
+
+  const int share_;
+  std::mutex mutex_;                                              // guards the next four
+  std::map<uint32_t, std::deque<std::function<void()>>> queues_;  // none is empty
+  Turns turns_;
+  int busy_ = 0;
+  bool stopping_ = false;
+  std::condition_variable changed_;
+  std::vector<std::jthread> threads_;
+};
+
+}  // namespace vecreduce::batch
