@@ -13,6 +13,10 @@ namespace vecreduce::store {
 class Store;
 }
 
+namespace vecreduce::table {
+struct Snapshot;
+}
+
 namespace vecreduce::api {
 
 struct DecodeContext {
@@ -20,10 +24,20 @@ struct DecodeContext {
   const Limits& limits;
   int64_t max_reply_bytes;  // --max_message_bytes, or a stream's own limit
   bool may_write = true;    // whether the caller may use Output.store
+  bool may_block = true;    // whether this thread may wait for the device, or work for long
+  // If set, a request that names this table reads this snapshot of it.
+  std::shared_ptr<const table::Snapshot> pinned;
 };
 
+// What a decoder gives if it would have to block and may not. Decode again on a thread that may.
+inline absl::Status WouldBlock() {
+  static const auto* const status =
+      new absl::Status(absl::InternalError("the call cannot be decoded on an event loop"));
+  return *status;
+}
+
 // What each operation's `Decode(const v1::SomeRequest&, const DecodeContext&)` returns; see
-// server/ops/*/decode.cc. A decoder checks all that can be checked without the device, and takes no
+// server/ops/*/decode.cc. A decoder checks all that can be checked without the device, and keeps no
 // memory in proportion to anything but the request itself, which must pass CheckKnown. The job's
 // demand, bytes, output and pins are set. It points into the request, which must outlive it.
 using Decoded = absl::StatusOr<std::unique_ptr<ops::Job>>;
