@@ -1,4 +1,4 @@
-// Where durable tensors are kept. sqlite/ implements it for a data folder.
+// Where durable tensors and tables are kept. sqlite/ implements it for a data folder.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/clock.h"
+#include "server/store/table_edit.h"
 #include "server/store/write.h"
 
 namespace vecreduce::store {
@@ -21,13 +22,14 @@ using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
 // Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
 using ByteSource = std::function<absl::Status(ByteSink)>;
 
-// Thread-safe. The store calls List, Read for each tensor and BeginWriting, and then the rest.
+// Thread-safe. The store calls List, Read and ReadTable, then BeginWriting, and then the rest.
 class Database {
  public:
   struct Contents {
     std::vector<TensorInfo> tensors;
     std::vector<Receipt> receipts;  // oldest first
     std::vector<Receipt> noted;     // likewise, those that Note was given
+    std::vector<TableRecord> tables;
   };
 
   // A Change that has been checked.
@@ -43,6 +45,8 @@ class Database {
   // A tensor has changed between two lists exactly if its version has.
   virtual absl::StatusOr<Contents> List() = 0;
   virtual absl::Status Read(const std::string& name, ByteSink sink) = 0;
+  // The live rows of a table that List gave. It may leave out those that are not in `share`.
+  virtual absl::Status ReadTable(const std::string& name, Share share, RowSink sink) = 0;
 
   // Makes sure that writing is safe, and upgrades an older format. Until then nothing is changed.
   // Returns an id that no other database has.
@@ -54,6 +58,11 @@ class Database {
   virtual absl::StatusOr<uint64_t> Commit(std::span<const Edit> edits,
                                           std::span<const Receipt> receipts,
                                           uint64_t least_version) = 0;
+
+  // The same for a table, which gets the version, and with kCreate has it as its first one too.
+  virtual absl::StatusOr<uint64_t> CommitTable(const TableEdit& edit,
+                                               std::span<const Receipt> receipts,
+                                               uint64_t least_version) = 0;
 
   // Keeps the receipt of a write that has no edits, as well as can be done without waiting.
   virtual void Note(const Receipt& receipt) = 0;

@@ -227,9 +227,9 @@ TEST_F(Persistence, ADamagedOrNewerFileStopsTheStartAndIsLeftAlone) {
 
   constexpr size_t kLowByteOfUserVersion = 63;
   bytes = sound;
-  bytes[kLowByteOfUserVersion] = 3;
+  bytes[kLowByteOfUserVersion] = 4;
   folder_.Write("tensors.db", bytes);
-  ExpectNoStart("format version 3");
+  ExpectNoStart("format version 4");
 }
 
 TEST(Preload, ReplicasShareAFolderAndABadFileStopsTheStart) {

@@ -15,6 +15,7 @@
 #include "server/store/chore.h"
 #include "server/store/file.h"
 #include "server/store/sqlite/chunks.h"
+#include "server/store/sqlite/packs.h"
 #include "server/store/sqlite/receipt_log.h"
 #include "server/store/sqlite/records.h"
 
@@ -57,6 +58,13 @@ constexpr const char* kToFormat2 = R"sql(
   CREATE TABLE store (id TEXT, version INTEGER);
   INSERT INTO store VALUES (lower(hex(randomblob(16))), 1);
   PRAGMA user_version = 2;
+)sql";
+
+constexpr const char* kToFormat3 = R"sql(
+  CREATE TABLE tables (id INTEGER PRIMARY KEY, name TEXT, schema BLOB, version INTEGER,
+                       first_version INTEGER, row_count INTEGER, text_bytes INTEGER,
+                       next_order INTEGER, checksum INTEGER);
+  PRAGMA user_version = 3;
 )sql";
 
 int64_t BytesOf(const TensorInfo& tensor) {
@@ -170,6 +178,13 @@ class DataFolder final : public Database {
       VR_ASSIGN_OR_RETURN(contents.receipts, ReadReceipts(*sqlite_));
       VR_ASSIGN_OR_RETURN(version_, sqlite_->QueryInteger("SELECT version FROM store"));
     }
+    if (format_ > 2) {
+      VR_ASSIGN_OR_RETURN(tables_, ReadStoredTables(*sqlite_));
+    }
+    for (const auto& [name, table] : tables_) {
+      last_id_ = std::max(last_id_, table.id);
+      contents.tables.push_back(table.record);
+    }
     VR_ASSIGN_OR_RETURN(contents.noted, log_.Read());
     return contents;
   }
@@ -179,10 +194,19 @@ class DataFolder final : public Database {
     return ChunksOf(records_.at(name)).Read(sink);
   }
 
+  absl::Status ReadTable(const std::string& name, Share /*share*/, RowSink sink) override {
+    const std::lock_guard lock(mutex_);
+    return ReadPacks(*sqlite_, tables_.at(name), sink);
+  }
+
   absl::StatusOr<std::string> BeginWriting() override {
     const std::lock_guard lock(mutex_);
     VR_RETURN_IF_ERROR(CheckPages(*sqlite_));
     if (format_ == 1) VR_RETURN_IF_ERROR(UpgradeFormat1());
+    if (format_ == 2) {
+      VR_RETURN_IF_ERROR(sqlite_->Transact([&] { return sqlite_->Execute(kToFormat3); }));
+      format_ = 3;
+    }
     // With the folder's inode, since a copy of a folder is another store.
     struct stat folder{};
     if (fstat(fileno(folder_.get()), &folder) != 0) return FileError("cannot examine --data_dir");
@@ -200,16 +224,32 @@ class DataFolder final : public Database {
   absl::StatusOr<uint64_t> Commit(std::span<const Edit> edits, std::span<const Receipt> receipts,
                                   uint64_t least_version) override {
     const std::lock_guard lock(mutex_);
-    const uint64_t version = std::max(least_version, version_ + 1);
-    absl::Status status = TryCommit(edits, receipts, version);
-    // The room of tensors that were deleted a moment ago may still be in the file.
-    if (absl::IsResourceExhausted(status) &&
-        sqlite_->QueryInteger("PRAGMA freelist_count").value_or(0) > 0) {
-      Scrub();
-      status = TryCommit(edits, receipts, version);
-    }
-    VR_RETURN_IF_ERROR(status);
-    return version_ = version;
+    std::vector<Record> written;
+    const auto write = [&](uint64_t version) { return WriteTensors(edits, version, written); };
+    VR_ASSIGN_OR_RETURN(const uint64_t version, Transact(write, receipts, least_version));
+    for (const Edit& edit : edits) records_.erase(edit.tensor.name);
+    for (const Record& record : written) records_[record.tensor.name] = record;
+    return version;
+  }
+
+  absl::StatusOr<uint64_t> CommitTable(const TableEdit& edit, std::span<const Receipt> receipts,
+                                       uint64_t least_version) override {
+    const std::lock_guard lock(mutex_);
+    const std::string& name = edit.table.name;
+    const bool changes = edit.kind == TableEdit::Kind::kChange;
+    const bool drops = edit.kind == TableEdit::Kind::kDrop;
+    StoredTable table{changes ? tables_.at(name).id : ++last_id_, edit.table};
+    const auto write = [&](uint64_t version) {
+      table.record.version = version;
+      if (!changes) table.record.first_version = version;
+      if (!drops) VR_RETURN_IF_ERROR(WriteTable(*sqlite_, table, edit));
+      if (changes || !tables_.contains(name)) return absl::OkStatus();
+      return DropTable(*sqlite_, tables_.at(name));
+    };
+    VR_ASSIGN_OR_RETURN(const uint64_t version, Transact(write, receipts, least_version));
+    tables_.erase(name);
+    if (!drops) tables_.emplace(name, std::move(table));
+    return version;
   }
 
   void Note(const Receipt& receipt) override { log_.Add(receipt); }
@@ -225,32 +265,46 @@ class DataFolder final : public Database {
     if (written_) spdlog::warn("cannot erase deleted rows yet: {}", std::string(status.message()));
   }
 
-  absl::Status TryCommit(std::span<const Edit> edits, std::span<const Receipt> receipts,
-                         uint64_t version) {
-    written_ = true;
-    std::vector<Record> written;
-    VR_RETURN_IF_ERROR(sqlite_->Transact([&] {
-      for (const Edit& edit : edits) {
-        if (edit.verb == Verb::kDelete) continue;
-        VR_ASSIGN_OR_RETURN(Record record, WriteTensor(edit, version));
-        written.push_back(std::move(record));
-      }
-      // Only now, or the new bytes would reuse the old pages and copy each to the journal first.
-      for (const Edit& edit : edits) {
-        const auto old = records_.find(edit.tensor.name);
-        if (old == records_.end() || (edit.verb != Verb::kReplace && edit.verb != Verb::kDelete))
-          continue;
-        VR_RETURN_IF_ERROR(sqlite_->Run("DELETE FROM tensors WHERE id = ?", {old->second.id}));
-        VR_RETURN_IF_ERROR(ChunksOf(old->second).Drop());
-      }
+  // Commits what `write` does with the next version, and returns that. It may call it twice.
+  absl::StatusOr<uint64_t> Transact(absl::FunctionRef<absl::Status(uint64_t)> write,
+                                    std::span<const Receipt> receipts, uint64_t least_version) {
+    const uint64_t version = std::max(least_version, version_ + 1);
+    const auto body = [&] {
+      written_ = true;
+      VR_RETURN_IF_ERROR(write(version));
       for (Receipt receipt : receipts) {
         if (receipt.tensor.version == 0) receipt.tensor.version = version;
         VR_RETURN_IF_ERROR(WriteReceipt(*sqlite_, receipt));
       }
       return sqlite_->Run("UPDATE store SET version = ?", {static_cast<int64_t>(version)});
-    }));
-    for (const Edit& edit : edits) records_.erase(edit.tensor.name);
-    for (const Record& record : written) records_[record.tensor.name] = record;
+    };
+    absl::Status status = sqlite_->Transact(body);
+    // The room of what was deleted a moment ago may still be in the file.
+    if (absl::IsResourceExhausted(status) &&
+        sqlite_->QueryInteger("PRAGMA freelist_count").value_or(0) > 0) {
+      Scrub();
+      status = sqlite_->Transact(body);
+    }
+    VR_RETURN_IF_ERROR(status);
+    return version_ = version;
+  }
+
+  absl::Status WriteTensors(std::span<const Edit> edits, uint64_t version,
+                            std::vector<Record>& written) {
+    written.clear();
+    for (const Edit& edit : edits) {
+      if (edit.verb == Verb::kDelete) continue;
+      VR_ASSIGN_OR_RETURN(Record record, WriteTensor(edit, version));
+      written.push_back(std::move(record));
+    }
+    // Only now, or the new bytes would reuse the old pages and copy each to the journal first.
+    for (const Edit& edit : edits) {
+      const auto old = records_.find(edit.tensor.name);
+      if (old == records_.end() || (edit.verb != Verb::kReplace && edit.verb != Verb::kDelete))
+        continue;
+      VR_RETURN_IF_ERROR(sqlite_->Run("DELETE FROM tensors WHERE id = ?", {old->second.id}));
+      VR_RETURN_IF_ERROR(ChunksOf(old->second).Drop());
+    }
     return absl::OkStatus();
   }
 
@@ -276,7 +330,7 @@ class DataFolder final : public Database {
       for (const auto& [name, record] : records_) VR_RETURN_IF_ERROR(WriteRecord(*sqlite_, record));
       return absl::OkStatus();
     }));
-    format_ = kFormatVersion;
+    format_ = 2;
     // Format 1 was written without secure_delete, so its pages have old rows in their unused parts.
     for (const auto& [name, record] : records_) {
       Chunks chunks = ChunksOf(record);
@@ -294,6 +348,7 @@ class DataFolder final : public Database {
   const std::unique_ptr<Sqlite> sqlite_;
   int64_t format_;
   Records records_;
+  StoredTables tables_;
   int64_t last_id_ = 0;
   uint64_t version_ = 1;  // which the tensors of format 1 have
   bool written_ = false;  // since the last scrub

@@ -11,7 +11,7 @@
 
 namespace vecreduce::store {
 
-inline constexpr int64_t kFormatVersion = 2;
+inline constexpr int64_t kFormatVersion = 3;
 
 struct Record {
   int64_t id;  // in the name of its table of chunks

@@ -149,8 +149,8 @@ TEST_F(StoreDiskTest, AnUpgradeThatRunsOutOfRoomLosesNothing) {
 }
 
 TEST_F(StoreDiskTest, ANewerFileIsLeftAlone) {
-  Execute("PRAGMA user_version = 3; DROP TABLE tensors; PRAGMA journal_mode = WAL");
-  ExpectRefusedUntouched(StatusCode::kFailedPrecondition, "format version 3");
+  Execute("PRAGMA user_version = 4; DROP TABLE tensors; PRAGMA journal_mode = WAL");
+  ExpectRefusedUntouched(StatusCode::kFailedPrecondition, "format version 4");
 }
 
 TEST_F(StoreDiskTest, DamageToWhatFormat2AddedIsNamed) {

@@ -40,6 +40,16 @@ class MapDatabase final : public Database {
     return version_;
   }
 
+  absl::Status ReadTable(const std::string& name, Share /*share*/, RowSink /*sink*/) override {
+    return absl::NotFoundError(name);
+  }
+
+  absl::StatusOr<uint64_t> CommitTable(const TableEdit& /*edit*/,
+                                       std::span<const Receipt> /*receipts*/,
+                                       uint64_t /*least_version*/) override {
+    return absl::UnimplementedError("this database keeps only tensors");
+  }
+
   void Note(const Receipt& receipt) override {
     const std::lock_guard lock(mutex_);
     noted_.push_back(receipt);
