@@ -1,15 +1,13 @@
 #!/usr/bin/env bash
-# The quick checks of deploy/, of cmake/ and of the GitHub workflow. ./run lint calls this.
+# The quick checks of deploy/, of cmake/ and of the GitHub workflows. ./run lint calls this.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 cd "$root"
-PATH=$PATH:/usr/sbin
 
-need_daemons haproxy prometheus
-need_tools actionlint docker-compose kubernetes-helm
-need_python requirements-dev.txt
+need_linters
 build vecreduce-server
+use_built_server
 
 helm lint --quiet --strict deploy/helm/vecreduce
 helm lint --quiet --strict deploy/helm/vecreduce -f tests/deploy/every-option.yaml

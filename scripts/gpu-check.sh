@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the built test programs on the GPU, then every kernel under compute-sanitizer.
+# Runs the built test programs and the server's Python tests on the GPU, then every kernel under
+# compute-sanitizer.
 set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
@@ -7,7 +8,9 @@ source "$(dirname "$0")/setup.sh"
 [[ -x $bin/gpu_fault_test ]] || die "the GPU tests are not built: run ./run test where nvcc is"
 nvidia-smi -L || die "there is no GPU to check"
 have compute-sanitizer || die "compute-sanitizer, of the CUDA Toolkit, is missing"
+python3 -c 'import pytest' || die "pytest is missing: ./run test installs it"
 export VECREDUCE_TEST_BACKEND=cuda
+use_built_server
 
 # racecheck slows a kernel a hundredfold, so these reach each kernel with few, small calls.
 small_conformance=(
@@ -39,7 +42,8 @@ check() {
     echo "$1: FAILED; see $log"
     return 1
   fi
-  echo "$1 ($((SECONDS - start)) s): $(grep -E '^\[ +(PASSED|SKIPPED) +\] [0-9]|SUMMARY' "$log" | xargs)"
+  local totals='^\[ +(PASSED|SKIPPED) +\] [0-9]|SUMMARY|^[0-9]+ passed'
+  echo "$1 ($((SECONDS - start)) s): $(grep -E "$totals" "$log" | xargs)"
 }
 
 # Poisoned pools would hide from initcheck what it looks for.
@@ -68,6 +72,7 @@ running+=($!)
 finish
 
 check process "$bin/process_test" '--gtest_filter=-*_SLOW*' || failed=1
+check server python3 -m pytest -q tests/server || failed=1
 check faults "$bin/gpu_fault_test" || failed=1
 for tool in memcheck racecheck initcheck; do
   sanitize "$tool" &

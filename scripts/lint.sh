@@ -4,9 +4,7 @@ set -euo pipefail
 # shellcheck source=scripts/setup.sh
 source "$(dirname "$0")/setup.sh"
 
-need_packages git clang-format-22 shellcheck
-need_tools buf
-need_python requirements-dev.txt
+need_linters
 
 files '*.cc' '*.h' '*.cu' '*.cuh' | xargs clang-format-22 --dry-run --Werror
 scripts/check-includes.sh

@@ -2,12 +2,17 @@
 # Installing and building, for ./run and the scripts beside this one.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-# shellcheck disable=SC2034 # for the scripts that source this
-bin=$root/build/bin
+build=${VECREDUCE_BUILD:-$root/build}
+bin=$build/bin
 venv=$root/build/venv
 conda=$root/build/conda
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
-PATH=$venv/bin:$conda/bin:$PATH:/usr/local/cuda/bin
+PATH=$venv/bin:$conda/bin:$PATH:/usr/local/cuda/bin:/usr/sbin
+
+# What the server alone is built with. release/toolchain.txt has conda-forge's equivalents.
+server_packages=(g++ cmake ninja-build pkg-config libgrpc++-dev libprotobuf-dev
+  protobuf-compiler-grpc libabsl-dev prometheus-cpp-dev libhwy-dev libspdlog-dev libsqlite3-dev
+  libssl-dev zlib1g-dev libpq-dev libmicrohttpd-dev libgnutls28-dev)
 
 die() {
   echo "run: $*" >&2
@@ -19,15 +24,20 @@ have() { command -v "$1" >/dev/null; }
 # Lists the project's files that match the patterns, committed or not.
 files() { git ls-files --cached --others --exclude-standard -- "$@"; }
 
-# Installs those of the named Debian packages that are missing.
-need_packages() {
-  local package missing=() sudo=()
-  have apt-get || die "this system has no apt. Install its equivalents of: $*." \
-    "Then build with: cmake -B build -G Ninja && cmake --build build"
+missing_packages() {
+  local package
   for package in "$@"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-      missing+=("$package")
+      echo "$package"
   done
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local missing sudo=()
+  have apt-get || die "this system has no apt. Install its equivalents of: $*." \
+    "Then build with: cmake -B build -G Ninja && cmake --build build"
+  mapfile -t missing < <(missing_packages "$@")
   ((${#missing[@]} > 0)) || return 0
   if ((EUID != 0)); then
     have sudo || die "ask an administrator to run: apt-get install ${missing[*]}"
@@ -47,7 +57,7 @@ need_daemons() {
   local name sudo=()
   ((EUID == 0)) || sudo=(sudo)
   for name in "$@"; do
-    have "$name" && continue
+    if have "$name" || [[ -z $(missing_packages "$name") ]]; then continue; fi
     need_packages "$name"
     [[ ! -d /run/systemd/system ]] || "${sudo[@]}" systemctl disable --quiet --now "$name"
   done
@@ -76,9 +86,36 @@ need_python() {
 }
 
 need_libraries() {
-  need_packages g++ cmake ninja-build pkg-config libgrpc++-dev libprotobuf-dev \
-    protobuf-compiler-grpc libabsl-dev prometheus-cpp-dev libhwy-dev libspdlog-dev libsqlite3-dev \
-    libssl-dev libcurl4-openssl-dev zlib1g-dev nlohmann-json3-dev libgtest-dev libgmock-dev
+  need_packages "${server_packages[@]}" libcurl4-openssl-dev nlohmann-json3-dev libgtest-dev \
+    libgmock-dev
+}
+
+# A test whose tool is missing says that it was skipped. With CI=true, it fails.
+optional() {
+  ("$@") || echo "run: the tests that need this will be skipped" >&2
+}
+
+need_test_tools() {
+  local go java
+  mapfile -t go <"$root/examples/go/packages.txt"
+  mapfile -t java <"$root/examples/java/packages.txt"
+  optional need_packages git openssl
+  optional need_packages "${go[@]}"
+  optional need_packages "${java[@]}"
+  optional need_daemons postgresql
+  have grpcurl || optional need_tools grpcurl
+  need_python "$root/requirements-dev.txt"
+}
+
+need_linters() {
+  need_packages git clang-format-22 shellcheck
+  need_daemons haproxy prometheus
+  need_tools actionlint buf docker-compose kubernetes-helm
+  need_python "$root/requirements-dev.txt"
+}
+
+need_clang() {
+  need_packages git clang-22 clang-tidy-22 libclang-rt-22-dev llvm-22 # for names in stack traces
 }
 
 # Configures a build folder, with more options. --fresh forgets what an interrupted attempt found.
@@ -89,14 +126,17 @@ configure_in() {
     "${extra[@]}" "${@:2}" >&2
 }
 
+# Points the Python tests at the programs of this build.
+use_built_server() { export VECREDUCE_SERVER=${VECREDUCE_SERVER:-$bin/vecreduce-server}; }
+
 # Builds the named targets, or everything.
 build() {
-  if [[ ! -f $root/build/build.ninja ]]; then
+  if [[ ! -f $build/build.ninja ]]; then
     need_libraries
-    configure_in "$root/build"
-  elif have nvidia-smi && ! grep -q '^CMAKE_CUDA_COMPILER:' "$root/build/CMakeCache.txt"; then
+    configure_in "$build"
+  elif have nvidia-smi && ! grep -q '^CMAKE_CUDA_COMPILER:' "$build/CMakeCache.txt"; then
     # There is a GPU that this build does not use. What stood in the way may have been mended.
-    cmake --log-level=NOTICE "$root/build" >&2
+    cmake --log-level=NOTICE "$build" >&2
   fi
-  ninja -C "$root/build" -j "$jobs" "$@" >&2
+  flock "$build" ninja -C "$build" -j "$jobs" "$@" >&2
 }

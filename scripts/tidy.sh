@@ -5,11 +5,11 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$root"
 
-need_packages git clang-22 clang-tidy-22 libclang-rt-22-dev
+need_clang
 build vecreduce_proto
 
 # The build's own flags name GCC's precompiled headers and nvcc's options, and Clang reads neither.
-flags=(-std=c++20 -I "$root" -I "$root/client/cpp" -isystem "$root/build/proto"
+flags=(-std=c++20 -I "$root" -I "$root/client/cpp" -isystem "$build/proto"
   -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL '-DVECREDUCE_VERSION=""'
   -DVECREDUCE_OLDEST_CARD=75 '-DVECREDUCE_WHY_NO_CUDA=""')
 sources=("$@")

@@ -31,7 +31,7 @@ jobs:
       # There is no GPU here, but with nvcc the kernels are compiled and linted.
       - name: Install nvcc
         run: |
-          micromamba create -q -y -p /opt/cuda -c conda-forge -f deploy/image/cuda.txt
+          micromamba create -q -y -p /opt/cuda -c conda-forge -f release/cuda.txt
           echo /opt/cuda/bin >>"$GITHUB_PATH"
           # clang-tidy needs cuRAND's headers, and NVIDIA's own layout.
           micromamba install -q -y -p /opt/cuda -c conda-forge libcurand-dev cuda-version=13.0

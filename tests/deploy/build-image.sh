@@ -31,7 +31,11 @@ if ! builder inspect --type image localhost/base &>/dev/null; then
   rm -rf "$store/rootfs"
 fi
 
-builder build --isolation chroot --pull-never --format docker -t localhost/vecreduce \
+# The build shares ./run wheel's cache of compiled objects.
+cache=${CCACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ccache}
+mkdir -p "$cache"
+builder build --volume "$cache:/root/.cache/ccache" \
+  --isolation chroot --pull-never --format docker -t localhost/vecreduce \
   --build-arg BUILD_IMAGE=localhost/base --build-arg RUNTIME_IMAGE=localhost/base \
   --build-arg MICROMAMBA_IMAGE=localhost/micromamba "$@" .
 builder rmi --prune >/dev/null

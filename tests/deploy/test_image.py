@@ -1,4 +1,4 @@
-"""The Dockerfile, built and run by buildah. VECREDUCE_IMAGE_ARGS replaces its build arguments."""
+"""The image and the wheel, run by buildah. VECREDUCE_IMAGE_ARGS replaces their build arguments."""
 
 import contextlib
 import json
@@ -16,13 +16,13 @@ from support import ROOT, run
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="building the base images needs root")
 
 STORE = ROOT / "build/image"
+ARGUMENTS = os.environ.get("VECREDUCE_IMAGE_ARGS", "CUDA=OFF").split()
 BUILDAH = ["buildah", f"--root={STORE}/root", f"--runroot={STORE}/run", "--storage-driver=vfs"]
 
 
 @pytest.fixture(scope="module")
 def image():
-    arguments = os.environ.get("VECREDUCE_IMAGE_ARGS", "CUDA=OFF").split()
-    options = [f"--build-arg={argument}" for argument in arguments]
+    options = [f"--build-arg={argument}" for argument in ARGUMENTS]
     subprocess.run([ROOT / "tests/deploy/build-image.sh", STORE, *options], check=True)
     described = run(*BUILDAH, "inspect", "--type=image", "localhost/vecreduce")
     return json.loads(described)["Docker"]["config"]
@@ -93,5 +93,28 @@ def test_it_finds_a_driver_where_gke_mounts_it(container, tmp_path):
 
 def test_it_holds_no_build_tools(container):
     files = run(*inside(container), "find", "/opt", "/usr/local/bin", "-type", "f").split()
-    assert [file for file in files if ".so" not in file] == ["/usr/local/bin/vecreduce-server"]
+    assert "/opt/vecreduce/licenses/libgrpc/LICENSE" in files
+    others = [file for file in files if ".so" not in file and "/licenses/" not in file]
+    assert sorted(map(os.path.basename, others)) == ["platform.txt", "vecreduce-server"]
     assert "g++" not in run(*inside(container), "ls", "/usr/bin")
+
+
+FIRST_MINUTE = """
+apt-get update -qq && apt-get install -y -qq --no-install-recommends python3-venv >/dev/null
+python3 -m venv /env && /env/bin/pip install -q /dist/*.whl
+setpriv --reuid=65534 /env/bin/python -c '
+import vecreduce
+with vecreduce.local() as client:
+    print(client.similarity([6, 8], client.put("docs", [[1, 0], [3, 4]]), top_k=2).indices)'
+"""
+
+
+@pytest.mark.usefixtures("image")  # for its base, and for what it has compiled
+def test_the_wheel_needs_only_python():
+    subprocess.run(["env", *ARGUMENTS, ROOT / "run", "wheel"], check=True)
+    bare = run(*BUILDAH, "from", "--pull-never", "localhost/base").strip()
+    try:
+        mounted = inside(bare, f"--volume={ROOT}/dist:/dist:ro")
+        assert run(*mounted, "sh", "-ec", FIRST_MINUTE).endswith("[1 0]\n")
+    finally:
+        run(*BUILDAH, "rm", bare)

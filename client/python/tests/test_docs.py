@@ -8,11 +8,11 @@ import sys
 
 import pytest
 
-from support import PACKAGE, ROOT, need, run
+from support import PACKAGE, ROOT, SERVER, need, run
 
 ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):50051|HOST:PORT")
 # What installs, builds or serves is left to ./run and test_package.py.
-CLIENT_COMMAND = re.compile(r"(grpcurl|vecreduce|call|printf|echo)\b(?!-)")
+CLIENT_COMMAND = re.compile(r"(grpcurl|vecreduce|call|printf|echo)\b(?!-| serve)")
 
 
 def snippets(page, language, address):
@@ -36,10 +36,16 @@ def commands(script):
 
 
 def environment(address):
-    return os.environ | {"PYTHONPATH": str(PACKAGE / "src"), "VECREDUCE_ADDRESS": address}
+    return os.environ | {
+        "VECREDUCE_SERVER": str(SERVER),
+        "PYTHONPATH": str(PACKAGE / "src"),
+        "VECREDUCE_ADDRESS": address,
+    }
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/clients.md", "client/python/README.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/clients.md", "docs/install.md", "client/python/README.md"]
+)
 def test_python(client, tmp_path, page):
     code = snippets(page, "python", client.address)
     out = run(sys.executable, "-c", code, cwd=tmp_path, env=environment(client.address))
