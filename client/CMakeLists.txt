@@ -15,9 +15,11 @@ target_link_libraries(vecreduce_client
 # The package: find_package(vecreduce) gives vecreduce::client and vecreduce::proto.
 set_target_properties(vecreduce_client PROPERTIES EXPORT_NAME client)
 set_target_properties(vecreduce_proto PROPERTIES EXPORT_NAME proto)
+set_target_properties(vecreduce_messages PROPERTIES EXPORT_NAME messages)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/vecreduce)
 write_basic_package_version_file(vecreduce-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(TARGETS vecreduce_client vecreduce_proto EXPORT vecreduce-targets COMPONENT client)
+install(TARGETS vecreduce_client vecreduce_messages vecreduce_proto
+  EXPORT vecreduce-targets COMPONENT client)
 install(EXPORT vecreduce-targets NAMESPACE vecreduce:: DESTINATION ${package_dir} COMPONENT client)
 install(FILES cpp/vecreduce-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/vecreduce-config-version.cmake
   DESTINATION ${package_dir} COMPONENT client)

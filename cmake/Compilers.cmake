@@ -15,8 +15,18 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# The build type Check is for CI, where compiling takes far longer than testing. It optimizes only the
+# targets that link to `always_optimized`.
+set(CMAKE_CXX_FLAGS_CHECK "-DNDEBUG")
+set(CMAKE_CUDA_FLAGS_CHECK "-DNDEBUG")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# For code that the tests spend their time in, or whose bits an optimizer could change.
+add_library(always_optimized INTERFACE)
+if(CMAKE_BUILD_TYPE STREQUAL "Check")
+  target_compile_options(always_optimized INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-O2>)
+endif()
 
 # A compiler that fuses a multiply and an add on one path and not on another changes the last bit
 # of an answer. Fusing is off everywhere, and kernels write their FMAs out.

@@ -104,4 +104,8 @@ if(VECREDUCE_CUDA)
   # CMake 3.25.1 fails on a toolkit without nvToolsExt, unless the project predates 3.25.
   set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
   find_package(CUDAToolkit REQUIRED)
+  # CI cannot run the kernels. They still pass through every stage of nvcc, but in haste.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+    string(APPEND CMAKE_CUDA_FLAGS_CHECK " --Ofast-compile=max")
+  endif()
 endif()

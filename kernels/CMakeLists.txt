@@ -1,7 +1,8 @@
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS *.cc)
 add_library(vecreduce_kernels STATIC ${cpu_sources})
 target_include_directories(vecreduce_kernels PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(vecreduce_kernels PUBLIC absl::function_ref Threads::Threads PRIVATE hwy::hwy)
+target_link_libraries(vecreduce_kernels PUBLIC absl::function_ref Threads::Threads
+  PRIVATE always_optimized hwy::hwy)
 
 if(VECREDUCE_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)

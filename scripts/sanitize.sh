@@ -12,27 +12,31 @@ case $* in
 esac
 
 need_libraries
-need_packages clang-22 libclang-rt-22-dev llvm-22 # the last puts names in stack traces
+need_clang
 export VECREDUCE_TEST_BACKEND=cpu UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
 
-# Builds targets into build-address or build-thread.
+# Usage: build_with FOLDER SANITIZER BUILD_TYPE TARGET...
 build_with() {
-  [[ -f build-$1/build.ninja ]] ||
-    CXX=clang++-22 configure_in "build-$1" -DVECREDUCE_SANITIZER="$1" -DVECREDUCE_CUDA=OFF
-  ninja -C "build-$1" -j "$jobs" "${@:2}" >&2
+  [[ -f $1/build.ninja ]] || CXX=clang++-22 configure_in "$1" -DVECREDUCE_SANITIZER="$2" \
+    -DCMAKE_BUILD_TYPE="$3" -DVECREDUCE_CUDA=OFF
+  ninja -C "$1" -j "$jobs" "${@:4}" >&2
 }
 
-build_with address request_fuzzer npy_fuzzer
-ctest --test-dir build-address --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
+# Optimizing pays only for the long runs.
+address=(build-address address Check)
+if $full; then address=(build-address-full address Release); fi
 
-build_with thread threads_test
+build_with "${address[@]}" request_fuzzer npy_fuzzer
+ctest --test-dir "${address[0]}" --output-on-failure --no-tests=error -j "$jobs" -R _fuzzer
+
+build_with build-thread thread Check threads_test
 # The test named here copies so much that it would take a quarter of the time.
 build-thread/bin/threads_test --gtest_brief=1 \
   --gtest_filter='-*_SLOW*:StoreTest.ALargeAppendMovesInPieces'
 
 if $full; then
-  build_with address unit_test conformance_test process_test
-  build-address/bin/unit_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
-  build-address/bin/conformance_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
-  build-address/bin/process_test --gtest_filter='Churn.*'
+  build_with "${address[@]}" unit_test conformance_test process_test
+  build-address-full/bin/unit_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
+  build-address-full/bin/conformance_test --gtest_brief=1 --gtest_filter='-*_SLOW*'
+  build-address-full/bin/process_test --gtest_filter='Churn.*'
 fi

@@ -18,7 +18,7 @@ set_source_files_properties(device/device.cc device/cuda_driver.cc PROPERTIES CO
 find_package(OpenSSL REQUIRED)
 file(GLOB service_sources CONFIGURE_DEPENDS api/*.cc ops/*/decode.cc service/*.cc)
 add_library(vecreduce_service STATIC ${service_sources})
-target_link_libraries(vecreduce_service PUBLIC vecreduce_engine vecreduce_proto OpenSSL::Crypto)
+target_link_libraries(vecreduce_service PUBLIC vecreduce_engine vecreduce_messages OpenSSL::Crypto)
 set_source_files_properties(service/service.cc PROPERTIES
   COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
 

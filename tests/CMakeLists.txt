@@ -2,7 +2,7 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cc)
 add_library(vecreduce_test_support STATIC ${support_sources})
 target_link_libraries(vecreduce_test_support PUBLIC
   vecreduce_server $<TARGET_NAME_IF_EXISTS:vecreduce_client> GTest::gmock
-  nlohmann_json::nlohmann_json)
+  nlohmann_json::nlohmann_json PRIVATE always_optimized)
 
 # Builds NAME_test from the folder NAME. Tests marked _SLOW are left out of ctest's run.
 function(add_test_program name)

@@ -9,4 +9,5 @@ add_custom_command(
 add_custom_target(vecreduce_protoset ALL DEPENDS ${protoset})
 
 add_executable(null_server null_server.cc)
-target_link_libraries(null_server PRIVATE vecreduce_server absl::flags absl::flags_parse)
+target_link_libraries(null_server PRIVATE
+  vecreduce_server vecreduce_proto absl::flags absl::flags_parse)
