@@ -28,9 +28,12 @@ class Server:
         self._data = tempfile.TemporaryDirectory()
         if "--in_memory" not in flags:
             defaults.append(f"--data_dir={self._data.name}")
-        with tempfile.NamedTemporaryFile() as log:
-            self.process = subprocess.Popen([SERVER, *defaults, *flags], stderr=log)
-            self.address, self.metrics_address = self._await_ready(Path(log.name))
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen([SERVER, *defaults, *flags], stderr=self._log)
+        self.address, self.metrics_address = self._await_ready(Path(self._log.name))
+
+    def log(self):
+        return Path(self._log.name).read_text()
 
     def _await_ready(self, log):
         deadline = time.monotonic() + 60
