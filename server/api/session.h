@@ -32,6 +32,9 @@ std::unique_ptr<Session> OpenPut(const SessionContext& context);
 // Even a tensor without rows has one block, which gives its shape.
 std::unique_ptr<Session> OpenGet(const SessionContext& context);
 
+// Reads the data folder as it was at its request, in the same way.
+std::unique_ptr<Session> OpenBackup(const SessionContext& context);
+
 absl::StatusOr<v1::ListResponse> List(const v1::ListRequest& request,
                                       const SessionContext& context);
 absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request,

@@ -5,6 +5,7 @@
 
 #include "base/status_macros.h"
 #include "server/store/store.h"
+#include "vecreduce/v1/admin.pb.h"
 
 namespace vecreduce::api {
 
@@ -123,6 +124,7 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Answered(api::List),
       Answered(api::Delete, {.writes = true, .blocks = true}),
       Answered(GetInfo),
+      Taking<v1::BackupRequest>({.administers = true, .open = api::OpenBackup, .blocks = true}),
   };
   for (Method& method : methods) {
     const google::protobuf::MethodDescriptor& rpc = *method.descriptor;

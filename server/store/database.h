@@ -22,6 +22,16 @@ using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
 // Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
 using ByteSource = std::function<absl::Status(ByteSink)>;
 
+// The files of a data folder as they were at one moment. One thread uses it at a time.
+class Backup {
+ public:
+  virtual ~Backup() = default;
+
+  virtual int64_t total_bytes() const = 0;
+  // Sets `data` to the next bytes, of which some must be left, and returns their file's name.
+  virtual absl::StatusOr<std::string> Next(int64_t most_bytes, std::string& data) = 0;
+};
+
 // Thread-safe. The store calls List, Read and ReadTable, then BeginWriting, and then the rest.
 class Database {
  public:
@@ -66,6 +76,13 @@ class Database {
 
   // Keeps the receipt of a write that has no edits, as well as can be done without waiting.
   virtual void Note(const Receipt& receipt) = 0;
+
+  // It has every commit that has returned, and must not outlive this.
+  virtual absl::StatusOr<std::unique_ptr<Backup>> BeginBackup() {
+    return absl::FailedPreconditionError(
+        "the server keeps its data in PostgreSQL (--database); back that up with pg_dump or "
+        "pg_basebackup");
+  }
 };
 
 // How often what is left of deleted and overwritten rows is erased from a data folder.

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 from support import PACKAGE, ROOT, need, run
-from vecreduce.v1 import reduction_pb2, table_pb2, tensor_pb2
+from vecreduce.v1 import admin_pb2, reduction_pb2, table_pb2, tensor_pb2
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # The floors in pyproject.toml, which have no wheels for later Pythons.
@@ -96,7 +96,7 @@ def test_generated_code_matches_the_proto_files(tmp_path):
     for file in files:
         drop_json_names(file.message_type)
     committed = {
-        module.DESCRIPTOR.serialized_pb for module in (reduction_pb2, table_pb2, tensor_pb2)
+        module.DESCRIPTOR.serialized_pb for module in (admin_pb2, reduction_pb2, table_pb2, tensor_pb2)
     }
     assert {file.SerializeToString() for file in files} == committed, (
         "run client/python/generate.sh"

@@ -14,6 +14,7 @@
 #include "base/status_macros.h"
 #include "server/store/chore.h"
 #include "server/store/file.h"
+#include "server/store/sqlite/backup.h"
 #include "server/store/sqlite/chunks.h"
 #include "server/store/sqlite/packs.h"
 #include "server/store/sqlite/receipt_log.h"
@@ -24,7 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kDatabaseFile = "tensors.db";
 constexpr int64_t kApplicationId = 0x5652'4544;  // "VRED"
 
 // A rollback journal rather than a write-ahead log: new pages, which is most of what uploads
@@ -161,7 +161,8 @@ class DataFolder final : public Database {
         scrubber_(
             [this, &clock] {
               const std::lock_guard lock(mutex_);
-              Scrub();
+              // It moves pages, all of which a backup would first have to save.
+              if (!backups_.under_way()) Scrub();
               return clock.Now() + kScrubPeriod;
             },
             clock) {}
@@ -254,6 +255,13 @@ class DataFolder final : public Database {
 
   void Note(const Receipt& receipt) override { log_.Add(receipt); }
 
+  absl::StatusOr<std::unique_ptr<Backup>> BeginBackup() override {
+    const std::lock_guard lock(mutex_);
+    if (!backups_.under_way()) Scrub();  // so that deleted rows stay out of it
+    VR_ASSIGN_OR_RETURN(std::vector<FilePrefix> logs, log_.Files());
+    return backups_.Begin(*sqlite_, std::move(logs));
+  }
+
  private:
   Chunks ChunksOf(const Record& record) {
     return {*sqlite_, record.id, record.tensor.name, BytesOf(record.tensor)};
@@ -344,6 +352,7 @@ class DataFolder final : public Database {
 
   const File folder_;  // locked
   ReceiptLog log_;
+  Backups backups_;
   std::mutex mutex_;  // guards the rest
   const std::unique_ptr<Sqlite> sqlite_;
   int64_t format_;

@@ -95,6 +95,19 @@ void ReceiptLog::Add(const Receipt& receipt) {
   if (std::exchange(syncer_idle_, false)) syncer_.Wake();
 }
 
+absl::StatusOr<std::vector<FilePrefix>> ReceiptLog::Files() {
+  const std::lock_guard lock(mutex_);
+  std::vector<FilePrefix> files;
+  for (const std::string& path : {path_ + kOlder, path_}) {
+    File file(fopen(path.c_str(), "re"), fclose);
+    if (!file && errno == ENOENT) continue;
+    const int64_t bytes = file ? lseek(fileno(file.get()), 0, SEEK_END) : -1;
+    if (bytes < 0) return FileError("cannot read " + path);
+    files.push_back({path.substr(folder_.size() + 1), std::move(file), bytes});
+  }
+  return files;
+}
+
 // Also starts a new file once this one alone has all that must be kept.
 Clock::Time ReceiptLog::Sync() {
   std::unique_lock lock(mutex_);

@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/store/chore.h"
+#include "server/store/sqlite/backup.h"
 #include "server/store/write.h"
 
 namespace vecreduce::store {
@@ -27,6 +28,9 @@ class ReceiptLog {
   // When it returns, the receipt outlives the process, and a second later a power cut. A failure is
   // only logged, because these are the writes that must go on without a working disk.
   void Add(const Receipt& receipt);
+
+  // As they are now, for a backup.
+  absl::StatusOr<std::vector<FilePrefix>> Files();
 
  private:
   Clock::Time Sync();

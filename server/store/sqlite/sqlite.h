@@ -18,6 +18,7 @@ struct sqlite3_stmt;
 
 namespace vecreduce::store {
 
+inline constexpr const char* kDatabaseFile = "tensors.db";
 inline constexpr int64_t kPageBytes = 4096;
 
 // One thread uses it at a time. Errors name the file: DATA_LOSS if it is
@@ -58,6 +59,8 @@ class Sqlite {
 
   // DATA_LOSS, for damage that only the caller can see.
   absl::Status Damaged(const std::string& how) const;
+
+  sqlite3* handle() { return handle_.get(); }
 
  private:
   Sqlite(std::string path, sqlite3* handle);

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2
 
-from vecreduce.v1 import reduction_pb2, table_pb2, tensor_pb2
+from vecreduce.v1 import admin_pb2, reduction_pb2, table_pb2, tensor_pb2
 
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_receive_message_length": -1,  # the server's limit is the one that counts
@@ -65,7 +65,7 @@ def open_channel(address: str, tls: Tls | None, round_robin: bool) -> grpc.Chann
 def methods_of(channel: grpc.Channel) -> dict[str, Any]:
     """A callable for each RPC. grpcio's generated stubs would tie the package to its version."""
     methods = {}
-    for module in (reduction_pb2, table_pb2, tensor_pb2):
+    for module in (admin_pb2, reduction_pb2, table_pb2, tensor_pb2):
         file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
         for service in file.service:
             for method in service.method:

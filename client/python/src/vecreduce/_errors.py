@@ -65,7 +65,7 @@ class UnauthenticatedError(Error):
 
 
 class PermissionDeniedError(Error):
-    """The token may not write."""
+    """The token lacks the right that the call needs."""
 
 
 _BY_CODE: dict[grpc.StatusCode, type[Error]] = {

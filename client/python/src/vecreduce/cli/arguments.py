@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args
 from vecreduce import __version__, _calls
 from vecreduce._arrays import DTYPE_NUMBERS, dtype_name
 from vecreduce._connection import DEFAULT_ADDRESS
-from vecreduce.cli import commands
+from vecreduce.cli import backup, commands
 from vecreduce.cli.console import say
 from vecreduce.cli.write import FORMATS
 
@@ -102,10 +102,10 @@ def make_parser() -> argparse.ArgumentParser:
         )
         command.set_defaults(run=run, command=name)
         add_options(command)
-        inputs = {"list": "", "info": "", "get": " NAME", "delete": " NAME..."}
+        inputs = {"list": "", "info": "", "backup": " FOLDER", "get": " NAME", "delete": " NAME..."}
         inputs |= {"put": " NAME [INPUT]", "similarity": " [QUERIES] [CORPUS]"}
         command.usage = f"vecreduce {name}{inputs.get(name, ' [INPUT]')} [options]"
-        if name != "delete":
+        if name not in ("backup", "delete"):
             _add_output(command)
         _add_connection(command, defaults=False)
     return parser
@@ -404,5 +404,11 @@ _COMMANDS: dict[str, tuple[Any, Callable[[argparse.ArgumentParser], None], str, 
         _no_options,
         "show the server's version, device and limits",
         ["--server HOST:PORT"],
+    ),
+    "backup": (
+        backup.backup,
+        backup.add_options,
+        "copy all that a running server keeps on disk",
+        ["backups/monday --token-file admin.token"],
     ),
 }

@@ -42,14 +42,14 @@ def require(purpose: str, *packages: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(doing: str, delay: float = 0.5) -> Iterator[Progress]:
+def progress_bar(doing: str, delay: float = 0.5, unit: str = " rows") -> Iterator[Progress]:
     """A bar that appears on a terminal once the work has taken `delay` seconds."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
     from tqdm import tqdm
 
-    with tqdm(desc=doing, unit=" rows", unit_scale=True, delay=delay, leave=False) as bar:
+    with tqdm(desc=doing, unit=unit, unit_scale=True, delay=delay, leave=False) as bar:
 
         def advance(done: int, total: int | None) -> None:
             bar.total = total

@@ -68,7 +68,7 @@ def _run(args: Namespace) -> None:
         check_plot(args.plot)
     with _connect(args) as client:
         client.get_info()  # before a large file is read in vain
-        with progress_bar(args.command) as progress:
+        with progress_bar(args.command, unit=getattr(args, "unit", " rows")) as progress:
             sheet = args.run(client.with_options(progress=progress), args)
     if sheet:
         write_sheet(sheet, args.output, args.format)
