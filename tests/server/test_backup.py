@@ -1,14 +1,13 @@
 """Backups of a running server."""
 
-import os
 import sqlite3
 import threading
 
 import numpy as np
 import pytest
-from support import Server, wait_until
 
 import vecreduce
+from support import Server, wait_until
 from vecreduce.cli.main import main
 from vecreduce.v1 import admin_pb2, tensor_pb2
 
@@ -34,6 +33,10 @@ def connect(server, token):
     return vecreduce.Client(server.address, token=token)
 
 
+def names_in(folder):
+    return [path.name for path in folder.iterdir()]
+
+
 def append_once(client, write_id):
     request = tensor_pb2.PutRequest(name="log", rows={"ints": [7]}, append=True, write_id=write_id)
     client._methods["Put"](iter([request]), metadata=tuple(client._headers.items()))
@@ -50,7 +53,7 @@ def test_the_folder_starts_with_every_namespace_and_its_receipts(tokens, back_up
         versions = [connect(server, token).tensor("x").version for token in ("acme", "plain")]
         status, said = back_up(server, tmp_path / "backups/monday")
         assert (status, said.split()[-1]) == (0, "1")
-    assert os.listdir(tmp_path / "backups") == ["monday"]
+    assert names_in(tmp_path / "backups") == ["monday"]
     assert (tmp_path / "backups/monday").stat().st_mode & 0o077 == 0
     assert b"erase me" not in (tmp_path / "backups/monday/tensors.db").read_bytes()
     with Server(tokens, f"--data_dir={tmp_path}/backups/monday") as server:
@@ -129,7 +132,7 @@ def test_only_an_admin_may_and_nothing_is_overwritten(tokens, back_up, tmp_path)
             status, said = back_up(server, tmp_path / "new", token)
             assert status == 1
             assert "admin token" in said
-        assert os.listdir(tmp_path) == ["tokens"]
+        assert names_in(tmp_path) == ["tokens"]
 
         for taken in (tmp_path, tmp_path / "tokens"):
             status, said = back_up(server, taken)
@@ -139,7 +142,7 @@ def test_only_an_admin_may_and_nothing_is_overwritten(tokens, back_up, tmp_path)
 
         (tmp_path / "empty").mkdir()
         assert back_up(server, tmp_path / "empty") == (0, "")
-        assert os.listdir(tmp_path / "empty") == ["tensors.db"]
+        assert names_in(tmp_path / "empty") == ["tensors.db"]
 
 
 def test_a_backup_that_is_cut_off_leaves_nothing(back_up, tmp_path, monkeypatch):
@@ -150,7 +153,7 @@ def test_a_backup_that_is_cut_off_leaves_nothing(back_up, tmp_path, monkeypatch)
             type(tmp_path), "touch", lambda *a, **k: (server.process.kill(), touch(*a, **k))
         )
         assert back_up(server, tmp_path / "copy")[0] == 1
-    assert os.listdir(tmp_path) == []
+    assert names_in(tmp_path) == []
 
 
 def test_a_server_in_memory_has_nothing_to_back_up(back_up, tmp_path):
@@ -158,4 +161,4 @@ def test_a_server_in_memory_has_nothing_to_back_up(back_up, tmp_path):
         status, said = back_up(server, tmp_path / "copy")
     assert status == 1
     assert "--in_memory" in said
-    assert os.listdir(tmp_path) == []
+    assert names_in(tmp_path) == []

@@ -6,9 +6,9 @@ import subprocess
 import time
 
 import pytest
-from support import SERVER, Server, wait_until
 
 import vecreduce
+from support import SERVER, Server, wait_until
 from vecreduce.v1 import tensor_pb2
 
 TRACE = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"

@@ -8,9 +8,9 @@ import subprocess
 import grpc
 import numpy as np
 import pytest
-from support import SERVER, Server, wait_until
 
 import vecreduce
+from support import SERVER, Server, wait_until
 from vecreduce.v1 import reduction_pb2, tensor_pb2
 
 KIB = 1 << 10

@@ -96,7 +96,8 @@ def test_generated_code_matches_the_proto_files(tmp_path):
     for file in files:
         drop_json_names(file.message_type)
     committed = {
-        module.DESCRIPTOR.serialized_pb for module in (admin_pb2, reduction_pb2, table_pb2, tensor_pb2)
+        module.DESCRIPTOR.serialized_pb
+        for module in (admin_pb2, reduction_pb2, table_pb2, tensor_pb2)
     }
     assert {file.SerializeToString() for file in files} == committed, (
         "run client/python/generate.sh"

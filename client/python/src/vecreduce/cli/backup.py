@@ -52,7 +52,7 @@ def _check_unused(folder: Path, but: str = "") -> None:
         return
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a new or empty folder")
-    if held := sorted(set(os.listdir(folder)) - {"lost+found", but}):
+    if held := sorted({path.name for path in folder.iterdir()} - {"lost+found", but}):
         raise UsageError(f"{folder} already holds {held[0]}; name a new or empty folder")
 
 
