@@ -20,7 +20,8 @@ rules=(
   "server/ops/ base/|kernels/|server/(api|device|metrics|plan|store|table)/|$contract"
   'server/service/ base/|server/(api|batch|device|engine|metrics|store|table)/'
   'server/grpc/ base/|server/(api|batch|service)/'
-  'server/program/ base/|server/(grpc|service)/|server/engine/limits\.h|server/store/'
+  'server/http/ base/|server/(api|batch|service)/'
+  'server/program/ base/|server/(grpc|http|service)/|server/engine/limits\.h|server/store/'
   'client/ base/'
   'tools/ base/|client/'
   'examples/ base/|client/|tools/'

@@ -16,16 +16,20 @@ set_source_files_properties(device/device.cc device/cuda_driver.cc PROPERTIES CO
 
 # The whole service: protobuf, but no gRPC, so that it can run under ThreadSanitizer.
 find_package(OpenSSL REQUIRED)
-file(GLOB service_sources CONFIGURE_DEPENDS api/*.cc ops/*/decode.cc service/*.cc)
+file(GLOB service_sources CONFIGURE_DEPENDS api/*.cc http/codec.cc http/exchange.cc
+  ops/*/decode.cc service/*.cc)
 add_library(vecreduce_service STATIC ${service_sources})
 target_link_libraries(vecreduce_service PUBLIC vecreduce_engine vecreduce_messages OpenSSL::Crypto)
 set_source_files_properties(service/service.cc PROPERTIES
   COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
 
-file(GLOB server_sources CONFIGURE_DEPENDS grpc/*.cc program/preflight.cc program/server.cc)
+file(GLOB server_sources CONFIGURE_DEPENDS grpc/*.cc http/listener.cc http/tls.cc
+  program/preflight.cc program/server.cc)
 add_library(vecreduce_server STATIC ${server_sources})
 target_link_libraries(vecreduce_server PUBLIC
-  vecreduce_service absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL)
+  vecreduce_service absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL
+  GnuTLS::GnuTLS ${MICROHTTPD_LIBRARY})
+target_include_directories(vecreduce_server SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_DIR})
 
 add_library(vecreduce_program STATIC
   program/flags.cc program/logging.cc program/probe.cc program/program.cc)

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "base/status_macros.h"
-#include "server/grpc/serialization.h"
+#include "server/service/presentable.h"
 
 namespace vecreduce::rpc {
 namespace {
@@ -172,8 +172,9 @@ void Call::Finish(const absl::Status& status) {
   if (service::IsTurnedAway(status)) {
     context_.AddTrailingMetadata("grpc-retry-pushback-ms", PushbackMilliseconds());
   }
-  stream_.Finish({static_cast<grpc::StatusCode>(status.code()), Presentable(status.message())},
-                 AwaitWrite());
+  stream_.Finish(
+      {static_cast<grpc::StatusCode>(status.code()), service::Presentable(status.message())},
+      AwaitWrite());
 }
 
 void Call::Finish(const grpc::ByteBuffer& reply) {

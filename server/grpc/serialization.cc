@@ -126,18 +126,4 @@ absl::Status CheckReplySize(const grpc::ByteBuffer& reply, int64_t limit,
       reply.Length(), limit_name, limit));
 }
 
-std::string Presentable(absl::string_view message) {
-  constexpr size_t kMaxLength = 2000;
-  std::string text;
-  for (const unsigned char byte : message) {
-    if (text.size() >= kMaxLength) return text + "...";
-    if (absl::ascii_isprint(byte)) {
-      text.push_back(static_cast<char>(byte));
-    } else {
-      absl::StrAppendFormat(&text, "\\x%02x", byte);
-    }
-  }
-  return text;
-}
-
 }  // namespace vecreduce::rpc

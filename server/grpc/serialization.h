@@ -31,7 +31,4 @@ void Serialize(google::protobuf::Message& message, grpc::ByteBuffer& bytes,
 absl::Status CheckReplySize(const grpc::ByteBuffer& reply, int64_t limit,
                             absl::string_view limit_name = "--max_message_bytes");
 
-// An error's text as every client can take it: ASCII, and well within gRPC's limit on metadata.
-std::string Presentable(absl::string_view message);
-
 }  // namespace vecreduce::rpc

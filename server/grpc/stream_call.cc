@@ -13,6 +13,7 @@
 #include "server/api/tensor_codec.h"
 #include "server/grpc/request_pipeline.h"
 #include "server/grpc/serialization.h"
+#include "server/service/presentable.h"
 
 namespace vecreduce::rpc {
 namespace {
@@ -238,7 +239,7 @@ void StreamCall::Item::OnComputed(const absl::Status& status) {
     v1::StreamResponse reply;
     reply.set_id(id_);
     reply.mutable_error()->set_code(static_cast<int>(status.code()));
-    reply.mutable_error()->set_message(Presentable(status.message()));
+    reply.mutable_error()->set_message(service::Presentable(status.message()));
     Serialize(reply, bytes());
     Forget();
   }

@@ -97,6 +97,7 @@ ABSL_FLAG(std::string, listen, Defaults().listen,
 ABSL_FLAG(std::string, metrics_listen, Defaults().metrics_listen,
           "HOST:PORT for Prometheus, at /metrics. Empty turns it off.");
 ABSL_FLAG(std::string, health_listen, "", "HOST:PORT for gRPC health alone, in plaintext.");
+ABSL_FLAG(std::string, http_listen, "", "HOST:PORT for the same calls over HTTP, with JSON.");
 
 ABSL_FLAG(std::string, backend, Defaults().backend,
           "cuda, cpu, or auto for a GPU if there is one. cuda fails without.");
@@ -162,7 +163,7 @@ or the CPU. It stops cleanly on SIGTERM or Ctrl-C.
 // Abseil's own help sorts by source file and name, and exits with 1.
 void PrintHelp() {
   constexpr std::array<std::pair<const char*, const char*>, 7> kSections = {{
-      {"Addresses", "listen metrics_listen health_listen"},
+      {"Addresses", "listen http_listen metrics_listen health_listen"},
       {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
       {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
       {"Tensors", "data_dir in_memory preload_dir"},
@@ -257,6 +258,7 @@ ServerOptions OptionsFromFlags() {
   return {.listen = GetFlag(FLAGS_listen),
           .metrics_listen = GetFlag(FLAGS_metrics_listen),
           .health_listen = GetFlag(FLAGS_health_listen),
+          .http_listen = GetFlag(FLAGS_http_listen),
           .backend = GetFlag(FLAGS_backend),
           .max_batch_requests = Within(FLAGS_max_batch_requests, 1, 65'536),
           .max_batch_delay = Within(FLAGS_max_batch_delay, {}, {24h}).length,

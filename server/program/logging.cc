@@ -6,9 +6,10 @@
 #include <string>
 
 #include "absl/strings/str_replace.h"
+#include "google/protobuf/message.h"
 #include "google/protobuf/stubs/common.h"
 #include "grpc/support/log.h"
-#include "server/grpc/serialization.h"
+#include "server/service/presentable.h"
 #include "spdlog/pattern_formatter.h"
 #include "spdlog/sinks/stdout_sinks.h"
 #include "spdlog/spdlog.h"
@@ -29,7 +30,7 @@ class SafeText final : public spdlog::custom_flag_formatter {
 
   void format(const spdlog::details::log_msg& record, const std::tm& /*time*/,
               spdlog::memory_buf_t& out) override {
-    std::string text = rpc::Presentable({record.payload.data(), record.payload.size()});
+    std::string text = service::Presentable({record.payload.data(), record.payload.size()});
     if (json_) absl::StrReplaceAll({{"\\", "\\\\"}, {"\"", "\\\""}}, &text);
     out.append(text.data(), text.data() + text.size());
   }

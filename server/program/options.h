@@ -10,10 +10,11 @@ namespace vecreduce {
 
 // Each field is set by the flag of its name; `vecreduce-server --help` describes them.
 struct ServerOptions {
-  // HOST:PORT. Port 0 picks a free one. The last two may be empty.
+  // HOST:PORT. Port 0 picks a free one. All but the first may be empty.
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";
   std::string health_listen;
+  std::string http_listen;
 
   std::string backend = "auto";
   int max_batch_requests = 1024;

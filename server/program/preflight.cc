@@ -157,29 +157,58 @@ bool IsLoopback(const addrinfo& address) {
 absl::Status Preflight(const ServerOptions& options) {
   VR_RETURN_IF_ERROR(CheckTls(options));
   for (const auto& [flag, address] : {std::pair{"metrics_listen", options.metrics_listen},
-                                      {"health_listen", options.health_listen}}) {
+                                      {"health_listen", options.health_listen},
+                                      {"http_listen", options.http_listen}}) {
     if (!address.empty()) VR_RETURN_IF_ERROR(CheckAddress(flag, address));
   }
   if (IsUnixSocket(options.listen)) return CheckUnixSocket(options.listen);
   return CheckAddress("listen", options.listen);
 }
 
+absl::StatusOr<ListeningSocket> ListenAt(absl::string_view flag, const std::string& address) {
+  VR_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
+  const addrinfo* chosen = resolved.get();
+  for (const addrinfo* each = chosen; each != nullptr && chosen->ai_family != AF_INET;
+       each = each->ai_next) {
+    if (each->ai_family == AF_INET) chosen = each;
+  }
+  const int socket = ::socket(chosen->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (socket < 0 && errno == EAFNOSUPPORT && address.starts_with("[::]:")) {
+    return ListenAt(flag, "0.0.0.0" + address.substr(4));  // as gRPC does
+  }
+  absl::Cleanup closer = [socket] { close(socket); };
+  const int on = 1, off = 0;
+  setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  setsockopt(socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  sockaddr_in6 bound{};  // IPv4's has its port in the same place
+  socklen_t size = sizeof bound;
+  if (bind(socket, chosen->ai_addr, chosen->ai_addrlen) != 0 || listen(socket, SOMAXCONN) != 0 ||
+      getsockname(socket, reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
+    return Bad(flag, address, LastError());
+  }
+  std::move(closer).Cancel();
+  return ListeningSocket{socket, ntohs(bound.sin6_port), IsLoopback(*chosen)};
+}
+
 void WarnIfExposed(const ServerOptions& options) {
-  if (IsUnixSocket(options.listen)) return;
-  const absl::StatusOr<Resolved> resolved = Resolve(options.listen);
-  const addrinfo* exposed = resolved.ok() ? resolved->get() : nullptr;
-  while (exposed != nullptr && IsLoopback(*exposed)) exposed = exposed->ai_next;
-  if (exposed == nullptr) return;
-  if (options.token_file.empty() && options.tls_client_ca.empty()) {
-    spdlog::warn(
-        "--listen={} is beyond loopback, and anyone who can reach it may read, replace and delete "
-        "tensors; set --token_file or --tls_client_ca",
-        options.listen);
-  } else if (options.tls_cert.empty()) {
-    spdlog::warn(
-        "--listen={} is beyond loopback, and tokens and data travel in plaintext; set --tls_cert "
-        "and --tls_key",
-        options.listen);
+  for (const auto& [flag, address] :
+       {std::pair{"listen", options.listen}, {"http_listen", options.http_listen}}) {
+    if (IsUnixSocket(address)) continue;
+    const absl::StatusOr<Resolved> resolved = Resolve(address);
+    const addrinfo* exposed = resolved.ok() ? resolved->get() : nullptr;
+    while (exposed != nullptr && IsLoopback(*exposed)) exposed = exposed->ai_next;
+    if (exposed == nullptr) continue;
+    if (options.token_file.empty() && options.tls_client_ca.empty()) {
+      spdlog::warn(
+          "--{}={} is beyond loopback, and anyone who can reach it may read, replace and delete "
+          "tensors; set --token_file or --tls_client_ca",
+          flag, address);
+    } else if (options.tls_cert.empty()) {
+      spdlog::warn(
+          "--{}={} is beyond loopback, and tokens and data travel in plaintext; set --tls_cert "
+          "and --tls_key",
+          flag, address);
+    }
   }
 }
 

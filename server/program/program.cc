@@ -97,6 +97,7 @@ void LogReady(Server& server) {
   std::string line = "ready: listen=" + bound.listen;
   if (!bound.metrics_listen.empty()) line += " metrics_listen=" + bound.metrics_listen;
   if (!bound.health_listen.empty()) line += " health_listen=" + bound.health_listen;
+  if (!bound.http_listen.empty()) line += " http_listen=" + bound.http_listen;
   const v1::GetInfoResponse& info = server.service().info();
   spdlog::info("{} version={} backend={} device=\"{}\"", line, info.version(), info.backend(),
                info.device());

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/grpc/frontend.h"
+#include "server/http/listener.h"
 #include "server/program/preflight.h"
 #include "server/service/options.h"
 #include "spdlog/spdlog.h"
@@ -74,7 +75,23 @@ absl::Status Server::Listen() {
     VR_ASSIGN_OR_RETURN(port, service_->metrics().Serve(options_.metrics_listen));
     options_.metrics_listen = WithPort(options_.metrics_listen, port);
   }
+  if (!options_.http_listen.empty()) VR_RETURN_IF_ERROR(ListenForHttp());
   frontend_ = std::move(frontend);
+  return absl::OkStatus();
+}
+
+absl::Status Server::ListenForHttp() {
+  VR_ASSIGN_OR_RETURN(const ListeningSocket socket, ListenAt("http_listen", options_.http_listen));
+  options_.http_listen = WithPort(options_.http_listen, socket.port);
+  http::Listener::Options options{.socket = socket.descriptor,
+                                  .stall_timeout = options_.stall_timeout,
+                                  .trusts_loopback = socket.loopback &&
+                                                     options_.token_file.empty() &&
+                                                     options_.tls_cert.empty()};
+  if (!options_.tls_cert.empty()) {
+    options.tls.emplace(options_.tls_cert, options_.tls_key, options_.tls_client_ca);
+  }
+  VR_ASSIGN_OR_RETURN(http_, http::Listener::Start(*service_, std::move(options)));
   return absl::OkStatus();
 }
 
@@ -86,10 +103,12 @@ void Server::Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linge
   service_->StopServing();
   frontend_->Drain();
   service_->engine().Drain(deadline);
-  if (const int64_t left = frontend_->AwaitCalls(deadline); left > 0) {
+  const int64_t left = frontend_->AwaitCalls(deadline) + (http_ ? http_->AwaitCalls(deadline) : 0);
+  if (left > 0) {
     spdlog::warn("cancelling {} calls that did not end within --shutdown_grace", left);
   }
   std::this_thread::sleep_for(linger);
+  http_.reset();
   std::unique_ptr<rpc::Frontend> frontend;  // destroyed outside the lock
   const std::lock_guard lock(frontend_mutex_);
   frontend.swap(frontend_);

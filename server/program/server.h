@@ -14,6 +14,9 @@ namespace vecreduce {
 namespace device {
 class Driver;
 }
+namespace http {
+class Listener;
+}
 namespace rpc {
 class Frontend;
 }
@@ -48,6 +51,7 @@ class Server {
 
   absl::Status OpenService();
   absl::Status Listen();
+  absl::Status ListenForHttp();
   void Stop(std::chrono::nanoseconds delay, std::chrono::nanoseconds linger);
   void OnDeviceLost(const std::string& why);
 
@@ -56,6 +60,7 @@ class Server {
 
   std::mutex frontend_mutex_;  // held to change frontend_, and by the engine's thread to use it
   std::unique_ptr<rpc::Frontend> frontend_;  // Stop destroys it before the service
+  std::unique_ptr<http::Listener> http_;     // likewise; or null
   std::unique_ptr<service::Service> service_;
 };
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "server/api/join_blocks.h"
 #include "server/store/store.h"
 #include "vecreduce/v1/admin.pb.h"
 
@@ -77,6 +78,7 @@ Method Taking(Method method) {
     }
   }
   method.request_type = &Request::default_instance();
+  method.join = api::JoinBlocksFor(*method.descriptor->output_type());
   method.response_type = google::protobuf::MessageFactory::generated_factory()->GetPrototype(
       method.descriptor->output_type());
   return method;

@@ -16,6 +16,12 @@ namespace vecreduce::service {
 // An operation has `decode`, and most other methods have `open`. Stream has neither: it only
 // carries calls of operations, so its transport does all its work.
 struct Method {
+  // Whether Service::Call can make it.
+  bool HasOneReply() const {
+    return (decode != nullptr || open != nullptr) &&
+           (!descriptor->server_streaming() || join != nullptr);
+  }
+
   const google::protobuf::MethodDescriptor* descriptor = nullptr;
   const google::protobuf::Message* request_type = nullptr;
   const google::protobuf::Message* response_type = nullptr;
@@ -29,6 +35,8 @@ struct Method {
 
   std::function<std::unique_ptr<api::Session>(const api::SessionContext&)> open;
   bool blocks = false;  // its sessions may wait for the device or the disk, destructors included
+  // For a reply in blocks that can also be one message: adds `block` to the end of `whole`.
+  void (*join)(google::protobuf::Message& block, google::protobuf::Message& whole) = nullptr;
 
   metrics::Method* calls = nullptr;
   metrics::Operation* operation = nullptr;

@@ -158,7 +158,14 @@ absl::Status Service::Call(const Message& request, Message& response, const Call
   const auto start = batch::Clock::now();
   method.calls->started.Add();
   response.Clear();
-  absl::Status status = Answer(method, request, response, caller);
+  absl::Status status = [&]() -> absl::Status {
+    if (response.GetDescriptor() != method.descriptor->output_type() || !method.HasOneReply()) {
+      return absl::UnimplementedError(absl::StrCat("no call takes one ", request.GetTypeName(),
+                                                   " and gives one ", response.GetTypeName()));
+    }
+    VR_ASSIGN_OR_RETURN(batch::Ticket ticket, Admit(method, caller));
+    return Answer(method, request, response, caller, ticket);
+  }();
   Subject subject;
   NoteSubject(request, subject);
   Record(method, caller, subject, status.code(), batch::Clock::now() - start);
@@ -166,13 +173,7 @@ absl::Status Service::Call(const Message& request, Message& response, const Call
 }
 
 absl::Status Service::Answer(const Method& method, const Message& request, Message& response,
-                             const Caller& caller) {
-  if (response.GetDescriptor() != method.descriptor->output_type() ||
-      (method.decode == nullptr && method.open == nullptr)) {
-    return absl::UnimplementedError(absl::StrCat("no call takes one ", request.GetTypeName(),
-                                                 " and gives one ", response.GetTypeName()));
-  }
-  VR_ASSIGN_OR_RETURN(batch::Ticket ticket, Admit(method, caller));
+                             const Caller& caller, batch::Ticket& ticket) {
   // Lists may be converted to a type twice as wide.
   const api::ParseCost cost{3 * static_cast<int64_t>(request.SpaceUsedLong()), /*known=*/false};
   VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + cost.bytes)));
@@ -182,10 +183,7 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
     VR_RETURN_IF_ERROR(api::CheckKnown(request));
     const std::unique_ptr<api::Session> session = OpenSession(method, caller);
     VR_RETURN_IF_ERROR(Counted(session->Take(request)));
-    const absl::StatusOr<bool> more = session->Reply(response);
-    if (!more.value_or(false)) return Counted(more.status());
-    return Counted(absl::ResourceExhaustedError(
-        "the reply takes more than one message; ask for fewer rows at a time"));
+    return Counted(WholeReply(method, *session, response, caller, ticket));
   }
 
   auto start = batch::Clock::now();
@@ -198,6 +196,29 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
   start = batch::Clock::now();
   VR_RETURN_IF_ERROR(Encode(**job, caller, response));
   method.operation->encode.Observe(batch::Clock::now() - start);
+  return absl::OkStatus();
+}
+
+absl::Status Service::WholeReply(const Method& method, api::Session& session, Message& response,
+                                 const Caller& caller, batch::Ticket& ticket) const {
+  VR_ASSIGN_OR_RETURN(bool more, session.Reply(response));
+  const auto limit = static_cast<size_t>(limits_.max_message_bytes);
+  for (size_t bytes = more ? response.ByteSizeLong() : 0; more;) {
+    VR_RETURN_IF_ERROR(caller.Wanted());
+    const std::unique_ptr<Message> block(response.New());
+    VR_ASSIGN_OR_RETURN(more, session.Reply(*block));
+    bytes += block->ByteSizeLong();
+    // Lists grow by doubling.
+    VR_RETURN_IF_ERROR(
+        Resize(ticket, ticket.bytes() + 2 * static_cast<int64_t>(block->SpaceUsedLong())));
+    method.join(*block, response);
+    if (bytes > limit) bytes = response.ByteSizeLong();  // without what the blocks repeated
+    if (bytes > limit) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the reply is longer than --max_message_bytes, which is ", limit,
+                       "; ask for fewer rows at a time"));
+    }
+  }
   return absl::OkStatus();
 }
 

@@ -51,8 +51,12 @@ class Service {
   ~Service();
 
   // Makes one whole call on this thread, with the rights, limits, batching and metrics of any
-  // other. The request's type tells the method, whose request and reply must be one message each.
+  // other. The request's type tells the method. A reply in blocks comes as one message.
   absl::Status Call(const Message& request, Message& response, const Caller& caller = {});
+  // What Call does between Admit and Record, for a transport that admits a call before it has the
+  // request. `method` HasOneReply.
+  absl::Status Answer(const Method& method, const Message& request, Message& response,
+                      const Caller& caller, batch::Ticket& ticket);
 
   std::span<const Method> methods() const { return methods_; }
   // `request` must be that of a method.
@@ -117,8 +121,8 @@ class Service {
           std::unique_ptr<store::Namespaces> namespaces, std::unique_ptr<Tokens> tokens);
 
   void Enter(Phase phase);
-  absl::Status Answer(const Method& method, const Message& request, Message& response,
-                      const Caller& caller);
+  absl::Status WholeReply(const Method& method, api::Session& session, Message& response,
+                          const Caller& caller, batch::Ticket& ticket) const;
 
   const Limits limits_;
   v1::GetInfoResponse info_;

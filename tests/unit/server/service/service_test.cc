@@ -15,7 +15,6 @@ namespace {
 
 using absl::StatusCode;
 using testing::ElementsAre;
-using testing::HasSubstr;
 
 v1::PutRequest PutOf(const std::string& name, const std::vector<float>& elements) {
   v1::PutRequest request;
@@ -107,7 +106,8 @@ TEST_F(ServiceTest, WhatDoesNotFitOneCallIsRefused) {
   v1::GetRequest get;
   get.set_name("a");
   v1::GetResponse rows;
-  EXPECT_THAT(service_->Call(get, rows).ToString(), HasSubstr("more than one message"));
+  ASSERT_EQ(service_->Call(get, rows).code(), StatusCode::kOk);  // four blocks fit
+  EXPECT_EQ(rows.rows().floats_size(), 1 << 20);
   EXPECT_EQ(service_->Call(SumOf("a"), rows).code(), StatusCode::kUnimplemented);
   v1::StreamResponse streamed;
   EXPECT_EQ(service_->Call(v1::StreamRequest(), streamed).code(), StatusCode::kUnimplemented);
