@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "absl/hash/hash.h"
@@ -42,6 +43,31 @@ std::optional<int32_t> Dictionary::Find(absl::string_view text) const {
   lock.unlock();
   const int32_t held = slots ? Probe(*slots, text).second : 0;
   return held == 0 ? std::nullopt : std::optional(held - 1);
+}
+
+std::shared_ptr<const TextOrder> Dictionary::Order() const {
+  const std::lock_guard lock(order_mutex_);
+  if (!order_) order_ = std::make_shared<TextOrder>();
+  const std::vector<int32_t>& known = order_->codes;
+  std::vector<int32_t> added(size() - known.size());
+  if (added.empty()) return order_;
+  std::iota(added.begin(), added.end(), static_cast<int32_t>(known.size()));
+  const auto before = [this](int32_t a, int32_t b) { return Text(a) < Text(b); };
+  std::sort(added.begin(), added.end(), before);
+
+  auto order = std::make_shared<TextOrder>();
+  std::vector<int32_t>& codes = order->codes;
+  codes.reserve(known.size() + added.size());
+  auto next = known.begin();
+  for (const int32_t code : added) {
+    const auto end = std::lower_bound(next, known.end(), code, before);
+    codes.insert(codes.end(), std::exchange(next, end), end);
+    codes.push_back(code);
+  }
+  codes.insert(codes.end(), next, known.end());
+  order->ranks.resize(codes.size());
+  for (int32_t rank = 0; rank < std::ssize(codes); ++rank) order->ranks[codes[rank]] = rank;
+  return order_ = std::move(order);
 }
 
 int32_t Dictionary::Add(absl::string_view text) {

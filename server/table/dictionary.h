@@ -12,6 +12,12 @@
 
 namespace vecreduce::table {
 
+// Some first codes of a dictionary, in the order of their texts' bytes.
+struct TextOrder {
+  std::vector<int32_t> codes;
+  std::vector<int32_t> ranks;  // each code's place among those
+};
+
 // Numbers distinct texts from 0 on, in the order in which they come. Nothing is ever removed or
 // moved. One thread at a time may add, while any number read.
 class Dictionary {
@@ -25,6 +31,9 @@ class Dictionary {
   absl::string_view Text(int32_t code) const;
 
   std::optional<int32_t> Find(absl::string_view text) const;
+
+  // Of every code so far. It is kept, so a later call sorts only the texts that have come since.
+  std::shared_ptr<const TextOrder> Order() const;
 
   // The writer's: the code of `text`, which gets the next one if it has none.
   int32_t Add(absl::string_view text);
@@ -45,6 +54,8 @@ class Dictionary {
   std::array<std::unique_ptr<const char*[]>, 29> shelves_;
   mutable std::mutex mutex_;  // guards the next pointer, which only the writer changes
   std::shared_ptr<Slots> slots_;
+  mutable std::mutex order_mutex_;  // guards the next
+  mutable std::shared_ptr<const TextOrder> order_;
 
   std::vector<std::unique_ptr<char[]>> chunks_;
   char* free_ = nullptr;  // the unused end of a chunk
