@@ -1,5 +1,6 @@
 import asyncio
 import io
+import os
 import sys
 from typing import NamedTuple
 
@@ -8,6 +9,10 @@ import pytest
 
 import vecreduce
 from support import Server
+
+# The adapters' frameworks must report to nobody.
+os.environ["HAYSTACK_TELEMETRY_ENABLED"] = os.environ["LANGSMITH_TRACING"] = "false"
+os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
+import os
 import random
 import re
 import time
@@ -87,7 +87,7 @@ class Connection:
             self._headers["authorization"] = "Bearer " + _header("the token", token.strip())
         if route:
             self._headers["x-vecreduce-route"] = _header("the route", route)
-        security = Tls() if tls is True else tls or None
+        self._tls = security = Tls() if tls is True else tls or None
         self._channel = open_channel(address, security, round_robin)
         self._methods = methods_of(self._channel)
         self._replicas = Replicas(address, security) if round_robin else None
@@ -106,13 +106,33 @@ class Connection:
 
         `progress(rows_done, rows_in_all)` is called during uploads, downloads and split calls.
         """
-        other = copy.copy(self)
+        other = self.__copy__()
         other._timeout = self._timeout if timeout is None else timeout
         other._progress = progress or self._progress
         other._headers = self._headers | _headers(metadata)
         if route is not None:
             other._headers["x-vecreduce-route"] = _header("the route", route)
         return other
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no token or metadata. If there was a token, VECREDUCE_TOKEN gives it."""
+        kind = next(kind for kind in type(self).__mro__ if Connection in kind.__bases__)
+        settings = {
+            "tls": self._tls or False,
+            "route": self._origin.route,
+            "round_robin": self._replicas is not None,
+            "timeout": self._timeout,
+            "retry": self._retry,
+        }
+        return _reconnect, (kind, self.address, "authorization" in self._headers, settings)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.address!r})"
@@ -241,6 +261,12 @@ class Connection:
         if time.monotonic() + delay >= deadline:  # giving up now keeps the cause
             raise self._error(failure) from None
         return delay
+
+
+def _reconnect(
+    kind: type[Connection], address: str, had_token: bool, settings: dict[str, Any]
+) -> Connection:
+    return kind(address, token=os.environ.get("VECREDUCE_TOKEN") if had_token else None, **settings)
 
 
 def _headers(metadata: Metadata) -> dict[str, str | bytes]:
