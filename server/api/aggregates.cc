@@ -8,6 +8,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "server/api/column_reader.h"
+#include "server/table/values.h"
 
 namespace vecreduce::api {
 namespace {
@@ -30,6 +32,21 @@ absl::string_view FieldOf(v1::Op op) {
 bool Has(const ops::Aggregates& aggregates, Fold fold) {
   return std::ranges::any_of(aggregates.list,
                              [&](const auto& aggregate) { return aggregate.folding.fold == fold; });
+}
+
+// Text can only be counted, and times have no sum.
+absl::Status CheckMeaning(v1::Op op, const ops::Operand& values) {
+  if (values.column == nullptr || op == v1::OP_COUNT) return absl::OkStatus();
+  const table::Column& column = *values.column;
+  const bool times = column.type == table::Type::kTimestamp;
+  constexpr v1::Op kOfTimes[] = {v1::OP_MIN,  v1::OP_MAX,    v1::OP_ARGMIN,  v1::OP_ARGMAX,
+                                 v1::OP_MEAN, v1::OP_MEDIAN, v1::OP_QUANTILE};
+  if (times ? std::ranges::count(kOfTimes, op) > 0 : !table::HasText(column.type))
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s is the column \"%s\", which holds %s and so has no %s; ask for %s", values.field,
+      column.name, table::Describe(column), FieldOf(op),
+      times ? "count, min, max, argmin, argmax, mean, median or quantile" : "count"));
 }
 
 absl::Status CheckQuantiles(const ops::Aggregates& aggregates) {
@@ -63,6 +80,7 @@ absl::StatusOr<ops::Aggregates> DecodeAggregates(const OperatorFields& fields,
     const v1::Op op = number == v1::OP_UNSPECIFIED ? v1::OP_SUM : static_cast<v1::Op>(number);
     const auto fold = static_cast<Fold>(op);
     if (Has(aggregates, fold)) continue;
+    VR_RETURN_IF_ERROR(CheckMeaning(op, values));
     const kernels::FoldTraits& traits = *kernels::TraitsOf(fold);
     if (weights && traits.kind == kernels::FoldKind::kOrder) {
       return absl::InvalidArgumentError(absl::StrFormat(
@@ -79,6 +97,14 @@ absl::StatusOr<ops::Aggregates> DecodeAggregates(const OperatorFields& fields,
   }
   VR_RETURN_IF_ERROR(CheckQuantiles(aggregates));
   return aggregates;
+}
+
+void ReplyWithIds(const ops::Aggregates& aggregates, const ops::Operand& values) {
+  for (const ops::Aggregate& aggregate : aggregates.list) {
+    if (aggregate.kind() != kernels::FoldKind::kRanking) continue;
+    ReplyWithIds(values, "ids", aggregate.field,
+                 FieldOf(static_cast<v1::Op>(aggregate.folding.fold)));
+  }
 }
 
 }  // namespace vecreduce::api

@@ -31,4 +31,8 @@ absl::StatusOr<ops::Aggregates> DecodeAggregates(const OperatorFields& fields,
                                                  const ops::Operand& values,
                                                  const std::optional<ops::Operand>& weights);
 
+// If `values` is a column of a table, the reply gets the ids of the rows that argmax and argmin
+// find.
+void ReplyWithIds(const ops::Aggregates& aggregates, const ops::Operand& values);
+
 }  // namespace vecreduce::api

@@ -55,6 +55,17 @@ absl::Status NoSuchField(const std::string& key, const ops::Fields& fields) {
       "\", which this reply lacks; it has ", absl::StrJoin(fields, ", ", append_name)));
 }
 
+// Without those that values from a table stand in for.
+ops::Fields Storable(ops::Fields fields, const ops::Job& job) {
+  for (const auto& view : job.views) {
+    for (const table::Lookup& lookup : view->lookups) {
+      const auto source = std::ranges::find(fields, lookup.source, &ops::Field::name);
+      if (lookup.replaces_source && source != fields.end()) fields.erase(source);
+    }
+  }
+  return fields;
+}
+
 absl::Status ReadStore(const v1::Output& output, const ops::Fields& fields,
                        const DecodeContext& context, ops::OutputOptions& options) {
   for (const auto& [field, columns] : output.columns()) {
@@ -175,7 +186,7 @@ absl::Status CheckWork(double steps, const ops::Fields& fields, int64_t data) {
 
 absl::StatusOr<ops::Operand> RequestReader::Integers(const v1::Tensor& tensor,
                                                      absl::string_view field) {
-  VR_ASSIGN_OR_RETURN(ops::Operand operand, Tensor(tensor, field, DType::kInt64));
+  VR_ASSIGN_OR_RETURN(ops::Operand operand, Tensor(tensor, field, Takes::kNumbers, DType::kInt64));
   if (!IsFloat(operand.dtype)) return operand;
   return Invalid("%s is %s; it must be of an integer dtype, such as a list of ints", field,
                  NameOf(operand.dtype));
@@ -197,10 +208,19 @@ absl::StatusOr<ops::Operand> RequestReader::Offsets(const v1::Tensor& tensor,
 }
 
 absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
-                                                   absl::string_view field, DType if_empty) {
+                                                   absl::string_view field, Takes takes,
+                                                   DType if_empty) {
   // What protobuf hands out for a field that is not set.
   if (&tensor == &v1::Tensor::default_instance()) {
     return Invalid("%s is missing; give it elements, or the name of a resident tensor", field);
+  }
+  if (IsColumn(tensor)) {
+    if (!columns_) {
+      return Invalid("%s is a column of a table, which only the computing calls take", field);
+    }
+    VR_ASSIGN_OR_RETURN(ops::Operand column, columns_->Read(tensor, field, takes));
+    data_ += column.elements();
+    return column;
   }
   if (tensor.name().empty()) {
     VR_ASSIGN_OR_RETURN(ops::Operand sent, DecodeSent(tensor, field, if_empty));
@@ -227,6 +247,29 @@ absl::StatusOr<ops::Operand> RequestReader::Tensor(const v1::Tensor& tensor,
   return view;
 }
 
+absl::StatusOr<ops::Operand> RequestReader::WholeColumn(const v1::Tensor& tensor,
+                                                        absl::string_view field,
+                                                        const v1::Tensor* mask) {
+  VR_ASSIGN_OR_RETURN(ops::Operand column, columns_->ReadWhole(tensor, field, mask));
+  data_ += column.elements();
+  return column;
+}
+
+absl::StatusOr<RequestReader::Keys> RequestReader::KeyVector(const v1::Tensor& tensor,
+                                                             absl::string_view field) {
+  Keys keys;
+  if (!IsColumn(tensor)) {
+    VR_ASSIGN_OR_RETURN(keys.operand, IntegerVector(tensor, field));
+    return keys;
+  }
+  VR_ASSIGN_OR_RETURN(keys.operand, Tensor(tensor, field, Takes::kAnything));
+  VR_RETURN_IF_ERROR(CheckGroups(*keys.operand.column, field));
+  if (keys.operand.column->type != table::Type::kText) return keys;
+  VR_ASSIGN_OR_RETURN(keys.order, RankTexts(keys.operand, context_));
+  sent_bytes_ += std::ssize(keys.operand.sent);
+  return keys;
+}
+
 void RequestReader::Compares(int64_t m, int64_t n, int64_t width) {
   steps_ = std::max(steps_, static_cast<double>(m) * static_cast<double>(n) *
                                 static_cast<double>(std::max<int64_t>(width, 1)));
@@ -238,7 +281,10 @@ void RequestReader::Mirrors(absl::string_view field, const ops::Operand& input) 
 }
 
 void RequestReader::PassLabelsOn(ops::OutputOptions& options) const {
-  if (mirrored_ == nullptr || !mirrored_->resident || mirrored_->column_major) return;
+  if (mirrored_ == nullptr || !mirrored_->resident || mirrored_->column_major ||
+      mirrored_->column != nullptr) {
+    return;
+  }
   const Shape& seen = mirrored_->shape;
   const Shape& stored = mirrored_->resident->shape;
   if (!std::equal(seen.begin() + 1, seen.end(), stored.begin() + 1, stored.end())) return;
@@ -266,10 +312,11 @@ absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::stri
   return pins_.back().pin;
 }
 
-absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, const v1::Along& along,
+absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, Takes takes,
+                                                    const v1::Along& along,
                                                     const v1::Tensor* weights) {
   ops::Vectors vectors;
-  VR_ASSIGN_OR_RETURN(vectors.input, Tensor(input, "input"));
+  VR_ASSIGN_OR_RETURN(vectors.input, Tensor(input, "input", takes));
   if (along.kind_case() == v1::Along::kOffsets) {
     if (vectors.input.rank() != 1) {
       return Invalid("input has the shape %s; with along.offsets it must have one dimension",
@@ -290,9 +337,11 @@ absl::StatusOr<ops::Vectors> RequestReader::Vectors(const v1::Tensor& input, con
 }
 
 Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& output) {
+  job->demand = job->Describe();
+  if (columns_) VR_RETURN_IF_ERROR(columns_->Finish(*job));
   const ops::Fields fields = job->ReplyFields();
   job->output.raw = output.raw();
-  VR_RETURN_IF_ERROR(ReadStore(output, fields, context_, job->output));
+  VR_RETURN_IF_ERROR(ReadStore(output, Storable(fields, *job), context_, job->output));
   PassLabelsOn(job->output);
   job->output.max_reply_bytes = RoomForElements(fields, job->output, context_.max_reply_bytes);
   VR_RETURN_IF_ERROR(CountResults(fields, context_, *job));
@@ -302,7 +351,6 @@ Decoded RequestReader::Finish(std::unique_ptr<ops::Job> job, const v1::Output& o
   for (Pinned& pinned : pins_) job->pins.push_back(std::move(pinned.pin));
   pins_.clear();
   job->versions = std::move(versions_);
-  job->demand = job->Describe();
   job->bytes += sent_bytes_ + job->demand.scratch_bytes;
   return job;
 }

@@ -5,16 +5,20 @@
 
 #include "absl/strings/str_format.h"
 #include "server/device/error.h"
+#include "server/engine/views.h"
+#include "server/table/view.h"
 
 namespace vecreduce::engine {
 namespace {
 
 std::vector<store::Pin> PinsOf(std::span<ops::Job* const> jobs) {
   std::vector<store::Pin> pins;
+  const auto add = [&](const store::Pin& pin) {
+    if (pins.empty() || pins.back() != pin) pins.push_back(pin);
+  };
   for (const ops::Job* job : jobs) {
-    for (const store::Pin& pin : job->pins) {
-      if (pins.empty() || pins.back() != pin) pins.push_back(pin);
-    }
+    for (const store::Pin& pin : job->pins) add(pin);
+    for (const auto& view : job->views) add(view->table().died);  // it stands for the whole table
   }
   return pins;
 }
@@ -44,6 +48,9 @@ BatchRun::BatchRun(std::span<ops::Job* const> jobs, device::Workspace& workspace
       member.write.basis = (member.write.basis * 1'000'003) + pin->number;
       if (!job->output.store.empty()) member.read_versions[pin->storage->name()] = pin->number;
     }
+    for (const auto& view : job->views) {
+      member.write.basis = (member.write.basis * 1'000'003) + view->table().version;
+    }
     members_.push_back(std::move(member));
     for (const auto& [pin, version] : job->versions) {
       job->Fail(store::CheckVersion("an input's version", version, pin->number));
@@ -61,7 +68,9 @@ BatchRun::~BatchRun() {
 }
 
 void BatchRun::Execute() {
+  OpenViews(jobs_, *this);
   if (std::ranges::any_of(jobs_, &ops::Job::ok)) jobs_.front()->RunBatch(*this);
+  StartLookups(jobs_, *this);
   for (size_t i = 0; i < jobs_.size(); ++i) {
     if (!jobs_[i]->ok()) {
       jobs_[i]->results.clear();  // so that they are not downloaded
@@ -74,6 +83,7 @@ void BatchRun::Execute() {
   workspace_.Finish();
   derived_.clear();
   lease_.Release();
+  FinishLookups(jobs_, *this);
   for (size_t i = 0; i < jobs_.size(); ++i) jobs_[i]->write = std::move(members_[i].write);
   executed_ = true;
 }
@@ -109,6 +119,7 @@ std::byte* BatchRun::EmitStored(ops::Job& job, ops::Result result) {
                                   .columns = labels.columns,
                                   .keeps_rows = labels.keeps_rows,
                                   .draft = *draft});
+  result.device = (*draft)->rows.data();
   job.results.push_back(std::move(result));
   return (*draft)->rows.data();
 }
@@ -133,6 +144,7 @@ std::byte* BatchRun::EmitReplied(ops::Job& job, ops::Result result) {
 
   device::Workspace::ResultMemory memory = workspace_.Result(elements * SizeOf(result.dtype));
   result.host = std::move(memory.host);
+  result.device = memory.device;
   job.results.push_back(std::move(result));
   return memory.device;
 }

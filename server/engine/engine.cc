@@ -46,7 +46,7 @@ void Stock(device::Pool& pool, int slots) {
 bool IsTiny(const ops::Job& job) {
   // Resident tensors can mean waiting for a writer.
   return job.bytes <= kInlineBytes && job.demand.work_bytes <= 4 * kInlineBytes &&
-         !job.demand.alone && job.pins.empty() && job.output.store.empty();
+         !job.demand.alone && job.pins.empty() && job.views.empty() && job.output.store.empty();
 }
 
 // Empties `tasks`, which have left the queues. The engine puts nothing but jobs there.

@@ -30,6 +30,10 @@ namespace vecreduce::store {
 class Store;
 }
 
+namespace vecreduce::table {
+struct View;
+}
+
 namespace vecreduce::ops {
 
 class Batch;
@@ -98,7 +102,8 @@ struct Result {
   Shape shape;
   std::shared_ptr<const std::byte> host;  // row-major elements, unless stored
   std::string stored_as;
-  uint64_t version = 0;  // of that tensor
+  uint64_t version = 0;               // of that tensor
+  const std::byte* device = nullptr;  // the elements, while the batch runs
 };
 
 // A checked request. Each operation derives from this, adding its inputs and options.
@@ -129,10 +134,12 @@ class Job : public batch::Task {
   int64_t encoding_bytes = 0;    // of its reply, but for fields whose size the data decide
   std::vector<store::Pin> pins;  // every resident tensor that the job reads
   std::vector<std::pair<store::Pin, uint64_t>> versions;  // those that it must find at a version
+  absl::InlinedVector<std::shared_ptr<table::View>, 1> views;  // of the tables that it reads
   Submission submission{};
 
   absl::Status status;
   absl::InlinedVector<Result, 3> results;
+  int64_t lookup_bytes = 0;  // what the views' lookups add to its reply
   store::Write write;  // its stored results, from the end of its batch until they are committed
   std::chrono::nanoseconds kernel_time{0};  // of its batch, from the first launch to the last's end
 };

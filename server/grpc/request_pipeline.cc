@@ -130,14 +130,21 @@ void RequestPipeline::Run(Target target) {
 
 absl::Status RequestPipeline::DecodeStep() {
   const auto start = Clock::now();
-  api::Decoded decoded = call_.service().Decode(*target_.method, *target_.request, parse_cost_,
-                                                target_.max_reply_bytes, call_.caller(), ticket_);
+  api::Decoded decoded =
+      call_.service().Decode(*target_.method, *target_.request, parse_cost_,
+                             target_.max_reply_bytes, call_.caller(), ticket_, may_block_);
+  if (!decoded.ok() && decoded.status() == api::WouldBlock()) return decoded.status();
   target_.method->operation->decode.Observe(parse_time_ + (Clock::now() - start));
   VR_ASSIGN_OR_RETURN(job_, std::move(decoded));
   return absl::OkStatus();
 }
 
 void RequestPipeline::Submit(const absl::Status& decoded) {
+  if (!decoded.ok() && decoded == api::WouldBlock() && !std::exchange(may_block_, true)) {
+    return call_.Offload(call_.loop().shared().storage_workers,
+                         std::bind_front(&RequestPipeline::DecodeStep, this),
+                         std::bind_front(&RequestPipeline::Submit, this));
+  }
   if (!decoded.ok()) return OnComputed(decoded);
   OnDecoded(*job_);
   in_engine_ = true;
@@ -154,7 +161,8 @@ void RequestPipeline::Forget() {
 void RequestPipeline::Returned() {
   in_engine_ = false;
   Call& call = call_;  // the hook may destroy this
-  const bool large = large_request_ || std::ranges::any_of(job_->results, IsLarge);
+  const bool large = large_request_ || job_->lookup_bytes >= kLargeBytes / 8 ||
+                     std::ranges::any_of(job_->results, IsLarge);
   Do(large, &RequestPipeline::EncodeStep, &RequestPipeline::OnComputed);
   call.Release();
 }

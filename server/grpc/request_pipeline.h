@@ -67,6 +67,7 @@ class RequestPipeline {
   std::unique_ptr<google::protobuf::Message> request_;
   api::ParseCost parse_cost_;
   bool large_request_ = false;
+  bool may_block_ = false;  // whether it is decoded on a worker that may wait for the device
   Target target_{};
   std::unique_ptr<ops::Job> job_;
   bool in_engine_ = false;

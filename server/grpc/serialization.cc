@@ -103,7 +103,7 @@ absl::Status Parse(grpc::ByteBuffer& bytes, Message& message) {
   if (reader.status().ok() && message.ParseFromZeroCopyStream(&reader)) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrFormat("the request's %d bytes are not a %s in protobuf's binary form, with "
-                      "strings in UTF-8",
+                      "strings in UTF-8 and messages nested at most 100 deep",
                       bytes.Length(), message.GetDescriptor()->full_name()));
 }
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "kernels/core/convert.h"
+#include "server/table/view.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -85,7 +86,7 @@ absl::StatusOr<std::vector<int64_t>> ReadIndices(const Operand& operand, IndexRu
 }
 
 const std::byte* Inputs::RowMajor(Job& job, const Operand& operand, DType dtype) {
-  if (operand.resident) return PlaceResident(job, operand, dtype).data;
+  if (operand.resident || operand.take) return PlaceResident(job, operand, dtype).data;
   if (dtype == operand.dtype && !operand.column_major) return workspace_.Borrow(operand.sent);
   const device::Workspace::Mirror staged = workspace_.Stage(operand.elements() * SizeOf(dtype));
   job.Fail(CopyRowMajor(operand, dtype, staged.host));
@@ -110,7 +111,7 @@ const int64_t* Inputs::Indices(Job& job, const Operand& operand, IndexRule rule)
 
 // The first step that has to copy also converts.
 Inputs::Placed Inputs::PlaceResident(Job& job, const Operand& operand, DType dtype) {
-  Placed placed = {operand.resident->data};
+  Placed placed = {operand.resident ? operand.resident->data : workspace_.Borrow(operand.sent)};
   DType placed_dtype = operand.dtype;
   const auto add_move = [&](kernels::MaterializeTask task) {
     std::byte* to = workspace_.ScratchBytes(operand.elements() * SizeOf(dtype));
@@ -124,7 +125,8 @@ Inputs::Placed Inputs::PlaceResident(Job& job, const Operand& operand, DType dty
   };
 
   if (operand.take) {
-    const Shape& stored = operand.resident->shape;
+    const Shape stored = operand.resident ? operand.resident->shape
+                                          : Shape{std::ssize(operand.sent) / SizeOf(operand.dtype)};
     const Placed take = PlaceIndices(job, *operand.take, IndexRule::Range(0, stored[0]));
     // The gather need not wait for the verdict on `take`: it passes over rows that do not exist.
     placed.rounds = take.rounds;
@@ -142,6 +144,9 @@ Inputs::Placed Inputs::PlaceResident(Job& job, const Operand& operand, DType dty
 }
 
 Inputs::Placed Inputs::PlaceIndices(Job& job, const Operand& operand, IndexRule rule) {
+  if (operand.view != nullptr && operand.column == nullptr) {
+    return {reinterpret_cast<const std::byte*>(operand.view->rows)};
+  }
   // Only a `take` needs to know its rounds, and it always has a rule.
   if (rule.kind == IndexRule::Kind::kAny) return {RowMajor(job, operand, DType::kInt64)};
   const int64_t count = operand.elements();

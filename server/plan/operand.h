@@ -10,6 +10,11 @@
 #include "base/shape.h"
 #include "server/store/pin.h"
 
+namespace vecreduce::table {
+struct Column;
+struct View;
+}  // namespace vecreduce::table
+
 namespace vecreduce::ops {
 
 // Whether row-major and column-major order differ for `shape`.
@@ -30,10 +35,16 @@ struct Operand {
   std::span<const std::byte> sent;
   std::shared_ptr<const std::byte[]> converted;
 
-  // Or a resident tensor, and which of its rows.
+  // Or a resident tensor.
   store::Pin resident;
   uint64_t version = 0;  // that it must be at, unless 0
-  std::shared_ptr<const Operand> take;
+
+  std::shared_ptr<const Operand> take;  // which rows of either
+
+  // Of a table's column, whose values are `resident`. Unless the view has all their rows, `take` is
+  // the list of those that it has: an operand with a `view` and no `column`. The job owns the view.
+  const table::Column* column = nullptr;
+  table::View* view = nullptr;
 
   int rank() const { return static_cast<int>(shape.size()); }
   int64_t elements() const { return ElementsOf(shape); }

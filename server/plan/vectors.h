@@ -40,6 +40,8 @@ struct Vectors {
   Shape ResultShape() const;
   // Whether ResultShape's [1] stands for no axis at all.
   bool ResultIsScalar() const { return !offsets && (!axis || input.rank() == 1); }
+  // Whether a position within a vector is a row of the input.
+  bool RunsDownRows() const { return axis ? *axis == 0 : !offsets && input.rank() == 1; }
   int64_t count() const { return ElementsOf(ResultShape()); }
   // Of each vector; with `offsets`, of all together.
   int64_t length() const { return axis ? input.shape[*axis] : input.elements(); }

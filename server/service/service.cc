@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "server/api/column_reader.h"
 #include "server/api/tensor_codec.h"
 #include "server/device/error.h"
 #include "server/service/call_log.h"
@@ -251,11 +252,12 @@ absl::StatusOr<batch::Ticket> Service::Admit(const Caller& caller, int64_t bytes
 
 api::Decoded Service::Decode(const Method& method, const Message& request,
                              const api::ParseCost& cost, int64_t max_reply_bytes,
-                             const Caller& caller, batch::Ticket& ticket) {
+                             const Caller& caller, batch::Ticket& ticket, bool may_block) {
   VR_RETURN_IF_ERROR(caller.Wanted());
   if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(request));
-  api::Decoded decoded = method.decode(
-      request, {store(caller), limits_, max_reply_bytes, caller.identity.access >= Access::kWrite});
+  api::Decoded decoded =
+      method.decode(request, {store(caller), limits_, max_reply_bytes,
+                              caller.identity.access >= Access::kWrite, may_block});
   if (!decoded.ok()) return Counted(decoded.status());
 
   // The request and the job's memory are given up before the reply is encoded.
@@ -282,6 +284,7 @@ absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message&
     if (!result.stored_as.empty()) tensor.set_name(result.stored_as);
     tensor.set_version(result.version);
   }
+  api::EncodeLookups(job, response);
   return absl::OkStatus();
 }
 

@@ -72,9 +72,11 @@ class Service {
   // Claims memory, and checks nothing else: for a further call on a Stream.
   absl::StatusOr<batch::Ticket> Admit(const Caller& caller, int64_t bytes);
   // Makes an operation's request a job, and `ticket` covers all that it will need. `cost` is that
-  // of the request, or of a message that holds it.
+  // of the request, or of a message that holds it. Unless `may_block`, it may give
+  // api::WouldBlock().
   api::Decoded Decode(const Method& method, const Message& request, const api::ParseCost& cost,
-                      int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket);
+                      int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket,
+                      bool may_block = true);
   // Until the receiver gets the tag, leave the job and the ticket alone, but for job.cancelled.
   void Submit(ops::Job& job, const ops::Submission& submission);
   // Then fills `response`, or says why not. A result without its `host` gets only dtype and shape.

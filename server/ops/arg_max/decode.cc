@@ -19,9 +19,10 @@ Decoded Decode(const v1::ArgMaxRequest& request, const DecodeContext& context) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "k is %d; this server's --max_k allows at most %d", request.k(), context.limits.max_k));
   }
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::ArgMaxJob>();
-  VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));
+  VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request, Takes::kTimestampsToo));
+  if (job->vectors.RunsDownRows()) ReplyWithIds(job->vectors.input, "ids", "indices");
   job->k = request.k();
   job->smallest = request.smallest();
   job->skip_nan = request.skip_nan();

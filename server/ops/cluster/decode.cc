@@ -61,7 +61,7 @@ absl::Status ReadCut(const v1::ClusterRequest& request, ops::ClusterJob& job) {
 }  // namespace
 
 Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::ClusterJob>();
   VR_ASSIGN_OR_RETURN(job->input, reader.Tensor(request.input(), "input"));
   VR_RETURN_IF_ERROR(CheckShape(job->input.shape, context.limits));
@@ -70,6 +70,7 @@ Decoded Decode(const v1::ClusterRequest& request, const DecodeContext& context) 
     job->linkage = static_cast<kernels::Linkage>(request.linkage());
   }
   VR_RETURN_IF_ERROR(ReadCut(request, *job));
+  ReplyWithIds(job->input, "ids");
   reader.Compares(job->rows(), job->rows(), job->width());
   return reader.Finish(std::move(job), request.output());
 }

@@ -9,7 +9,7 @@
 namespace vecreduce::api {
 
 Decoded Decode(const v1::NormalizeRequest& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::NormalizeJob>();
   VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));
   if (request.norm() == v1::NORM_L1) job->norm = kernels::Fold::kNormL1;

@@ -13,11 +13,12 @@
 namespace vecreduce::api {
 
 Decoded Decode(const v1::ReduceRequest& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::ReduceJob>();
-  VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request));
+  VR_ASSIGN_OR_RETURN(job->vectors, reader.Vectors(request, Takes::kAnything));
   VR_ASSIGN_OR_RETURN(job->aggregates, DecodeAggregates(OperatorFields::Of(request),
                                                         job->vectors.input, job->vectors.weights));
+  if (job->vectors.RunsDownRows()) ReplyWithIds(job->aggregates, job->vectors.input);
   const int64_t size = std::max(job->vectors.input.elements(), job->vectors.count());
   if (job->Asks(kernels::FoldKind::kOrder) && size > kernels::kMaxQuantileElements) {
     return absl::ResourceExhaustedError(absl::StrFormat(

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
@@ -17,6 +18,8 @@ namespace {
 
 using Grouping = ops::ReduceByKeyJob::Grouping;
 using Request = v1::ReduceByKeyRequest;
+
+using KeyValues = std::vector<table::Lookup>;  // one for each of the job's keys
 
 constexpr int kMaxKeyColumns = 32;
 
@@ -36,7 +39,7 @@ absl::Status ShapeWeights(ops::ReduceByKeyJob& job) {
 }
 
 absl::Status ReadValues(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job) {
-  VR_ASSIGN_OR_RETURN(job.values, reader.Tensor(request.values(), "values"));
+  VR_ASSIGN_OR_RETURN(job.values, reader.Tensor(request.values(), "values", Takes::kAnything));
   if (job.values.rank() > 2) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "values has shape %s; it must be [n] or [n, d]", ToString(job.values.shape)));
@@ -47,8 +50,16 @@ absl::Status ReadValues(const Request& request, RequestReader& reader, ops::Redu
 }
 
 absl::Status ReadKeys(const v1::Tensor& tensor, absl::string_view field, RequestReader& reader,
-                      ops::ReduceByKeyJob& job) {
-  VR_ASSIGN_OR_RETURN(ops::Operand keys, reader.IntegerVector(tensor, field));
+                      ops::ReduceByKeyJob& job, KeyValues& values) {
+  static const auto* const plain = new table::Column();  // for integers from elsewhere
+  VR_ASSIGN_OR_RETURN(RequestReader::Keys read, reader.KeyVector(tensor, field));
+  ops::Operand& keys = read.operand;
+  values.push_back({.field = "key_values",
+                    .column = keys.column != nullptr ? keys.column : plain,
+                    .source = "keys",
+                    .replaces_source = true,
+                    .key_column = std::ssize(values),
+                    .order = std::move(read.order)});
   if (keys.elements() != job.rows()) {
     return absl::InvalidArgumentError(
         absl::StrFormat("%s has %d entries; it needs one for each of the %d rows of values", field,
@@ -63,8 +74,8 @@ absl::Status ReadKeys(const v1::Tensor& tensor, absl::string_view field, Request
   return absl::OkStatus();
 }
 
-absl::Status ReadKeyColumns(const Request& request, RequestReader& reader,
-                            ops::ReduceByKeyJob& job) {
+absl::Status ReadKeyColumns(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job,
+                            KeyValues& values) {
   if (request.groups_case() != Request::GROUPS_NOT_SET) {
     return absl::InvalidArgumentError(
         "key_columns is set beside keys, run_keys, offsets or group_size; set only one of them");
@@ -76,21 +87,22 @@ absl::Status ReadKeyColumns(const Request& request, RequestReader& reader,
   }
   job.grouping = Grouping::kKeyColumns;
   for (int i = 0; i < request.key_columns_size(); ++i) {
-    VR_RETURN_IF_ERROR(
-        ReadKeys(request.key_columns(i), absl::StrFormat("key_columns[%d]", i), reader, job));
+    VR_RETURN_IF_ERROR(ReadKeys(request.key_columns(i), absl::StrFormat("key_columns[%d]", i),
+                                reader, job, values));
   }
   return absl::OkStatus();
 }
 
-absl::Status ReadGroups(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job) {
-  if (request.key_columns_size() > 0) return ReadKeyColumns(request, reader, job);
+absl::Status ReadGroups(const Request& request, RequestReader& reader, ops::ReduceByKeyJob& job,
+                        KeyValues& values) {
+  if (request.key_columns_size() > 0) return ReadKeyColumns(request, reader, job, values);
   switch (request.groups_case()) {
     case Request::kKeys:
       job.grouping = Grouping::kKeys;
-      return ReadKeys(request.keys(), "keys", reader, job);
+      return ReadKeys(request.keys(), "keys", reader, job, values);
     case Request::kRunKeys:
       job.grouping = Grouping::kRunKeys;
-      return ReadKeys(request.run_keys(), "run_keys", reader, job);
+      return ReadKeys(request.run_keys(), "run_keys", reader, job, values);
     case Request::kOffsets: {
       job.grouping = Grouping::kOffsets;
       VR_ASSIGN_OR_RETURN(job.offsets, reader.Offsets(request.offsets(), "offsets"));
@@ -137,20 +149,42 @@ absl::Status CheckNumGroups(const Request& request) {
   return absl::OkStatus();
 }
 
+// Keys from a table come back as `key_values`, unless they are to be stored as integers.
+absl::Status ReplyWithKeys(const Request& request, const ops::ReduceByKeyJob& job,
+                           KeyValues values) {
+  const auto column = std::ranges::find_if(job.keys, [](const auto& keys) { return keys.view; });
+  if (column == job.keys.end()) return absl::OkStatus();
+  const bool texts =
+      std::ranges::any_of(values, [](const auto& one) { return one.order != nullptr; });
+  if (request.num_groups() > 0 && column->column->type != table::Type::kInteger) {
+    return Invalid("num_groups is set and keys is the column \"%s\"; it applies only to integers",
+                   column->column->name);
+  }
+  if (request.output().store().contains("keys")) {
+    return texts ? Invalid("output.store names keys, which are text; only numbers can be stored")
+                 : absl::OkStatus();
+  }
+  column->view->lookups.insert(column->view->lookups.end(), values.begin(), values.end());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Decoded Decode(const Request& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::ReduceByKeyJob>();
   VR_RETURN_IF_ERROR(ReadValues(request, reader, *job));
-  VR_RETURN_IF_ERROR(ReadGroups(request, reader, *job));
+  KeyValues key_values;
+  VR_RETURN_IF_ERROR(ReadGroups(request, reader, *job, key_values));
   VR_RETURN_IF_ERROR(CheckNumGroups(request));
+  VR_RETURN_IF_ERROR(ReplyWithKeys(request, *job, std::move(key_values)));
   // So many groups are past every limit, and Finish says which. More could overflow sizes.
   job->num_groups = std::min(request.num_groups(), kMaxElements);
   job->skip_nan = request.skip_nan();
   VR_ASSIGN_OR_RETURN(job->aggregates,
                       DecodeAggregates(OperatorFields::Of(request), job->values, job->weights));
   VR_RETURN_IF_ERROR(CheckQuantileSize(*job));
+  ReplyWithIds(job->aggregates, job->values);
   return reader.Finish(std::move(job), request.output());
 }
 

@@ -35,7 +35,7 @@ absl::StatusOr<ops::Operand> ReadPerSample(const v1::Tensor& tensor, absl::strin
 }  // namespace
 
 Decoded Decode(const v1::ScoreFeaturesRequest& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request);
   auto job = std::make_unique<ops::ScoreFeaturesJob>();
   VR_ASSIGN_OR_RETURN(job->samples, reader.Tensor(request.samples(), "samples"));
   if (job->samples.rank() != 2) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <memory>
 #include <utility>
@@ -5,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
+#include "server/api/condition.h"
 #include "server/api/decode.h"
 #include "server/api/request_reader.h"
 #include "server/ops/similarity/similarity.h"
@@ -17,12 +19,26 @@ absl::Status WrongShape(const ops::Operand& operand, absl::string_view right) {
                                                  ToString(operand.shape), "; it must be ", right));
 }
 
+// Whether the corpus is a column that can be searched where it lies, with a bitmap for the rows.
+// Candidates and other masks count among those rows alone, which must then be gathered.
+bool SearchesInPlace(const v1::SimilarityRequest& request) {
+  return IsColumn(request.corpus()) && (request.has_top_k() || request.has_threshold()) &&
+         !request.has_candidates() &&
+         (!request.has_mask() || request.mask().table() == request.corpus().table());
+}
+
 absl::Status ReadVectors(const v1::SimilarityRequest& request, RequestReader& reader,
                          ops::SimilarityJob& job) {
   VR_ASSIGN_OR_RETURN(job.queries, reader.Tensor(request.queries(), "queries"));
   if (job.queries.rank() > 2) return WrongShape(job.queries, "[m, d], or [d] for one query");
   if (!request.has_corpus()) return absl::OkStatus();
-  VR_ASSIGN_OR_RETURN(job.corpus, reader.Tensor(request.corpus(), "corpus"));
+  if (SearchesInPlace(request)) {
+    const v1::Tensor* mask = request.has_mask() ? &request.mask() : nullptr;
+    VR_ASSIGN_OR_RETURN(job.corpus, reader.WholeColumn(request.corpus(), "corpus", mask));
+    job.filter = &job.corpus->view->filter;
+  } else {
+    VR_ASSIGN_OR_RETURN(job.corpus, reader.Tensor(request.corpus(), "corpus"));
+  }
   if (job.corpus->rank() == 2 && job.corpus->shape[1] == job.width()) return absl::OkStatus();
   return WrongShape(*job.corpus,
                     absl::StrCat("[n, ", job.width(), "], since queries has the shape ",
@@ -98,10 +114,46 @@ absl::Status ReadCandidates(const v1::Tensor& tensor, RequestReader& reader,
                                                   ", c] with a list for each"));
 }
 
+absl::Status ReadGroupBy(const v1::SimilarityRequest& request, ops::SimilarityJob& job) {
+  if (!IsColumn(request.corpus()) || job.top_k == 0) {
+    return Invalid("group_by is set; it needs top_k, and a column of a table as corpus");
+  }
+  if (job.filter == nullptr) {
+    return Invalid(
+        "group_by is set beside candidates or a mask from outside the corpus's table; choose the "
+        "rows with where");
+  }
+  table::View& view = *job.corpus->view;
+  VR_ASSIGN_OR_RETURN(job.group_by, FindColumn(view.table(), request.group_by(), "group_by"));
+  VR_RETURN_IF_ERROR(CheckGroups(*job.group_by, "group_by"));
+  view.filter.RequireValue(*job.group_by);
+  return absl::OkStatus();
+}
+
+absl::Status ReadLookups(const v1::SimilarityRequest& request, const ops::SimilarityJob& job) {
+  ReplyWithIds(job.queries, "query_ids");
+  table::View* const view = job.scanned().view;
+  if (view == nullptr || !job.searches()) {
+    ReplyWithIds(job.scanned(), "ids");
+    if (request.columns().empty()) return absl::OkStatus();
+    return Invalid(
+        "columns is set; it needs top_k or threshold, and a column of a table as corpus");
+  }
+  ReplyWithIds(job.scanned(), "ids", "indices");
+  view->lookups.back().replaces_source = true;
+  for (const std::string& name : request.columns()) {
+    VR_ASSIGN_OR_RETURN(const table::Column* column, FindColumn(view->table(), name, "columns"));
+    if (std::ranges::count(view->lookups, column->name, &table::Lookup::key) > 0) continue;
+    view->lookups.push_back(
+        {.field = "columns", .key = column->name, .column = column, .source = "indices"});
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Decoded Decode(const v1::SimilarityRequest& request, const DecodeContext& context) {
-  RequestReader reader(context);
+  RequestReader reader(context, request, &request.corpus());
   auto job = std::make_unique<ops::SimilarityJob>();
   if (request.metric() != v1::METRIC_UNSPECIFIED) {
     job->metric = static_cast<kernels::Metric>(request.metric());
@@ -111,10 +163,14 @@ Decoded Decode(const v1::SimilarityRequest& request, const DecodeContext& contex
     VR_RETURN_IF_ERROR(ReadPairs(request, *job));
   }
   VR_RETURN_IF_ERROR(ReadSelection(request, context.limits.max_k, *job));
-  if (request.has_mask()) VR_RETURN_IF_ERROR(ReadMask(request.mask(), reader, *job));
+  if (request.has_mask() && job->filter == nullptr) {
+    VR_RETURN_IF_ERROR(ReadMask(request.mask(), reader, *job));
+  }
   if (request.has_candidates()) {
     VR_RETURN_IF_ERROR(ReadCandidates(request.candidates(), reader, *job));
   }
+  if (!request.group_by().empty()) VR_RETURN_IF_ERROR(ReadGroupBy(request, *job));
+  VR_RETURN_IF_ERROR(ReadLookups(request, *job));
   reader.Compares(job->query_count(), job->columns(), job->width());
   return reader.Finish(std::move(job), request.output());
 }

@@ -14,6 +14,7 @@
 #include "kernels/search/allowed.h"
 #include "kernels/search/steps.h"
 #include "server/ops/similarity/scan.h"
+#include "server/table/filter.h"
 
 namespace vecreduce::ops {
 namespace {
@@ -28,6 +29,7 @@ struct Loaded {
   Search search;
   const std::byte* mask = nullptr;
   Bitmap allowed;
+  const store::Pin* stored = job->StoredCorpus();
 };
 
 // Searches that share a scan.
@@ -52,6 +54,7 @@ class Plan {
 
   void Run() {
     std::vector<Loaded> loaded = Load();
+    ApplyFilters(loaded);
     MakeBitmaps(loaded);
     PlaceResults(loaded);
     std::vector<Group> groups = Gather(loaded);
@@ -81,6 +84,32 @@ class Plan {
     inputs.Prepare();
     std::erase_if(loaded, [](const Loaded& one) { return !one.job->ok(); });
     return loaded;
+  }
+
+  // Searches of a table's column all scan its longest version among them. Each one's bitmap leaves
+  // out the rows that its own version lacks.
+  void ApplyFilters(std::span<Loaded> loaded) {
+    absl::flat_hash_map<const store::Storage*, const Loaded*> longest;
+    for (const Loaded& one : loaded) {
+      if (one.job->filter == nullptr) continue;
+      const Loaded*& known = longest[(*one.stored)->storage.get()];
+      if (known == nullptr || one.corpus.count > known->corpus.count) known = &one;
+    }
+    std::vector<table::WantedBitmap> bitmaps;
+    std::vector<Loaded*> owners;
+    for (Loaded& one : loaded) {
+      const table::Filter* filter = one.job->filter;
+      if (filter == nullptr) continue;
+      const Loaded& shared = *longest.at((*one.stored)->storage.get());
+      one.corpus = shared.corpus;
+      one.stored = shared.stored;
+      if (filter->KeepsEveryRow() && filter->table->rows == one.corpus.count) continue;
+      bitmaps.push_back({filter, one.corpus.count});
+      owners.push_back(&one);
+    }
+    table::MakeBitmaps(workspace_, bitmaps);
+    for (size_t i = 0; i < owners.size(); ++i)
+      owners[i]->allowed = {bitmaps[i].bits, bitmaps[i].rows};
   }
 
   // Masks become bitmaps, and so do candidates that many queries share.
@@ -169,10 +198,10 @@ class Plan {
   }
 
   Scan ScanOf(Group& group) {
-    const auto& [job, corpus, search, mask, allowed] = *group.first;
+    const auto& [job, corpus, search, mask, allowed, stored] = *group.first;
     Scan scan = {.metric = job->metric,
                  .corpus = corpus,
-                 .stored = job->StoredCorpus(),
+                 .stored = stored,
                  .columns = {.count = job->Listed() ? job->columns() : corpus.count},
                  .listed = job->Listed(),
                  .searches = group.searches,
@@ -185,8 +214,10 @@ class Plan {
     const auto same_rows = [&](const Search& each) {
       return each.allowed == scan.searches[0].allowed;
     };
-    if (allowed.words && !scan.listed && std::ranges::all_of(group.searches, same_rows) &&
-        SkipRows(allowed, scan)) {
+    // Compaction keeps the dead rows of a table few.
+    const bool selective = job->filter == nullptr || !job->filter->steps.empty();
+    if (allowed.words && selective && !scan.listed &&
+        std::ranges::all_of(group.searches, same_rows) && SkipRows(allowed, scan)) {
       for (Search& each : group.searches) each.allowed = nullptr;
     }
     scan.queries.searches = workspace_.Upload(group.searches);

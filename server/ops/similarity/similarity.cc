@@ -5,6 +5,7 @@
 
 #include "server/engine/batch.h"
 #include "server/ops/similarity/costs.h"
+#include "server/ops/similarity/group_by.h"
 #include "server/ops/similarity/search.h"
 
 namespace vecreduce::ops {
@@ -62,11 +63,12 @@ Weight WeightOf(const SimilarityJob& job) {
   const double count = pairs.count();
   if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost, 0};
 
-  const int64_t k = job.FirstScanK();
+  const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.FirstScanK();
   // For the bitmap, its list of rows, and each query's place in the lists of later scans.
   int64_t scratch_bytes =
       (job.mask || job.candidates ? job.row_count() / 2 : 0) + CappedProduct(queries, 32);
   if (job.threshold) scratch_bytes += CappedProduct(queries, 16 * k);
+  if (job.group_by) scratch_bytes += CappedProduct(queries, 128 + 24 * k);  // on the host
   if (job.SharesScan()) pairs.queries = batch::kMaxScanQueries;
   const PrunePlan::Setting setting = {.on_gpu = true, .sketched = job.StoredCorpus() != nullptr};
   if (const auto plan = PrunePlan::IfFaster(pairs, job.metric, k,
@@ -169,11 +171,15 @@ SimilarityJob::Matrices SimilarityJob::Load(Inputs& inputs) {
 
 batch::Demand SimilarityJob::Describe() const {
   const Weight weight = WeightOf(*this);
-  return {.key = {static_cast<uint32_t>(score_dtype()) | static_cast<uint32_t>(searches()) << 8,
-                  SharesScan() ? scanned().resident.get() : nullptr},
-          .scratch_bytes = InputScratchBytes(*this) + weight.scratch_bytes,
-          .work_bytes = static_cast<int64_t>(std::min<double>(weight.work, kMaxElements)),
-          .scan_queries = SharesScan() ? query_count() : 0};
+  const uint32_t plan = group_by != nullptr ? 2 : static_cast<uint32_t>(searches());
+  // The versions of a column differ only in length, so they share a scan of the longest.
+  const void* shared = scanned().resident.get();
+  if (filter != nullptr) shared = corpus->resident->storage.get();
+  return {
+      .key = {static_cast<uint32_t>(score_dtype()) | plan << 8, SharesScan() ? shared : nullptr},
+      .scratch_bytes = InputScratchBytes(*this) + weight.scratch_bytes,
+      .work_bytes = static_cast<int64_t>(std::min<double>(weight.work, kMaxElements)),
+      .scan_queries = SharesScan() ? query_count() : 0};
 }
 
 Fields SimilarityJob::ReplyFields() const {
@@ -190,7 +196,9 @@ Fields SimilarityJob::ReplyFields() const {
 }
 
 void SimilarityJob::RunBatch(Batch& batch) const {
-  if (searches()) {
+  if (group_by != nullptr) {
+    RunGroupedSearches(batch, score_dtype());
+  } else if (searches()) {
     RunSearches(batch, score_dtype());
   } else {
     RunScores(batch, score_dtype());

@@ -9,6 +9,10 @@
 #include "server/plan/inputs.h"
 #include "server/plan/operand.h"
 
+namespace vecreduce::table {
+struct Filter;
+}
+
 namespace vecreduce::ops {
 
 class SimilarityJob final : public Job {
@@ -55,6 +59,9 @@ class SimilarityJob final : public Job {
   std::optional<double> threshold;
   std::optional<Operand> mask;        // [n]
   std::optional<Operand> candidates;  // [c] or [m, c]
+  // With a whole column of a table as corpus: the rows that may match, and how to group them.
+  const table::Filter* filter = nullptr;
+  const table::Column* group_by = nullptr;
 };
 
 }  // namespace vecreduce::ops
