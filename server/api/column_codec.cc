@@ -27,6 +27,7 @@ class ColumnDecoder {
       : column_(column), name_(name), ids_(ids) {}
 
   absl::StatusOr<Values> Run() {
+    VR_RETURN_IF_ERROR(CheckFields());
     VR_ASSIGN_OR_RETURN(const int64_t places, CountPlaces());
     if (column_.has_tensor()) {
       VR_RETURN_IF_ERROR(ReadTensor());
@@ -38,6 +39,26 @@ class ColumnDecoder {
     VR_RETURN_IF_ERROR(CheckStatedType());
     if (values_.field.type == Type::kNumber) DropNans();
     values_.field.provisional = !values_.Any();
+    return std::move(values_);
+  }
+
+  absl::StatusOr<Values> RunOnIds() {
+    VR_ASSIGN_OR_RETURN(values_, Run());
+    const auto missing = std::ranges::find(values_.present, 0);
+    if (missing != values_.present.end()) {
+      return Refuse(missing - values_.present.begin(), "no value", "every row needs an id");
+    }
+    const Type type = values_.field.type;
+    if (type == Type::kText || type == Type::kInteger) return std::move(values_);
+    if (values_.rows == 0) {
+      values_.field = table::ScalarField(name_, Type::kText);
+      values_.field.provisional = true;
+    } else if (type == Type::kNumber) {
+      VR_RETURN_IF_ERROR(ConvertTo(Type::kInteger));
+    } else {
+      return Refuse(
+          absl::StrCat("has ", table::Describe(values_.field), "; ids are text or integers"));
+    }
     return std::move(values_);
   }
 
@@ -57,6 +78,14 @@ class ColumnDecoder {
                      named ? " for the id " + table::DescribeId(ids_->field.type, *ids_->At(row))
                            : absl::StrCat(" at position ", row),
                      "; ", rule));
+  }
+
+  // CheckKnown does not look into maps, and would take long over lists.
+  absl::Status CheckFields() const {
+    const bool known = v1::ColumnType_IsValid(column_.type()) &&
+                       v1::Column::GetReflection()->GetUnknownFields(column_).empty();
+    if (!known) return CheckKnown(column_);
+    return column_.has_tensor() ? CheckKnown(column_.tensor()) : absl::OkStatus();
   }
 
   absl::StatusOr<int64_t> CountPlaces() {
@@ -224,7 +253,11 @@ class ColumnDecoder {
                                  v1::ColumnType_Name(column_.type())));
     }
     if (type == Type::kNumber) DropNans();
-    Values converted{table::ScalarField(name_, stated())};
+    return ConvertTo(stated());
+  }
+
+  absl::Status ConvertTo(Type type) {
+    Values converted{table::ScalarField(name_, type)};
     std::string room;
     for (int64_t row = 0; row < values_.rows; ++row) {
       Cell cell = values_.At(row);
@@ -279,6 +312,11 @@ void AddToList(Type type, absl::string_view cell, v1::Column& column) {
 absl::StatusOr<Values> DecodeColumn(const v1::Column& column, const std::string& name,
                                     const Values* ids) {
   return ColumnDecoder(column, name, ids).Run();
+}
+
+absl::StatusOr<Values> DecodeIds(const v1::Column& column) {
+  const std::string name = "id";
+  return ColumnDecoder(column, name, nullptr).RunOnIds();
 }
 
 void EncodeColumn(const Values& values, bool raw, v1::Column& column) {

@@ -15,6 +15,9 @@ namespace vecreduce::api {
 absl::StatusOr<table::Values> DecodeColumn(const v1::Column& column, const std::string& name,
                                            const table::Values* ids = nullptr);
 
+// The same for ids, which are text or integers, and never missing.
+absl::StatusOr<table::Values> DecodeIds(const v1::Column& column);
+
 // Values gathered from the device go through table::ValuesOf first.
 void EncodeColumn(const table::Values& values, bool raw, v1::Column& column);
 

@@ -9,9 +9,12 @@
 
 namespace vecreduce::api {
 
+class RowFinder;
+
 struct SessionContext : DecodeContext {
   const v1::GetInfoResponse& info;
   const std::atomic<bool>& cancelled;  // whatever waits for other calls gives up once it is set
+  std::shared_ptr<RowFinder> finder;   // null: this server holds every row of its tables
 };
 
 // One call. One thread at a time uses it, which need not be the same one. It never waits for

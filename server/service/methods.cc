@@ -5,6 +5,7 @@
 
 #include "base/status_macros.h"
 #include "server/api/join_blocks.h"
+#include "server/api/table_calls.h"
 #include "server/store/store.h"
 #include "vecreduce/v1/admin.pb.h"
 
@@ -126,6 +127,13 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Answered(api::List),
       Answered(api::Delete, {.writes = true, .blocks = true}),
       Answered(GetInfo),
+      Taking<v1::UpsertRequest>({.writes = true, .open = api::OpenUpsert, .blocks = true}),
+      Taking<v1::UpdateRequest>({.writes = true, .open = api::OpenUpdate, .blocks = true}),
+      Answered(api::DeleteRows, {.writes = true, .blocks = true}),
+      Taking<v1::GetRowsRequest>({.open = api::OpenGetRows, .blocks = true}),
+      Answered(api::CountRows, {.blocks = true}),
+      Answered(api::ListTables),
+      Answered(api::DropTable, {.writes = true, .blocks = true}),
       Taking<v1::BackupRequest>({.administers = true, .open = api::OpenBackup, .blocks = true}),
   };
   for (Method& method : methods) {

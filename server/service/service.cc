@@ -16,6 +16,7 @@
 #include "server/service/call_log.h"
 #include "server/service/options.h"
 #include "server/service/tokens.h"
+#include "server/table/tables.h"
 
 namespace vecreduce::service {
 namespace {
@@ -95,6 +96,7 @@ absl::StatusOr<std::unique_ptr<Service>> Service::Open(Options options) {
   VR_ASSIGN_OR_RETURN(auto device, device::Device::Open(options.device));
   options.limits = WithDefaults(options.limits, *device);
   options.store.max_resident_bytes = options.limits.max_resident_bytes;
+  options.store.make_tables = table::Tables::Make;
   VR_ASSIGN_OR_RETURN(auto namespaces, store::Namespaces::Open(options.store, *device));
   try {
     return std::unique_ptr<Service>(new Service(std::move(options), std::move(device),

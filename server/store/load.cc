@@ -59,6 +59,15 @@ absl::StatusOr<std::unique_ptr<Namespaces>> Namespaces::Open(const Options& opti
       plain.name = std::move(name);
       VR_RETURN_IF_ERROR(all->Load(store, plain, Origin::kPersistent, rows));
     }
+    for (const TableRecord& table : contents.tables) {
+      all->VersionAfter(table.version);
+      TableEdit edit{TableEdit::Kind::kCreate, table, [&](RowSink sink) {
+                       return database->ReadTable(table.name, options.share, sink);
+                     }};
+      auto [store, name] = all->Resolve(table.name);
+      edit.table.name = std::move(name);
+      if (store.table_set() != nullptr) VR_RETURN_IF_ERROR(store.table_set()->Apply(edit));
+    }
   }
   VR_ASSIGN_OR_RETURN(const std::set<std::string> paths, NpyFilesIn(options.preload_dir));
   for (const std::string& path : paths) {

@@ -31,7 +31,8 @@ struct Options {
   // In place of `data_dir`.
   std::shared_ptr<Database> database;
   // Makes Store::tables() for each new Store. It must not call Of or All.
-  std::function<std::shared_ptr<table::Tables>(Store&)> make_tables;
+  std::function<std::unique_ptr<TableSet>(Store&)> make_tables;
+  Share share;
 };
 
 // Thread-safe. Its device must outlive it.
@@ -63,6 +64,7 @@ class Namespaces {
   DerivedCache& derived() { return derived_; }
   Allocator& allocator() { return allocator_; }
   device::Device& device() { return device_; }
+  Share share() const { return options_.share; }
   Database* database() { return database_.get(); }  // or null
 
  private:
@@ -78,9 +80,10 @@ class Namespaces {
   device::Device& device_;
   std::string id_;
   Budget resident_;
-  // Host memory. A namespace may take half of each of the first two, so no one of them takes all.
+  // Host memory. A namespace may take half of each of the first three, so no one of them takes all.
   Budget saved_rows_;   // for the old rows that slow Gets still need,
   Budget row_numbers_;  // for the lists of rows of Gets and Puts,
+  Budget staged_rows_;  // for the rows of calls on tables,
   Budget sent_rows_;    // and for uploads on their way to the database
   Allocator allocator_;
   DerivedCache derived_;

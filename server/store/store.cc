@@ -20,6 +20,7 @@ Namespaces::Namespaces(const Options& options, device::Device& device)
       resident_{options.max_resident_bytes},
       saved_rows_{2 * options.max_saved_row_bytes},
       row_numbers_{2 * std::max(int64_t{256} << 20, options.max_resident_bytes / 16)},
+      staged_rows_{device::HostMemoryBytes() / 3},
       sent_rows_{device::HostMemoryBytes() / 8},
       allocator_(device, options.max_resident_bytes),
       derived_(device, allocator_, resident_, *options.clock),
@@ -82,6 +83,7 @@ Store::Store(Namespaces& shared, std::string name, uint32_t number)
       resident_{kUnlimited, &shared.resident_},
       saved_rows_{shared.saved_rows_.limit / 2, &shared.saved_rows_},
       row_numbers_{shared.row_numbers_.limit / 2, &shared.row_numbers_},
+      staged_rows_{shared.staged_rows_.limit / 2, &shared.staged_rows_},
       receipts_(std::make_unique<Receipts>()),
       catalog_(*shared.options_.clock, shared.expiry_) {}
 
@@ -150,6 +152,16 @@ absl::StatusOr<Charge> Store::HoldRowNumbers(absl::string_view field, int64_t co
   if (charge.GrowTo(count * kBytesPerRowNumber)) return charge;
   return absl::UnavailableError(absl::StrCat(
       field, " has ", count, " entries, and other calls' lists of rows leave no room; retry"));
+}
+
+absl::Status Store::Stage(Charge& charge, int64_t bytes) const {
+  if (charge.GrowTo(bytes)) return absl::OkStatus();
+  if (bytes <= staged_rows_.limit) {
+    return absl::UnavailableError("the rows of other calls leave no room in host memory; retry");
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the rows of this call need more than the ", staged_rows_.limit.load(),
+                   " bytes of host memory that one call may hold; send fewer rows in each call"));
 }
 
 absl::Status Store::OnDevice(absl::FunctionRef<absl::Status(device::Workspace&)> work) {

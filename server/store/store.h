@@ -26,6 +26,7 @@ namespace vecreduce::store {
 
 class Namespaces;
 class Receipts;
+class TableSet;
 
 // Thread-safe. Its Namespaces must outlive every pin, lease, draft, Writer and Reader. No method
 // throws. writer.h and reader.h have Put and Get.
@@ -40,7 +41,10 @@ class Store {
   // What the database calls a tensor or a table: "acme/docs", or "docs" in the default namespace.
   std::string Qualified(absl::string_view name) const;
 
-  table::Tables& tables() { return *tables_; }
+  // Only with Options::make_tables. server/table defines it.
+  table::Tables& tables();
+  // The same, or else null.
+  TableSet* table_set() { return tables_.get(); }
 
   // The current version, or null. Counts as a use of the tensor. Never waits for a device, a disk
   // or a write. Drop pins as soon as their job has run: overwriting rows may wait for them.
@@ -98,6 +102,10 @@ class Store {
   // long list, and a slow caller keeps it. UNAVAILABLE if other calls have the room for now.
   absl::StatusOr<Charge> HoldRowNumbers(absl::string_view field, int64_t count);
 
+  // Accounts likewise for the rows that a call on a table holds on the host, raising `charge`.
+  Charge NewStagingCharge() { return Charge(staged_rows_); }
+  absl::Status Stage(Charge& charge, int64_t bytes) const;
+
   // Runs `work` on one of the stores' own workspaces and waits for the device, on every path. A
   // device::Error becomes the status. There are as many as threads have needed at once.
   absl::Status OnDevice(absl::FunctionRef<absl::Status(device::Workspace&)> work);
@@ -136,9 +144,10 @@ class Store {
   Budget resident_;
   Budget saved_rows_;
   Budget row_numbers_;
+  Budget staged_rows_;
   const std::unique_ptr<Receipts> receipts_;
   Catalog catalog_;  // after all that its tensors use
-  std::shared_ptr<table::Tables> tables_;
+  std::unique_ptr<TableSet> tables_;
 };
 
 }  // namespace vecreduce::store

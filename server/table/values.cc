@@ -200,6 +200,13 @@ void Values::Add(Cell cell) {
   ++rows;
 }
 
+void Values::Clear() {
+  rows = 0;
+  bytes.clear();
+  ends.clear();
+  present.clear();
+}
+
 bool Values::Any() const {
   return present.empty() ? rows > 0 : std::ranges::find(present, 1) != present.end();
 }

@@ -80,6 +80,7 @@ struct Values {
   Cell At(int64_t row) const;
   // A cell must have the size that `field` says.
   void Add(Cell cell);
+  void Clear();      // keeps the field, and the memory
   bool Any() const;  // whether some row has a value
   int64_t memory_bytes() const { return bytes.size() + 8 * ends.size() + present.size(); }
 
