@@ -126,7 +126,7 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
                 _give_up(error)
             refusal = error
         else:
-            stores = call.writes and result is not None
+            stores = bool(call.stored)
             return (yield from _with_stored_described(result, connection)) if stores else result
     for _ in range(_STARTS):
         try:
