@@ -159,6 +159,31 @@ tests:
               summary: Calls within the limits failed for lack of memory.
               description: Lower --max_queue_bytes or --max_resident_bytes, or stop sharing the GPU.
 
+  - name: each namespace against its own quota, and the token file
+    interval: 1m
+    input_series:
+      - {series: 'vecreduce_namespace_bytes{job="vecreduce",space="sick"}', values: 95x20}
+      - {series: 'vecreduce_namespace_bytes{job="vecreduce",space="well"}', values: 95x20}
+      - {series: 'vecreduce_namespace_limit_bytes{job="vecreduce",space="sick"}', values: 100x20}
+      - {series: 'vecreduce_namespace_limit_bytes{job="vecreduce",space="well"}', values: 200x20}
+      - {series: 'vecreduce_token_file_damaged{job="vecreduce",instance="sick"}', values: 1x20}
+      - {series: 'vecreduce_token_file_damaged{job="vecreduce",instance="well"}', values: 1 0x19}
+    alert_rule_test:
+      - alertname: VecreduceQuotaFull
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: vecreduce, space: sick}
+            exp_annotations:
+              summary: The namespace sick takes 95% of its quota.
+              description: Have its team delete data, or raise its max_bytes in the token file.
+      - alertname: VecreduceTokenFileDamaged
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: vecreduce, instance: sick}
+            exp_annotations:
+              summary: The token file cannot be used, so the earlier tokens still work.
+              description: The server's log names the line.
+
   - name: resident memory against its own limit
     interval: 1m
     input_series:

@@ -73,6 +73,24 @@ groups:
           summary: Resident tensors take {{ $value | humanizePercentage }} of their limit.
           description: Delete tensors, give them a ttl, or raise --max_resident_bytes.
 
+      - alert: VecreduceQuotaFull
+        expr: |
+          vecreduce_namespace_bytes{job="vecreduce"}
+          / vecreduce_namespace_limit_bytes{job="vecreduce"} > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The namespace {{ $labels.space }} takes {{ $value | humanizePercentage }} of its quota.
+          description: Have its team delete data, or raise its max_bytes in the token file.
+
+      - alert: VecreduceTokenFileDamaged
+        expr: vecreduce_token_file_damaged{job="vecreduce"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The token file cannot be used, so the earlier tokens still work.
+          description: The server's log names the line.
+
       - alert: VecreduceOutOfMemory
         expr: |
           sum by (instance) (
