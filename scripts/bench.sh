@@ -12,6 +12,7 @@ Usage: ./run bench SET [flags of the set's program]
   shapes   Calls of random shapes                  torch, numpy, grpcio, protobuf
   cluster  Cluster                                 numpy, scipy, grpcio, protobuf
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
+  sharing  A quiet namespace beside a flood
   store    Writes to resident tensors
   cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
@@ -39,6 +40,7 @@ case $set in
   cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
+  sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;
   store) $bin/bench-store "$@" | tee "$out.json" ;;
   python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
   -h | --help) usage ;;

@@ -2,19 +2,16 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <condition_variable>
 #include <cstdint>
-#include <deque>
 #include <functional>
-#include <map>
 #include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "server/batch/turns.h"
+#include "server/batch/fair_queue.h"
 
 namespace vecreduce::batch {
 
@@ -40,7 +37,7 @@ class WorkerPool {
   // `space` is as in Task.
   void Run(uint32_t space, std::function<void()> work) {
     std::unique_lock lock(mutex_);
-    queues_[space].push_back(std::move(work));
+    queue_.Push(space, std::move(work));
     const bool may_begin = MayBegin(space);
     try {
       if (++items_ > std::ssize(threads_) && std::ssize(threads_) <= share_ && !stopping_)
@@ -56,39 +53,33 @@ class WorkerPool {
     pthread_setname_np(threads_.emplace_back([this] { Work(); }).native_handle(), name_);
   }
 
-  bool MayBegin(uint32_t space) const { return busy_ < share_ || turns_.under_way(space) == 0; }
+  bool MayBegin(uint32_t space) const { return busy_ < share_ || queue_.under_way(space) == 0; }
 
   // A thread that finishes an item looks again, so nobody need be woken then.
   void Work() {
     std::unique_lock lock(mutex_);
-    while (!stopping_ || !queues_.empty()) {
-      const auto queue = std::ranges::min_element(
-          queues_, [this](auto& a, auto& b) { return turns_.Precedes(a.first, b.first); });
-      if (queue == queues_.end() || !MayBegin(queue->first)) {
+    while (!stopping_ || !queue_.empty()) {
+      if (queue_.empty() || !MayBegin(queue_.Next())) {
         changed_.wait(lock);
         continue;
       }
-      const uint32_t space = queue->first;
-      std::function<void()> work = std::move(queue->second.front());
-      queue->second.pop_front();
-      if (queue->second.empty()) queues_.erase(queue);
-      turns_.Begin(space);
+      const uint32_t space = queue_.Next();
+      std::function<void()> work = queue_.Begin(space);
       ++busy_;
       lock.unlock();
       std::exchange(work, nullptr)();
       lock.lock();
       --busy_;
       --items_;
-      turns_.End(space);
+      queue_.End(space);
     }
     changed_.notify_all();
   }
 
   const char* const name_;
   const int share_;
-  std::mutex mutex_;                                              // guards all below
-  std::map<uint32_t, std::deque<std::function<void()>>> queues_;  // none is empty
-  Turns turns_;
+  std::mutex mutex_;  // guards all below
+  FairQueue queue_;
   int busy_ = 0;
   int64_t items_ = 0;  // queued or running
   bool stopping_ = false;

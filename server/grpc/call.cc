@@ -143,7 +143,9 @@ void Call::Offload(WorkerPool& pool, std::function<absl::Status()> work,
 
 void Call::Read(Patience patience) {
   if (patience == Patience::kStallTimeout) read_due_ = Clock::now() + loop_.shared().stall_timeout;
-  stream_.Read(&received_, Await(read_));
+  Hold();  // the read takes it over
+  loop_.events().TakeTurn(caller_.identity.space,
+                          [this] { finished_ ? Release() : stream_.Read(&received_, &read_); });
 }
 
 void Call::HandleRead(bool ok) {

@@ -14,6 +14,11 @@ std::atomic<const EventLoop*> last_to_linger = nullptr;
 
 constexpr auto kLinger = std::chrono::milliseconds(1);
 
+// Catching up costs a system call, and a newcomer waits for the work of about one round.
+constexpr int kTurnsPerRound = 8;
+// A loop that never catches up, as under a flood of calls that it refuses, has a round this often.
+constexpr int kMaxEventsPerRound = 256;
+
 }  // namespace
 
 EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue, std::function<void()> tick,
@@ -49,6 +54,24 @@ void EventLoop::PostOnce(std::function<void()> work) {
     delete event;
   };
   Post(std::array<void*, 1>{event});
+}
+
+void EventLoop::TakeTurn(uint32_t space, std::function<void()> work) {
+  shared_ = shared_ || space != 0;
+  if (!shared_) return work();
+  if (turns_left_ == 0) return waiting_.Push(space, std::move(work));
+  --turns_left_;
+  work();
+}
+
+void EventLoop::GiveTurns() {
+  events_since_turns_ = 0;
+  for (turns_left_ = kTurnsPerRound; turns_left_ > 0 && !waiting_.empty();) {
+    --turns_left_;
+    const uint32_t space = waiting_.Next();
+    waiting_.Begin(space)();
+    waiting_.End(space);
+  }
 }
 
 bool EventLoop::IsCurrent() const { return current_loop == this; }
@@ -93,13 +116,17 @@ void EventLoop::Run() {
   while (true) {
     void* event = nullptr;
     bool ok = false;
-    const gpr_timespec deadline = lingering_ ? gpr_time_0(GPR_CLOCK_MONOTONIC) : next_tick;
+    const bool polls = lingering_ || !waiting_.empty();
+    const gpr_timespec deadline = polls ? gpr_time_0(GPR_CLOCK_MONOTONIC) : next_tick;
     const auto outcome = queue_->AsyncNext(&event, &ok, deadline);
     if (outcome == grpc::CompletionQueue::SHUTDOWN) return;
     if (outcome == grpc::CompletionQueue::GOT_EVENT) {
       (*static_cast<Event*>(event))(ok);
-    } else if (lingering_) {
+    } else if (lingering_ && waiting_.empty()) {
       std::this_thread::yield();
+    }
+    if (outcome == grpc::CompletionQueue::TIMEOUT || ++events_since_turns_ == kMaxEventsPerRound) {
+      GiveTurns();
     }
     lingering_ = lingering_ && clock_.Now() < next_call_by_ && last_to_linger == this;
     const gpr_timespec now = gpr_now(GPR_CLOCK_MONOTONIC);

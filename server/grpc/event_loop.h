@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "grpcpp/alarm.h"
 #include "grpcpp/completion_queue.h"
+#include "server/batch/fair_queue.h"
 
 namespace vecreduce::rpc {
 
@@ -36,6 +37,11 @@ class EventLoop {
   void Post(std::span<void* const> events);
   void PostOnce(std::function<void()> work);
 
+  // From the loop: runs `work`, which brings the loop more to do, now or at its namespace's turn.
+  // gRPC's own queues serve whoever came first. So the loop empties those before it takes on more,
+  // and a flood's backlog waits here, where others can pass it.
+  void TakeTurn(uint32_t space, std::function<void()> work);
+
   bool IsCurrent() const;
 
   // From the loop: says that it has run a call itself, the server being idle. While such calls keep
@@ -49,6 +55,7 @@ class EventLoop {
   void Arm();
   void OnWake();
   void RunReady();
+  void GiveTurns();
 
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const std::function<void()> tick_;
@@ -60,6 +67,10 @@ class EventLoop {
   std::vector<void*> running_;
   Clock::Time next_call_by_ = Clock::Time::min();
   bool lingering_ = false;  // until then
+  bool shared_ = false;     // whether any namespace but the default one has called
+  batch::FairQueue waiting_;
+  int turns_left_ = 0;  // until the loop must catch up again
+  int events_since_turns_ = 0;
 
   std::mutex mutex_;  // guards the four below
   grpc::Alarm alarm_;

@@ -61,6 +61,16 @@ TEST(AdmissionTest, BusyCallersLeaveRoomForANewcomer) {
   EXPECT_TRUE(admission.Admit(4, 100).ok());
 }
 
+TEST(AdmissionTest, ANamespaceWithManyConnectionsLeavesRoomForAnother) {
+  Admission admission(10'000);
+  admission.SetSeveralNamespaces(true);
+  std::vector<Ticket> tickets;
+  for (uint64_t caller = 1; caller <= 500; ++caller) FillUp(admission, caller, tickets);
+  EXPECT_GT(admission.used_bytes(), 7000);
+  EXPECT_TRUE(absl::IsUnavailable(admission.Admit(501, 100).status()));
+  EXPECT_TRUE(admission.Admit(502, 2400, /*space=*/1).ok());
+}
+
 TEST(AdmissionTest, ThreadsNeverPassTheCapacity) {
   Admission admission(1000);
   std::atomic<int> granted = 0;

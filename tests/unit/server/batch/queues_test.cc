@@ -17,6 +17,7 @@ constexpr Clock::time_point kStart{std::chrono::hours(1)};
 constexpr int64_t kHeavy = Policy().heavy_work_bytes;
 
 struct Spec {
+  uint32_t space = 0;
   uint64_t caller = 0;
   uint32_t variant = 0;
   const void* scanned = nullptr;
@@ -36,6 +37,7 @@ class Line {
     Numbered& task = tasks_.emplace_back();
     task.number = static_cast<int>(tasks_.size()) - 1;
     task.arrival = spec.arrival;
+    task.space = spec.space;
     task.caller = spec.caller;
     task.bytes = spec.bytes;
     task.demand = {.key = {spec.variant, spec.scanned},
@@ -97,6 +99,25 @@ TEST(QueuesTest, CallersTakeTurns) {
   EXPECT_THAT(line.Run(), ElementsAre(0, 5, 6));
   EXPECT_THAT(line.Run(), ElementsAre(1, 7, 2));
   EXPECT_THAT(line.Run(), ElementsAre(3, 4));
+}
+
+TEST(QueuesTest, ANamespaceGainsNothingFromMoreCallersOrKeys) {
+  Line line({.max_requests = 1});
+  for (const uint32_t i : {0, 1, 2, 3}) line.Push({.caller = i, .variant = i});
+  line.Push({.space = 1});
+  line.Push({.space = 1});
+  for (const int next : {0, 4, 1, 5, 2}) EXPECT_THAT(line.Run(), ElementsAre(next));
+}
+
+TEST(QueuesTest, AFreeSlotGoesToTheNamespaceWithFewestBatches) {
+  Line line({.max_requests = 1});
+  for (int i = 0; i < 6; ++i) line.Push();
+  for (const int next : {0, 1, 2, 3}) EXPECT_THAT(line.Start(), ElementsAre(next));
+  for (int i = 0; i < 3; ++i) line.Push({.space = 1});
+  for (const int next : {6, 7, 4}) {
+    line.FinishOldest();
+    EXPECT_THAT(line.Start(), ElementsAre(next));
+  }
 }
 
 TEST(QueuesTest, KeysTakeTurns) {
