@@ -14,6 +14,7 @@ Usage: ./run bench SET [flags of the set's program]
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
   sharing  A quiet namespace beside a flood
   store    Writes to resident tensors
+  upserts  Writes to a table, and a restart        numpy, grpcio, protobuf
   cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
 
@@ -42,6 +43,7 @@ case $set in
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;
   store) $bin/bench-store "$@" | tee "$out.json" ;;
+  upserts) python3 bench/tables/writes.py --json "$out.json" "$@" ;;
   python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
   -h | --help) usage ;;
   *)

@@ -44,7 +44,14 @@ def environment(address):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/clients.md", "docs/install.md", "client/python/README.md"]
+    "page",
+    [
+        "README.md",
+        "docs/clients.md",
+        "docs/install.md",
+        "docs/tables.md",
+        "client/python/README.md",
+    ],
 )
 def test_python(client, tmp_path, page):
     code = snippets(page, "python", client.address)
