@@ -96,11 +96,41 @@ async def measure(address: str, shape: tuple[int, int], seconds: float) -> dict[
     return {"shape": shape, "bytes": x.nbytes, "blocking": blocking, "asyncio": awaited}
 
 
+def measure_uploads(address: str, rows: int) -> dict[str, float]:
+    """Beside gRPC sending messages that are ready, which is the most that it carries."""
+    x = np.random.default_rng(0).random((rows, 768), np.float32)
+    columns = {"id": [f"document-{row}" for row in range(rows)], "embedding": x}
+    messages: list[bytes] = []
+    for block in np.array_split(x, max(x.nbytes >> 21, 1)):
+        message = tensor_pb2.PutRequest(name="" if messages else "x")
+        message.rows.CopyFrom(bare_request(block).input)
+        messages.append(message.SerializeToString())
+    with grpc.insecure_channel(address) as channel, vecreduce.Client(address) as client:
+        put: Any = channel.stream_unary("/vecreduce.v1.TensorService/Put")
+        table = client.table("x")
+        uploads: dict[str, tuple[Callable[[], Any], Callable[[], Any]]] = {
+            "bare": (lambda: put(iter(messages)), lambda: client.delete("x")),
+            "put": (lambda: client.put("x", x), lambda: client.delete("x")),
+            "upsert": (lambda: table.upsert(columns), table.drop),
+        }
+        times: dict[str, list[float]] = {name: [] for name in uploads}
+        for _ in range(5):
+            for name, (upload, remove) in uploads.items():
+                start = time.perf_counter()
+                upload()
+                times[name].append(time.perf_counter() - start)
+                remove()
+    seconds = {name: statistics.median(samples) for name, samples in times.items()}
+    rates = {f"{name}_gb_per_s": round(x.nbytes / s / 1e9, 2) for name, s in seconds.items()}
+    return {"rows": rows, **rates, "upsert_rows_per_s": round(rows / seconds["upsert"])}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default=ROOT / "build/bin/vecreduce-server")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--seconds", type=float, default=2, help="for each comparison")
+    parser.add_argument("--upload_rows", type=int, default=250_000, help="of 768 FLOAT32 each")
     args = parser.parse_args()
 
     flags = [
@@ -118,12 +148,20 @@ def main() -> None:
             with vecreduce.Client(address) as client:
                 device = client.get_info().device
             results = [asyncio.run(measure(address, shape, args.seconds)) for shape in SHAPES]
+            uploads = measure_uploads(address, args.upload_rows)
         finally:
             server.terminate()
     versions = {"python": platform.python_version(), "grpcio": grpc.__version__}
     print(
         json.dumps(
-            {"device": device, "cores": os.cpu_count(), **versions, "normalize": results}, indent=1
+            {
+                "device": device,
+                "cores": os.cpu_count(),
+                **versions,
+                "normalize": results,
+                "upload": uploads,
+            },
+            indent=1,
         )
     )
 

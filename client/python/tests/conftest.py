@@ -32,6 +32,8 @@ def tidy_client(server):
         yield connected
         for tensor in connected.list():
             connected.delete(tensor)
+        for table in connected.tables():
+            connected.table(table.name).drop()
 
 
 @pytest.fixture

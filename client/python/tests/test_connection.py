@@ -1,9 +1,10 @@
 """Retries, TLS, tokens and load balancing."""
 
 import asyncio
+import re
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -43,6 +44,46 @@ def test_calls_are_retried_across_a_crash():
             assert [future.result(30).values[0] for future in futures] == [3, 3]
             assert client.get(stored.result(30).values) == [3]
             assert second.calls("Reduce") == 3
+
+
+def test_a_timeout_waits_out_a_restart(connect):
+    with Server() as first:
+        hasty = connect(first.address, retry=vecreduce.Retry(initial_backoff=0.001))
+    with pytest.raises(vecreduce.UnavailableError):
+        hasty.reduce([1, 2])
+    with ThreadPoolExecutor() as pool:
+        calls = [
+            pool.submit(hasty.reduce, [1, 2], timeout=60),
+            pool.submit(hasty.put, "x", [1], timeout=60),
+        ]
+        assert not wait(calls, 0.5).done  # six attempts take a tenth of that
+        with Server(f"--listen={first.address}"):
+            assert (calls[0].result().values, calls[1].result().name) == ([3], "x")
+
+
+def test_metadata_reaches_the_server_with_each_kind_of_call():
+    def trace(name):
+        return {"Traceparent": name}
+
+    async def streamed(address):
+        async with vecreduce.AsyncClient(address) as client, client.stream() as stream:
+            await stream.argmax([1], metadata=trace("awaited"))
+
+    with (
+        Server("--access_log") as server,
+        vecreduce.Client(server.address, metadata=trace("usual")) as client,
+    ):
+        client.normalize([1])
+        client.cluster([[1], [2]], metadata=trace("unary"))
+        client.table("t").upsert({"id": [1]}, metadata=trace("upload"))
+        with client.stream() as stream:
+            stream.reduce([1, 2], store={"values": "sum"})
+            stream.reduce("sum", weights=[2], store={"values": "sum"}, metadata=trace("own"))
+            assert stream.similarity("sum", [[1]], "dot").result().scores == [6]
+        asyncio.run(streamed(server.address))
+        traces = {"Normalize": "usual", "Cluster": "unary", "Upsert": "upload", "Reduce": "own"}
+        for method, name in (traces | {"ArgMax": "awaited"}).items():
+            wait_until(lambda: re.search(f"{method}.*traceparent=.?{name}", server.log()))  # noqa: B023
 
 
 def test_an_append_cut_short_is_sent_again_whole():
@@ -148,6 +189,8 @@ def test_mutual_tls(tmp_path, cli):
         ({"address": "http://127.0.0.1:1"}, "HOST:PORT"),
         ({"token": "secret\nvalue"}, "^the token must be printable ASCII, with no line break$"),
         ({"route": "é"}, "ASCII"),
+        ({"metadata": {"trace parent": "a"}}, "gRPC does not allow"),
+        ({"metadata": {"traceparent": "a\nb"}}, "ASCII"),
         ({"tls": vecreduce.Tls(cert_file="client.pem")}, "its key"),
         ({"tls": vecreduce.Tls(ca_file="/dev/null")}, "not a PEM file"),
     ],

@@ -38,7 +38,7 @@ CALLS = {
 
 def arrays_of(result):
     fields = {field: value for field, value in vars(result).items() if field != "_layout"}
-    return (fields.pop("aggregates", None) or {}) | fields
+    return (fields.pop("aggregates", None) or fields.pop("columns", None) or {}) | fields
 
 
 def assert_same(result, expected):
@@ -180,3 +180,45 @@ def test_what_cannot_be_split_points_to_put(small_server, call):
 def test_a_call_past_protobufs_limit_is_refused_without_a_copy(client):
     with pytest.raises(vecreduce.ResourceExhaustedError, match="2 GiB"):
         client.reduce(np.broadcast_to(1.0, 2**40))
+
+
+@pytest.mark.parametrize("view", [lambda t: t.reshape(-1, 8), lambda t: t.reshape(8, -1).T])
+def test_the_neighbours_of_a_reshaped_view(client, small, connect, view):
+    whole = client.similarity(view(client.put("flat", ROWS.ravel())), top_k=20)
+    tensor = view(small.put("flat", ROWS.ravel()))
+    assert_same(connect(small.address).similarity(tensor, top_k=20), whole)
+
+
+TABLE = {
+    "id": [f"row {i}" for i in range(700)],
+    "v": ROWS,
+    "wide": [None if i % 7 == 0 else row for i, row in enumerate(X[:700])],
+    "other": [None if i % 5 == 0 else row for i, row in enumerate(ROWS[::-1])],
+    "n": np.arange(700) % 10,
+}
+SOME = {"n": {"$gt": 1}}
+ON_A_TABLE = {
+    "many queries": lambda c, t: c.similarity(X, t["wide"], top_k=5, where=SOME, columns=["n"]),
+    "groups": lambda c, t: c.similarity(X, t["wide"], top_k=12, group_by="n"),
+    "all pairs": lambda c, t: c.similarity(X, t["wide"], where=SOME),
+    "graph": lambda c, t: c.similarity(t["v"], top_k=20, where=SOME, columns=["n", "other"]),
+    "near": lambda c, t: c.similarity(t["v"], threshold=0.7),
+    "two columns": lambda c, t: c.similarity(t["other"], t["v"], top_k=20, where=SOME),
+    "as queries": lambda c, t: c.similarity(t["wide"], CORPUS, where=SOME),
+    "normalize": lambda c, t: c.normalize(t["wide"], where=SOME),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_TABLE)
+def test_pieces_of_a_table_see_one_version_while_it_is_written(client, small, name):
+    client.table("t").upsert(TABLE)
+    (table := small.table("t")).upsert(TABLE)
+    deleted = []
+
+    def write(done, total):
+        deleted.append(table.delete(TABLE["id"][len(deleted) :: 50]))
+
+    split = vecreduce.Client(small.address).with_options(progress=write)
+    result = ON_A_TABLE[name](split, table)
+    assert len(deleted) > 1
+    assert_same(result, ON_A_TABLE[name](client, client.table("t")))

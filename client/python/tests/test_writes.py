@@ -299,3 +299,21 @@ def test_round_robin_over_one_store_writes(client, connect):
         ):
             spread = connect(address, round_robin=True)
             assert_array_equal(spread.get(spread.put("x", X)), X)
+
+
+def test_round_robin_over_one_store_takes_only_what_is_durable(client):
+    with (
+        Relay(client.address) as second_way,
+        vecreduce.Client(f"ipv4:{client.address},{second_way.address}", round_robin=True) as spread,
+    ):
+        spread.table("t").upsert({"id": [1]})
+        assert spread.table("t").count() == 1
+        spread.normalize(spread.put("x", X), store={"normalized": "x"})
+        for misuse in (
+            lambda: spread.put("y", X, ttl=60),
+            lambda: spread.put("y", X, persist=False),
+            lambda: spread.table("u").upsert({"id": [1]}, persist=False),
+            lambda: spread.normalize(X, store={"normalized": "y"}),
+        ):
+            with pytest.raises(vecreduce.FailedPreconditionError, match="only what is durable"):
+                misuse()

@@ -7,6 +7,7 @@ So a client can be made at import time, and shares its transfers and streams wit
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import contextlib
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -18,7 +19,7 @@ from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import Error
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
-from vecreduce._plan import Call, Steps, exchange, settle
+from vecreduce._plan import Call, Steps, exchange, ready_for_stream
 from vecreduce._table import AsyncTable
 from vecreduce._transfers import Transfer
 
@@ -95,8 +96,8 @@ class AsyncClient(Connection):
 
     async def _await_steps(self, call: Call[Any], steps: Steps[R]) -> R:
         deadline = self._deadline(call.timeout)
-        if self._must_admit(handles := call.handles, call.writes):
-            await asyncio.to_thread(self._admit, handles, call.writes, deadline)
+        if self._must_admit(handles := call.handles, call.effect):
+            await asyncio.to_thread(self._admit, handles, call.effect, deadline)
         try:
             step = next(steps)
             while True:
@@ -116,8 +117,10 @@ class AsyncClient(Connection):
         while True:
             attempts += 1
             try:
-                rpc = self._methods[method].future(request, **self._arguments(deadline))
-                return await _reply_of(rpc)
+                start, arguments = self._methods[method], self._arguments(deadline)
+                if isinstance(start, grpc.UnaryStreamMultiCallable):
+                    return await _replies_of(start(request, **arguments))
+                return await _reply_of(start.future(request, **arguments))
             except grpc.RpcError as failure:
                 delay = self._retry_delay(failure, attempts, deadline)
             await asyncio.sleep(delay)
@@ -138,6 +141,13 @@ async def _reply_of(rpc: grpc.Future[Any]) -> Any:
         rpc.cancel()
         raise
     return rpc.result()
+
+
+async def _replies_of(rpc: Any) -> list[Any]:
+    try:
+        return await asyncio.to_thread(lambda: list(rpc))
+    finally:
+        rpc.cancel()
 
 
 class AsyncStream:
@@ -170,7 +180,9 @@ class AsyncStream:
     async def _run(self, call: Call[R]) -> R:
         async with self._room:
             async with self._turn:
-                steps = settle(call.tensors, call.matches, self._client, call.stored)
-                call.tensors = await self._client._await_steps(call, steps)
+                client = self._client._carrying(call.metadata)
+                call = await client._await_steps(call, ready_for_stream(call, client))
+                if earlier := self._calls.must_precede(call):
+                    await asyncio.to_thread(concurrent.futures.wait, earlier)
                 future = self._calls.submit(call)
             return await asyncio.wrap_future(future)

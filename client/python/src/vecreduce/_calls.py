@@ -17,7 +17,13 @@ from vecreduce._group_splitting import between_groups
 from vecreduce._inputs import Labels, Local, is_pandas
 from vecreduce._keys import as_key_columns, read_keys
 from vecreduce._labels import Match, column_names, labels_along
-from vecreduce._operators import Quantiles, laid_out, set_operators
+from vecreduce._operators import (
+    Quantiles,
+    aggregates_as_times,
+    extremes_as_times,
+    laid_out,
+    set_operators,
+)
 from vecreduce._plan import Call
 from vecreduce._splitting import between_queries, between_vectors, is_search
 from vecreduce._table_calls import column_list
@@ -146,6 +152,7 @@ def reduce(
     call = _call(
         results.ReduceResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
+    call.as_times = aggregates_as_times(layout)
     return dataclasses.replace(call, read=lambda *reply: laid_out(call.read(*reply), layout))
 
 
@@ -212,7 +219,7 @@ def reduce_by_key(
             replied = list(result.keys.T) if len(columns) > 1 else [result.keys]
         return dataclasses.replace(result, keys=read_keys(replied, columns))
 
-    return dataclasses.replace(call, read=read)
+    return dataclasses.replace(call, read=read, as_times=aggregates_as_times(layout))
 
 
 def argmax(
@@ -240,9 +247,10 @@ def argmax(
     request = pb.ArgMaxRequest(k=k, smallest=smallest, skip_nan=skip_nan)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    return _call(
+    call = _call(
         results.ArgMaxResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
+    return dataclasses.replace(call, as_times=extremes_as_times)
 
 
 def similarity(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
 from vecreduce import _calls, _table_calls, _transfers
 from vecreduce._connection import Connection, Metadata
 from vecreduce._methods import documented_as
 from vecreduce._multiplexer import Multiplexer
-from vecreduce._plan import Call, exchange, settle
+from vecreduce._plan import Call, exchange, ready_for_stream
 from vecreduce._table import Table
 from vecreduce._transfers import Transfer
 
@@ -78,7 +78,7 @@ class Client(Connection):
         if isinstance(call, Transfer):
             return call.run(self)
         client, deadline = self._carrying(call.metadata), self._deadline(call.timeout)
-        client._admit(call.handles, call.writes, deadline)
+        client._admit(call.handles, call.effect, deadline)
         return client._follow(exchange(call, self), deadline)
 
 
@@ -87,7 +87,8 @@ class Stream:
 
     A call sees what earlier ones stored, and one that fails leaves the stream open. Calls are
     neither split nor retried. Futures' callbacks run on the thread that reads the replies, so they
-    must not block.
+    must not block. A stream's headers are fixed when it opens, so a call with `metadata` of its own
+    travels as an RPC of its own, in its turn.
     """
 
     normalize = _streamed(_calls.normalize)
@@ -115,10 +116,10 @@ class Stream:
 
     def _submit(self, call: Call[R]) -> Future[R]:
         client, deadline = self._client._carrying(call.metadata), self._client._deadline(None)
-        client._admit(call.handles, call.writes, deadline)
-        call.tensors = client._follow(
-            settle(call.tensors, call.matches, client, call.stored), deadline
-        )
+        client._admit(call.handles, call.effect, deadline)
+        call = client._follow(ready_for_stream(call, client), deadline)
+        if earlier := self._calls.must_precede(call):
+            wait(earlier)
         self._room.acquire()
         try:
             future = self._calls.submit(call)

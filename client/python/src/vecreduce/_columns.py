@@ -1,6 +1,6 @@
 """The Column message in both directions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,10 @@ def joined(blocks: Sequence[Values]) -> Values:
     if isinstance(blocks[0].data, list):
         return Values(blocks[0].type, [item for b in blocks for item in b.data], missing)
     return Values(blocks[0].type, np.concatenate([block.data for block in blocks]), missing)
+
+
+def of_replies(replies: Iterable[pb.GetRowsResponse], name: str) -> Values:
+    return joined([decode(reply.columns[name]) for reply in replies])
 
 
 def to_array(values: Values) -> Array:

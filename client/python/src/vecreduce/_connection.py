@@ -8,17 +8,17 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
 from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import Error, make_error
-from vecreduce._plan import Progress, Steps
+from vecreduce._plan import Progress, Steps, Writes
 from vecreduce._replicas import Replicas
-from vecreduce._tensors import Column, Handle, Origin
-from vecreduce.v1 import reduction_pb2
+from vecreduce._tensors import Column, Handle, Origin, Resident
+from vecreduce.v1 import reduction_pb2, tensor_pb2
 
 if TYPE_CHECKING:
     from typing import Self
@@ -69,8 +69,8 @@ class Connection:
             tls: True for a server with a public certificate, or a `Tls`.
             token: Sent as `authorization: Bearer TOKEN`.
             route: Sent as `x-vecreduce-route`, so that a proxy keeps to one replica.
-            round_robin: Spread calls over all addresses that the host name has. Unless those
-                servers share a store, only sent and preloaded data can be used.
+            round_robin: Spread calls over all addresses that the host name has. Sent and
+                preloaded data can be used, and what is durable if those servers share a database.
             timeout: Seconds for each call, with its pieces and retries. Within it, a call waits
                 for a server that is starting.
             retry: How often UNAVAILABLE is retried. A write applies at most once.
@@ -91,8 +91,8 @@ class Connection:
         self._channel = open_channel(address, security, round_robin)
         self._methods = methods_of(self._channel)
         self._replicas = Replicas(address, security) if round_robin else None
-        # Pairs of ways to one store, such as "localhost" and "127.0.0.1".
-        self._aliases: set[tuple[str, str]] = set()
+        # Pairs of ways, such as "localhost" and "127.0.0.1", to one store or to one tensor in it.
+        self._aliases: set[tuple[str, str, str]] = set()
 
     def with_options(
         self,
@@ -150,13 +150,13 @@ class Connection:
         route = self._headers.get("x-vecreduce-route")
         return Origin(self.address, None if route is None else str(route), self)
 
-    def _must_admit(self, handles: Sequence[Handle], writes: bool) -> bool:
+    def _must_admit(self, handles: Sequence[Handle], writes: Writes | None) -> bool:
         """Whether `_admit`, which may block, has anything to check."""
         if self._replicas and (handles or writes):
             return True
         return not all(map(self._is_surely_here, handles))
 
-    def _admit(self, handles: Sequence[Handle], writes: bool, deadline: float) -> None:
+    def _admit(self, handles: Sequence[Handle], writes: Writes | None, deadline: float) -> None:
         """Refuses a call that could reach another store than the one that its caller means."""
         for handle in handles:
             if not self._is_here(handle, deadline):
@@ -171,12 +171,19 @@ class Connection:
                     f"this handle on {handle.name!r} is from the server at {handle._origin}, not "
                     f"{self._origin}; {advice}",
                 )
-        if self._replicas and (handles or writes):
-            self._replicas.admit(self, handles, writes, deadline)
+        attempts = 0
+        while self._replicas and (handles or writes):
+            attempts += 1
+            try:
+                return self._replicas.admit(self, handles, writes, deadline)
+            except grpc.RpcError as failure:
+                delay = self._retry_delay(failure, attempts, deadline)
+            time.sleep(delay)
+        return None
 
     def _is_surely_here(self, handle: Handle) -> bool:
         theirs, ours = handle._origin, self._origin
-        return theirs is None or theirs == ours or (str(theirs), str(ours)) in self._aliases
+        return theirs is None or theirs == ours or self._alias(handle) in self._aliases
 
     def _is_here(self, handle: Handle, deadline: float) -> bool:
         if self._is_surely_here(handle):
@@ -190,8 +197,20 @@ class Connection:
             return False
         if not theirs or theirs != self._send("GetInfo", request, deadline).store_id:
             return False
-        self._aliases.add((str(handle._origin), str(self._origin)))
+        if _may_be_fleeting(handle):  # replicas share only what is durable
+            wanted = tensor_pb2.ListRequest(names=[handle.name])
+            before, ours, after = (
+                max((t.version for t in side._send("List", wanted, deadline).tensors), default=0)
+                for side in (source, self, source)
+            )
+            if not before <= ours <= after:
+                return False
+        self._aliases.add(self._alias(handle))
         return True
+
+    def _alias(self, handle: Handle) -> tuple[str, str, str]:
+        name = handle.name if _may_be_fleeting(handle) else ""
+        return str(handle._origin), str(self._origin), name
 
     def _follow(self, steps: Steps[R], deadline: float) -> R:
         """Makes each request of `steps`, blocking."""
@@ -214,7 +233,8 @@ class Connection:
         while True:
             attempts += 1
             try:
-                return self._methods[method](request, **self._arguments(deadline))
+                reply = self._methods[method](request, **self._arguments(deadline))
+                return list(reply) if isinstance(reply, Iterator) else reply
             except grpc.RpcError as failure:
                 delay = self._retry_delay(failure, attempts, deadline)
             time.sleep(delay)
@@ -267,6 +287,10 @@ def _reconnect(
     kind: type[Connection], address: str, had_token: bool, settings: dict[str, Any]
 ) -> Connection:
     return kind(address, token=os.environ.get("VECREDUCE_TOKEN") if had_token else None, **settings)
+
+
+def _may_be_fleeting(handle: Handle) -> bool:
+    return isinstance(handle, Resident) and not handle.persistent
 
 
 def _headers(metadata: Metadata) -> dict[str, str | bytes]:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import queue
 import threading
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, wait
 from typing import Any, TypeVar
 
 import grpc
@@ -38,6 +38,8 @@ class Multiplexer:
         self._outgoing: queue.SimpleQueue[pb.StreamRequest | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._waiting: dict[int, tuple[Call[Any], Future[Any]]] = {}
+        # The calls under way that have headers of their own, and so an RPC each.
+        self._apart: dict[Future[Any], tuple[Call[Any], Any]] = {}
         self._ended: Error | None = None
         # The client's timeout is for one call, so it does not bound a stream.
         arguments = connection._arguments(float("inf"))
@@ -45,9 +47,19 @@ class Multiplexer:
         self._reader = threading.Thread(target=self._read, name="vecreduce-stream", daemon=True)
         self._reader.start()
 
+    def must_precede(self, call: Call[Any]) -> list[Future[Any]]:
+        """What to wait for before `submit`, since the server orders only the calls on one RPC."""
+        with self._lock:
+            others = [(other, future) for future, (other, _) in self._apart.items()]
+            if call.metadata:
+                others += self._waiting.values()
+        return [future for other, future in others if other.writes or call.writes]
+
     def submit(self, call: Call[R]) -> Future[R]:
         if call.timeout is not None:
             raise ValueError("a call on a stream has no timeout; set one where you wait for it")
+        if call.metadata:
+            return self._submit_apart(call)
         request = pb.StreamRequest(id=next(self._ids), max_reply_bytes=MAX_MESSAGE_BYTES)
         build(getattr(request, _FIELDS[call.method]), call.request, call.tensors)
         future: Future[R] = Future()
@@ -62,9 +74,37 @@ class Multiplexer:
         """Takes no more calls, and waits for the replies to those made."""
         self._end(Error(grpc.StatusCode.CANCELLED, "the stream is closed"))
         self._reader.join()
+        wait(self._apart.copy())
 
     def cancel(self) -> None:
         self._rpc.cancel()
+        for _, rpc in self._apart.copy().values():
+            rpc.cancel()
+
+    def _submit_apart(self, call: Call[R]) -> Future[R]:
+        connection = self._connection._carrying(call.metadata)
+        request = build(type(call.request)(), call.request, call.tensors)
+        future: Future[R] = Future()
+        future.set_running_or_notify_cancel()
+
+        def finish(rpc: Any) -> None:
+            with self._lock:
+                del self._apart[future]
+            try:
+                future.set_result(call.read(rpc.result(), self._connection))
+            except grpc.RpcError as failure:
+                future.set_exception(connection._error(failure))
+            except grpc.FutureCancelledError:
+                future.set_exception(Error(grpc.StatusCode.CANCELLED, "the stream was cancelled"))
+
+        with self._lock:
+            if self._ended:
+                raise make_error(self._ended.code, self._ended.message)
+            method = connection._methods[call.method]
+            rpc = method.future(request, **connection._arguments(float("inf")))
+            self._apart[future] = (call, rpc)
+        rpc.add_done_callback(finish)
+        return future
 
     def _end(self, reason: Error) -> None:
         with self._lock:
@@ -80,10 +120,11 @@ class Multiplexer:
             reason = self._connection._error(failure)
         finally:
             self._end(reason)
-            for _, future in self._waiting.values():
+            with self._lock:
+                waiting, self._waiting = self._waiting, {}
+            for _, future in waiting.values():
                 with contextlib.suppress(InvalidStateError):  # its caller cancelled it
                     future.set_exception(make_error(reason.code, reason.message))
-            self._waiting.clear()
 
     def _deliver(self, reply: pb.StreamResponse) -> None:
         with self._lock:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import grpc
 import numpy as np
 
 from vecreduce._errors import AbortedError, Error, ResourceExhaustedError, is_too_large
+from vecreduce._fetching import split_fetched
 from vecreduce._labels import Match, align, depends_on_server
 from vecreduce._splitting import PIECE_BYTES, Split, sent_bytes
 from vecreduce._tensors import (
@@ -39,11 +40,23 @@ Progress: TypeAlias = Callable[[int, int | None], object]
 """Called with the rows done so far, and the rows in all where that is known."""
 
 Steps: TypeAlias = Generator[tuple[str, Any], Any, R]
-"""Yields each method and request, and is sent the reply or thrown the Error. Returns a result."""
+"""Yields each method and request, and is sent the reply or thrown the Error. Returns a result.
+
+A reply that is a stream comes as a list.
+"""
 
 # How often a call in pieces starts, if a tensor changes under it each time.
 _STARTS = 3
 _USE_PUT = "; upload the large input with put, and pass its name"
+
+
+class Writes(NamedTuple):
+    """What tells whether a write reaches all servers that share a database, or only one."""
+
+    # Whether it asks not to be durable.
+    fleeting: bool = False
+    # Names of results, each of which is durable only if it replaces a tensor that is.
+    stored: Sequence[str] = ()
 
 
 @dataclasses.dataclass
@@ -55,6 +68,8 @@ class Call(Generic[R]):
     tensors: Mapping[str, Operand] = dataclasses.field(default_factory=dict)
     matches: Sequence[Match] = ()
     split: Callable[[Any, Mapping[str, Operand]], Split | None] | None = None
+    # What to make of the result if its values are a column of timestamps, and so microseconds.
+    as_times: Callable[[R], R] | None = None
     # What it is about, where that is none of `tensors`.
     subject: Handle | None = None
     writes: bool = False
@@ -65,6 +80,12 @@ class Call(Generic[R]):
     def stored(self) -> list[str]:
         """The names under which it stores results."""
         return list(self.request.output.store.values()) if self.writes and self.tensors else []
+
+    @property
+    def effect(self) -> Writes | None:
+        if not self.writes:
+            return None
+        return Writes(bool(self.stored) and self.request.output.HasField("ttl"), self.stored)
 
     @property
     def handles(self) -> list[Handle]:
@@ -109,8 +130,26 @@ def settle(
     return align(tensors, matches)
 
 
+def reading_times(call: Call[R], connection: Connection) -> Steps[Call[R]]:
+    """The call, giving times for times. Only the table's description tells them from integers."""
+    values, as_times = call.tensors.get("input", call.tensors.get("values")), call.as_times
+    if not (as_times and isinstance(values, Column)):
+        return call
+    reply = yield "ListTables", table_pb2.ListTablesRequest(names=[values.table])
+    types = {column.name: column.type for table in reply.tables for column in table.columns}
+    if types.get(values.name) != table_pb2.COLUMN_TYPE_TIMESTAMP:
+        return call
+    return dataclasses.replace(call, read=lambda *reply: as_times(call.read(*reply)))
+
+
+def ready_for_stream(call: Call[R], connection: Connection) -> Steps[Call[R]]:
+    call.tensors = yield from settle(call.tensors, call.matches, connection, call.stored)
+    return (yield from reading_times(call, connection))
+
+
 def exchange(call: Call[R], connection: Connection) -> Steps[R]:
     """The call whole if it fits, and else in pieces that see one version of each tensor."""
+    call = yield from reading_times(call, connection)
     tensors = call.tensors
     if len(tensors) > 1 or call.handles:
         tensors = yield from settle(tensors, call.matches, connection, call.stored)
@@ -135,8 +174,8 @@ def exchange(call: Call[R], connection: Connection) -> Steps[R]:
             cause = error
     raise AbortedError(
         cause.code,
-        f"{cause}; this call is made in pieces, and a tensor changed under it {_STARTS} times. "
-        "Ask for less at a time, or use a copy of the tensor",
+        f"{cause}; this call is made in pieces, and what it reads changed under it {_STARTS} "
+        "times. Ask for less at a time, or use a copy",
     )
 
 
@@ -169,7 +208,10 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
     present = yield from look_up(call.tensors.values(), connection)
     pinned = {field: as_of(operand, present, pin=True) for field, operand in call.tensors.items()}
     tensors = align((yield from _with_tables_pinned(pinned)), call.matches)
-    if not (split := call.split and call.split(call.request, tensors)):
+    split = call.split and call.split(call.request, tensors)
+    if call.split and refusal and not split:
+        split = yield from split_fetched(call.split, call.request, tensors)
+    if not split:
         if refusal:
             _give_up(refusal)
         return call.read((yield _step(call, call.request, tensors)), connection)

@@ -1,4 +1,4 @@
-"""Keeps a round-robin client from scattering resident tensors over servers that share no store.
+"""Keeps a round-robin client from using what only some of its servers hold.
 
 gRPC does not say which server a call will reach, so this asks each of them on a channel of its own.
 """
@@ -18,25 +18,35 @@ import grpc
 from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import make_error
 from vecreduce._tensors import Column, Handle
-from vecreduce.v1 import reduction_pb2, tensor_pb2
+from vecreduce.v1 import reduction_pb2, table_pb2, tensor_pb2
 
 if TYPE_CHECKING:
     from vecreduce._connection import Connection
+    from vecreduce._plan import Writes
 
-# Reads rely on a survey for this long. Writes always make a new one.
+# Calls rely on a survey for this long. Writes make a new one, unless it found a shared database.
 _FRESH_SECONDS = 5.0
 _ANSWER_SECONDS = 2.0
 
 
+class _Held(NamedTuple):
+    # Servers with separate stores agree on it only if they preloaded the same file.
+    version: int
+    durable: bool
+
+
 class _Replica(NamedTuple):
     store: str
-    # By name. Servers with separate stores agree on one only if they preloaded the same file.
-    versions: dict[str, int]
+    held: dict[tuple[str, str], _Held]  # by kind and name
 
 
 class _Survey(NamedTuple):
     time: float
     replicas: dict[str, _Replica]  # by address
+
+    @property
+    def is_one_store(self) -> bool:
+        return len({replica.store for replica in self.replicas.values()}) == 1
 
 
 class Replicas:
@@ -50,34 +60,59 @@ class Replicas:
         self._surveys: dict[str | None, _Survey] = {}  # by route
 
     def admit(
-        self, connection: Connection, handles: Sequence[Handle], writes: bool, deadline: float
+        self,
+        connection: Connection,
+        handles: Sequence[Handle],
+        writes: Writes | None,
+        deadline: float,
     ) -> None:
-        """Raises unless every server would give the call the same tensors."""
+        """Raises unless every server would give the call the same data, and see what it writes."""
         route, asked = connection._origin.route, time.monotonic()
         with self._lock:
             survey = self._surveys.get(route, _Survey(-float("inf"), {}))
-            if survey.time < (asked if writes else asked - _FRESH_SECONDS):
+            shared = len(survey.replicas) > 1 and survey.is_one_store
+            is_urgent = writes and (writes.stored or not shared)
+            if survey.time < (asked if is_urgent else asked - _FRESH_SECONDS):
                 survey = self._surveys[route] = self._survey(connection, survey, deadline)
-        replicas = survey.replicas.values()
-        if len({replica.store for replica in replicas}) < 2:
-            return
+        if len(survey.replicas) > 1:
+            check = self._check_shared if survey.is_one_store else self._check_separate
+            check(list(survey.replicas.values()), handles, writes)
+
+    def _check_separate(
+        self, replicas: list[_Replica], handles: Sequence[Handle], writes: Writes | None
+    ) -> None:
         if writes:
-            raise self._refusal("a write would reach only one of them")
+            raise self._refusal("no store", "a write would reach only one of them")
         for handle in handles:
             if isinstance(handle, Column):
-                raise self._refusal(f"each would read a table {handle.table!r} of its own")
-            if len({replica.versions.get(handle.name) for replica in replicas}) > 1:
-                raise self._refusal(f"{handle.name!r} is not preloaded alike on all of them")
+                raise self._refusal("no store", f"each would read its own table {handle.table!r}")
+            if len({replica.held.get(_key(handle)) for replica in replicas}) > 1:
+                cause = f"{handle.name!r} is not preloaded alike on all of them"
+                raise self._refusal("no store", cause)
+
+    def _check_shared(
+        self, replicas: list[_Replica], handles: Sequence[Handle], writes: Writes | None
+    ) -> None:
+        what = "only what is durable"
+        if writes and writes.fleeting:
+            raise self._refusal(what, "this write would stay on one of them")
+        for name in writes.stored if writes else ():
+            if not any(r.held.get(("tensor", name), _Held(0, False)).durable for r in replicas):
+                raise self._refusal(what, f"a result stored as {name!r} would stay on one of them")
+        for key in map(_key, handles):
+            held = {replica.held.get(key) for replica in replicas}
+            if len(held) > 1 and any(each and not each.durable for each in held):
+                raise self._refusal(what, f"the {key[0]} {key[1]!r} is not")
 
     def close(self) -> None:
         for channel in list(self._channels.values()):
             channel.close()
 
-    def _refusal(self, cause: str) -> Exception:
+    def _refusal(self, shared: str, cause: str) -> Exception:
         return make_error(
             grpc.StatusCode.FAILED_PRECONDITION,
-            f"round_robin spreads calls over the servers of {self._address}, which share no "
-            f"store, and {cause}; connect to one server, or to the proxy with a route",
+            f"round_robin spreads calls over the servers of {self._address}, which share "
+            f"{shared}, and {cause}; connect to one server, or to the proxy with a route",
         )
 
     def _survey(self, connection: Connection, last: _Survey, deadline: float) -> _Survey:
@@ -105,14 +140,24 @@ class Replicas:
                 if error.code() == grpc.StatusCode.UNAUTHENTICATED:
                     raise connection._error(error) from None
         if failure and not replicas:
-            raise connection._error(failure)
+            raise failure
         return _Survey(began, replicas)
 
 
 def _ask(methods: dict[str, Any], address: str, arguments: dict[str, Any]) -> _Replica:
     store = methods["GetInfo"](reduction_pb2.GetInfoRequest(), **arguments).store_id
-    infos = methods["List"](tensor_pb2.ListRequest(), **arguments).tensors
-    return _Replica(store or address, {info.name: info.version for info in infos})
+    tensors = methods["List"](tensor_pb2.ListRequest(), **arguments).tensors
+    tables = methods["ListTables"](table_pb2.ListTablesRequest(), **arguments).tables
+    held = {
+        (kind, info.name): _Held(info.version, info.persistent)
+        for kind, infos in (("tensor", tensors), ("table", tables))
+        for info in infos
+    }
+    return _Replica(store or address, held)
+
+
+def _key(handle: Handle) -> tuple[str, str]:
+    return ("table", handle.table) if isinstance(handle, Column) else ("tensor", handle.name)
 
 
 def _resolve(address: str) -> tuple[str | None, set[str]]:

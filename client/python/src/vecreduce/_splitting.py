@@ -31,6 +31,8 @@ class Split:
     count: int
     # The axis along which each input is cut. Inputs not named go whole with every piece.
     inputs: Mapping[str, int]
+    # Where the queries were a table's column.
+    query_ids: Array | None = None
 
     def cost(self, rows: slice) -> int:
         """The size of a piece, in the unit of a step."""
@@ -83,12 +85,15 @@ class Split:
             elif isinstance(first, np.ndarray):
                 axis = self.inputs["input"] if field == "normalized" else 0
                 joined[field] = np.concatenate(parts, axis)
+        if self.query_ids is not None:
+            joined["query_ids"] = self.query_ids
         return dataclasses.replace(pieces[0], **joined)
 
 
 def _joined(parts: Sequence[Array]) -> Array:
     masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
-    whole: Array = np.ma.concatenate(parts) if masked else np.concatenate(parts)
+    join: Any = np.ma.concatenate if masked else np.concatenate
+    whole: Array = join(parts)
     return whole
 
 
@@ -191,13 +196,26 @@ class _NeighbourSplit(Split):
         """Each query's first k matches other than itself, which need not be among them at all."""
         count, k = rows.stop - rows.start, self.request.top_k
         ragged = result.offsets is not None
-        offsets = result.offsets if ragged else np.arange(count + 1) * result.indices.shape[1]
-        scores, indices, lengths = result.scores.ravel(), result.indices.ravel(), np.diff(offsets)
-        keep = indices != np.repeat(np.r_[rows], lengths)
+        offsets = result.offsets if ragged else np.arange(count + 1) * result.scores.shape[1]
+        lengths = np.diff(offsets)
+        if self.query_ids is None:
+            keep = result.indices.ravel() != np.repeat(np.r_[rows], lengths)
+        else:
+            keep = result.ids.ravel() != np.repeat(self.query_ids[rows], lengths)
         if self.request.HasField("top_k"):
             before = np.append(0, np.cumsum(keep))
             keep &= before[:-1] - np.repeat(before[offsets[:-1]], lengths) < k
-        scores, indices = scores[keep], indices[keep]
-        if ragged:
-            return SimilarityResult(scores, indices, np.append(0, np.cumsum(keep))[offsets])
-        return SimilarityResult(scores.reshape(count, k), indices.reshape(count, k), None)
+
+        def kept(array: Array | None) -> Array | None:
+            if array is None:
+                return None
+            matches: Array = array[keep.reshape(result.scores.shape)]
+            return matches if ragged else matches.reshape(count, k, *matches.shape[1:])
+
+        return SimilarityResult(
+            kept(result.scores),
+            kept(result.indices),
+            np.append(0, np.cumsum(keep))[offsets] if ragged else None,
+            kept(result.ids),
+            result.columns and {name: kept(cells) for name, cells in result.columns.items()},
+        )

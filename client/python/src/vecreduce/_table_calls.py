@@ -14,7 +14,7 @@ from vecreduce._conditions import Where, set_where
 from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import listed, make_error
 from vecreduce._frames import as_columns, as_ids
-from vecreduce._plan import Call
+from vecreduce._plan import Call, Writes
 from vecreduce._results import ColumnInfo, Rows, TableInfo
 from vecreduce._tensors import Column, new_write_id
 from vecreduce._transfers import Transfer, Upload
@@ -40,7 +40,9 @@ class _Write(Upload[TableInfo]):
         for values in self._columns.values():
             sizes += _columns.row_bytes(values)
         self._offsets = np.append(0, np.cumsum(sizes))
-        connection._admit([], True, deadline)
+        first = self._first
+        fleeting = self._method == "Upsert" and first.HasField("persist") and not first.persist
+        connection._admit([Column(first.table, "id")], Writes(fleeting), deadline)
 
     def _messages(self, connection: Connection, deadline: float) -> Iterator[bytes]:
         header, done, count = self._first.SerializeToString(), 0, len(self._offsets) - 1
@@ -81,7 +83,7 @@ class _Read(Transfer[Rows]):
         self._request = request
 
     def _prepare(self, connection: Connection, deadline: float) -> None:
-        connection._admit([Column(self._request.table, "id")], False, deadline)
+        connection._admit([Column(self._request.table, "id")], None, deadline)
 
     def _attempt(self, connection: Connection, deadline: float) -> Rows:
         rpc = connection._methods["GetRows"](self._request, **connection._arguments(deadline))
@@ -121,9 +123,9 @@ def upsert(
         only_new: Raise AlreadyExistsError if the table has one of the ids.
         persist: Whether a new table outlives a restart. By default it does, if the server can.
     """
-    first = pb.UpsertRequest(
-        table=table, write_id=new_write_id(), persist=persist, only_new=only_new
-    )
+    first = pb.UpsertRequest(table=table, write_id=new_write_id(), only_new=only_new)
+    if persist is not None:
+        first.persist = persist
     return _Write(first, rows, dtype, timeout, metadata)
 
 
@@ -160,6 +162,7 @@ def delete(
         "DeleteRows",
         request,
         lambda reply, _: reply.deleted,
+        subject=Column(table, "id"),
         writes=True,
         timeout=timeout,
         metadata=metadata,
@@ -222,7 +225,13 @@ def drop(table: str, *, timeout: float | None = None, metadata: Metadata = None)
     """Deletes the table with all its rows. Raises NotFoundError if there is none."""
     request = pb.DropTableRequest(table=table, write_id=new_write_id())
     return Call(
-        "DropTable", request, lambda *_: None, writes=True, timeout=timeout, metadata=metadata
+        "DropTable",
+        request,
+        lambda *_: None,
+        subject=Column(table, "id"),
+        writes=True,
+        timeout=timeout,
+        metadata=metadata,
     )
 
 

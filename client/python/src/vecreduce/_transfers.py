@@ -10,13 +10,14 @@ import grpc
 import numpy as np
 from numpy.typing import DTypeLike
 
-from vecreduce import _wire
-from vecreduce._arrays import DTYPES, Array, convert, parse_dtype, rounded_integers, widen
+from vecreduce import _columns, _wire
+from vecreduce._arrays import Array, convert, parse_dtype, rounded_integers, widen
 from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import Error, not_found
+from vecreduce._fetching import blocks_of, get_request
 from vecreduce._inputs import Local
 from vecreduce._labels import Match, align, column_names, find_order, is_numbered, labels_along
-from vecreduce._plan import look_up, settle
+from vecreduce._plan import Writes, look_up, settle
 from vecreduce._tensors import (
     Column,
     Operand,
@@ -33,6 +34,7 @@ from vecreduce._tensors import (
     is_unchecked,
     new_write_id,
 )
+from vecreduce.v1 import table_pb2
 from vecreduce.v1 import tensor_pb2 as pb
 
 R = TypeVar("R")
@@ -161,15 +163,21 @@ class _Put(Upload[Resident]):
             if rows._origin and not connection._is_here(rows, deadline):
                 self._source = rows._origin.connection
             source = self._source or connection
-            source._admit(list(handles([rows])), False, deadline)
+            source._admit(list(handles([rows])), None, deadline)
             if self._dtype is not None and not self._source:
                 raise ValueError("dtype converts rows that are sent, but these are on the server")
             rows = _described(rows, source, deadline, [] if self._source else [target.name])
-        elif isinstance(rows, Column):
-            connection._admit([rows], False, deadline)
-            if self._dtype is not None:
-                raise ValueError("dtype converts rows that are sent, but these are on the server")
-        connection._admit(list(handles([target])), True, deadline)
+        elif isinstance(rows, Column):  # the server copies only tensors
+            source = (rows._origin and rows._origin.connection) or connection
+            source = connection if connection._is_here(rows, deadline) else source
+            source._admit([rows], None, deadline)
+            values = _columns.of_replies(
+                source._send("GetRows", _column_request(rows), deadline), rows.name
+            )
+            rows = as_operand(values.data, "rows")
+        first = self._first
+        fleeting = first.HasField("ttl") or (first.HasField("persist") and not first.persist)
+        connection._admit(list(handles([target])), Writes(fleeting), deadline)
 
         names = labels_along(rows, 1)
         amends = self._first.append or target._rows is not None
@@ -243,7 +251,7 @@ class _Download(Transfer[Array]):
         self._tensor = tensor
 
     def _prepare(self, connection: Connection, deadline: float) -> None:
-        connection._admit(list(handles([self._tensor])), False, deadline)
+        connection._admit(list(handles([self._tensor])), None, deadline)
         connection._follow(settle({"tensor": self._tensor}, (), connection), deadline)
 
     def _attempt(self, connection: Connection, deadline: float) -> Array:
@@ -254,6 +262,27 @@ class _Download(Transfer[Array]):
             if connection._progress:
                 connection._progress(count, _row_count(self._tensor))
         return widen(np.ndarray((count, *block.shape[1:]), block.dtype, data))
+
+
+class _ColumnDownload(Transfer[Array]):
+    def __init__(self, column: Column, timeout: float | None, metadata: Metadata) -> None:
+        super().__init__(timeout, metadata)
+        self._column = column
+
+    def _prepare(self, connection: Connection, deadline: float) -> None:
+        connection._admit([self._column], None, deadline)
+
+    def _attempt(self, connection: Connection, deadline: float) -> Array:
+        request, arguments = _column_request(self._column), connection._arguments(deadline)
+        replies = self._started(connection._methods["GetRows"](request, **arguments))
+        return _columns.to_array(_columns.of_replies(replies, self._column.name))
+
+
+def _column_request(column: Column) -> table_pb2.GetRowsRequest:
+    present = table_pb2.Condition(column=column.name, exists=True)
+    return table_pb2.GetRowsRequest(
+        table=column.table, where=present, columns=[column.name], raw=True
+    )
 
 
 def _row_count(operand: Operand) -> int | None:
@@ -273,16 +302,8 @@ def _download(
     tensor: Resident, connection: Connection, deadline: float, started: Callable[[Any], Any]
 ) -> Iterator[Array]:
     """At least one block of rows, in the stored dtype. All are of one version."""
-    request = pb.GetRequest(name=tensor.name, raw=True)
-    if tensor._rows is not None:
-        encode(tensor._rows, request.take)
-    replies = started(connection._methods["Get"](request, **connection._arguments(deadline)))
-    blocks = (np.ndarray(tuple(r.rows.shape), DTYPES[r.rows.dtype], r.rows.data) for r in replies)
-    if tensor._reshaped:
-        elements = np.concatenate([block.ravel() for block in blocks])
-        yield elements.reshape(tensor._known_shape(), order="F" if tensor._column_major else "C")
-    else:
-        yield from blocks
+    rpc = connection._methods["Get"](get_request(tensor), **connection._arguments(deadline))
+    return blocks_of(tensor, started(rpc))
 
 
 def put(
@@ -355,14 +376,16 @@ def _named(rows: Operand, columns: Sequence[str]) -> Local:
 
 
 def get(
-    tensor: Resident | str,
+    tensor: Resident | Column | str,
     *,
     take: TensorLike | None = None,
     timeout: float | None = None,
     metadata: Metadata = None,
 ) -> Transfer[Array]:
-    """Downloads a resident tensor or a view of one, or with `take` only those rows."""
+    """Downloads a resident tensor, a view or a table's column, or with `take` only those rows."""
     handle = Resident(tensor) if isinstance(tensor, str) else tensor
-    if not isinstance(handle, Resident):
-        raise TypeError(f"get takes a tensor, not {handle!r:.60}; use the table's own get")
+    if isinstance(handle, Column):
+        if take is not None:
+            raise ValueError("take numbers the rows of a tensor; a table's get has ids and where")
+        return _ColumnDownload(handle, timeout, metadata)
     return _Download(handle if take is None else handle.take(take), timeout, metadata)

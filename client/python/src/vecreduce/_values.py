@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from vecreduce._arrays import BFLOAT16, FLOAT64, Array, supported, widen
+from vecreduce._arrays import BFLOAT16, FLOAT64, Array, rounded_integers, supported, widen
 from vecreduce._inputs import as_array, is_arrow, is_pandas_column
 from vecreduce.v1 import table_pb2 as pb
 
@@ -126,7 +126,9 @@ def as_values(value: Any, place: Place) -> Values:
         value = np.asanyarray(value)
     if not isinstance(value, np.ndarray):
         return _from_objects(list(value), place)
-    if value.dtype.kind in "OUTSm":
+    if value.dtype.kind == "m":  # tolist would make integers of nanoseconds
+        return _from_objects(list(value), place)
+    if value.dtype.kind in "OUTS":
         return _from_objects(value.tolist(), place)
     return _from_matrix(value, place) if value.ndim > 1 else _from_array(value, place)
 
@@ -175,7 +177,7 @@ def _from_matrix(array: Array, place: Place) -> Values:
     """A row that is all masked or all NaN is missing, since that is how such rows are returned."""
     if array.ndim > 2 or not array.shape[1]:
         raise ValueError(f"{place.field} has shape {array.shape}; vectors must be [rows, width]")
-    missing = np.zeros(len(array), bool)
+    missing: Any = np.zeros(len(array), bool)
     if np.ma.is_masked(array):
         mask = np.ma.getmaskarray(array)
         missing = mask.all(axis=1)
@@ -251,7 +253,12 @@ def _from_vectors(rows: list[Any], missing: Array, place: Place) -> Values:
             )
     if hasattr(present[0], "detach"):
         present = [as_array(row, place.field) for row in present]
-    vectors = _from_matrix(as_array(present, place.field), place)
+    matrix = as_array(present, place.field)
+    # Python writes 1 for 1.0, so only an array's own dtype asks for integers.
+    untyped = isinstance(present[0], list | tuple) and matrix.dtype == np.int64
+    if untyped and not len(rounded_integers(matrix, FLOAT64)):
+        matrix = matrix.astype(FLOAT64)
+    vectors = _from_matrix(matrix, place)
     if not missing.any():
         return vectors
     data = np.zeros((len(rows), width), vectors.data.dtype)
