@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -210,7 +211,7 @@ def test_plots_show_labels_as_they_are(cli):
     [
         ("normalize absent.csv", "absent.csv: No such file"),
         ("normalize .", "Is a directory"),
-        ("normalize @absent", "no tensor named 'absent'"),
+        ("normalize @absent", "no tensor or table named 'absent'"),
         ("normalize vectors.csv -c z", "no column is named 'z'; there are 'name', 'x', 'y'"),
         ("normalize vectors.csv -c name", "line 2, column 'name': 'a' is not a number"),
         ("normalize vectors.csv -o out.xlsx", "end the name in .csv"),
@@ -270,11 +271,16 @@ def test_a_terminal_gets_a_progress_bar(client, monkeypatch):
     assert re.search(r"put: .* rows", terminal.getvalue())
 
 
-@pytest.mark.parametrize("name", arguments._COMMANDS)
+# A backup needs a server with an administrator, and has tests of its own.
+@pytest.mark.parametrize("name", [name for name in arguments._COMMANDS if name != "backup"])
 def test_the_examples_in_help_work(cli, server, name):
     cli("put docs embeddings.npy")
+    articles = {"id": ["a7"], "embedding": [[1.0, 2.0]], "tenant": "acme", "year": 1, "tags": [[]]}
+    pd.DataFrame(articles).to_parquet("articles.parquet")
+    cli("upsert articles articles.parquet")
+    cli("upsert numbered embeddings.npy --first-id 0")
     help = cli(f"{name} --help").out.replace("HOST:PORT", server.address)
     examples = re.findall(r"^  vecreduce (.*)", help, re.MULTILINE)
     assert examples
     for example in examples:
-        assert cli(example).status == 0, example
+        assert cli(shlex.split(example)).status == 0, example

@@ -101,7 +101,7 @@ def test_other_layouts(cli, text, options, expected):
     ("text", "cause"),
     [
         ("", "no rows"),
-        ("x,y\n", "no rows of numbers"),
+        ("x,y\n", "no rows of data"),
         ("a,b\nc,d\n", "no column holds numbers"),
         ("x,y\n1,2\n3,abc\n", "line 3, column 'y': 'abc' is not a number"),
         ("x,y\n1,abc\n3,4\n", "line 2, column 'y': 'abc' is not a number"),

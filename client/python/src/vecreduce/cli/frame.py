@@ -1,6 +1,6 @@
 """What every reader makes of a file: Arrow columns, not yet told apart or converted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from vecreduce._arrays import Array
-from vecreduce.cli.console import UsageError, quoted
+from vecreduce.cli.console import UsageError, listed, quoted
 
 Cells: TypeAlias = Any  # a pyarrow.Array, which has no type annotations
 
@@ -27,6 +27,7 @@ class ReadOptions:
     skip_footer: int | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    dates: str | None = None
     quotes: bool | None = None
     encoding: str = "utf-8-sig"
     missing: str | None = None
@@ -43,6 +44,8 @@ class Field:
     """Whether text is known to be text. If not, it may spell numbers."""
     is_index: bool = False
     """Whether the file says that it names the rows."""
+    has_gaps: bool = False
+    """Whether some records do not mention it, which is not the same as giving it no value."""
 
 
 @dataclass
@@ -94,6 +97,13 @@ def from_array(source: str, array: Array) -> Frame:
         columns = [("", column) for column in np.atleast_2d(array.T)]
     fields = [Field(name, _from_numpy(column)) for name, column in columns]
     return Frame(source, fields, has_header=bool(array.dtype.names))
+
+
+def from_arrays(source: str, arrays: Mapping[str, Array]) -> Frame:
+    """Each array is a column."""
+    if len({len(array) for array in arrays.values()}) > 1:
+        raise UsageError(f"the arrays {listed(list(arrays))} differ in length; choose with --array")
+    return Frame(source, [Field(n, _from_numpy(a)) for n, a in arrays.items()], has_header=True)
 
 
 def _from_numpy(column: Array) -> Cells:

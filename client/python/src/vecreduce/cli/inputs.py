@@ -1,14 +1,17 @@
 """A command's input, from a file or on the server, with the names of its rows and columns."""
 
+import contextlib
 import dataclasses
 import math
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from vecreduce import Client, Resident
+from vecreduce import Client, NotFoundError, Resident
+from vecreduce import Column as Handle
 from vecreduce._arrays import Array
 from vecreduce.cli.console import UsageError, listed, note, quoted
 from vecreduce.cli.frame import Frame, ReadOptions, from_array
@@ -16,17 +19,23 @@ from vecreduce.cli.layout import find_list_layout
 from vecreduce.cli.read import read_file, reading, source_name
 from vecreduce.cli.roles import Kind, find_columns, fold, kind_of, names_rows, split_items
 from vecreduce.cli.table import Table, Text, to_table, to_text
+from vecreduce.cli.table_inputs import TableColumn, find_table_column
+from vecreduce.cli.where import parse_where
 from vecreduce.cli.write import Column
 
 
 @dataclasses.dataclass
 class Input:
-    tensor: Array | Resident
+    data: Array | Resident | TableColumn
     table: Table
 
     @property
+    def tensor(self) -> Array | Resident | Handle:
+        return self.data.column if isinstance(self.data, TableColumn) else self.data
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape or ()
+        return self.data.shape or ()
 
     @property
     def has_header(self) -> bool:
@@ -39,14 +48,15 @@ class Input:
     @property
     def columns(self) -> Sequence[str] | None:
         """The names to match columns by, which a resident tensor has without a header."""
-        if isinstance(self.tensor, Resident):
-            return self.tensor.columns
+        if isinstance(self.data, Resident):
+            return self.data.columns
         return None if self.table.positional else self.table.names
 
     def row_names(self) -> list[str]:
         if not self.table.labels:
             return [str(row) for row in range(self.shape[0])]
-        return [" ".join(row) for row in zip(*(t.cells for t in self.table.labels), strict=True)]
+        rows = zip(*(text.cells for text in self.table.labels), strict=True)
+        return [" ".join(map(str, row)) for row in rows]
 
     def labels_at(self, rows: Array, prefix: str = "") -> list[Column]:
         """The labels of these rows. One that is no row's number, such as -1, has none."""
@@ -56,7 +66,9 @@ class Input:
         ]
 
 
-def pick(cells: Sequence[str], rows: Iterable[int]) -> list[str]:
+def pick(cells: Sequence[str] | Array, rows: Iterable[int]) -> list[str] | Array:
+    if isinstance(cells, np.ndarray):  # ids
+        return np.fromiter((cells.item(r) if 0 <= r < len(cells) else None for r in rows), object)
     return [cells[row] if 0 <= row < len(cells) else "" for row in rows]
 
 
@@ -73,7 +85,9 @@ def load(
     client: Client, paths: Sequence[str], options: ReadOptions, *, rows_are_vectors: bool = True
 ) -> list[Input]:
     """Each path is a file, "-" or @NAME. An option may name columns that only one of them has."""
-    contents = [_content(client, path, options) for path in paths]
+    # Beside a file, --columns is about that.
+    chosen = split_items(options.columns, ()) if all(path[:1] == "@" for path in paths) else []
+    contents = [_content(client, path, options, chosen) for path in paths]
     frames = [content for content in contents if isinstance(content, Frame)]
     if _chooses_columns(options) and all(isinstance(content, Resident) for content in contents):
         raise UsageError(f"{paths[0]} is on the server, where columns cannot be chosen")
@@ -83,6 +97,9 @@ def load(
             if options.by_position:  # a view has no names for its columns
                 content = content.reshape(content.shape or ())
             inputs.append(Input(content, Table(np.empty(0))))
+            continue
+        if isinstance(content, TableColumn):
+            inputs.append(_column_input(content))
             continue
         own = _without_others_columns(options, content, frames)
         with reading(path):
@@ -101,9 +118,20 @@ def load(
     return inputs
 
 
-def _content(client: Client, path: str, options: ReadOptions) -> Frame | Array | Resident:
+def _column_input(source: TableColumn) -> Input:
+    name, (_, *width) = source.column.name, source.shape
+    names = [f"{name}_{i}" for i in range(width[0])] if width else [name]
+    return Input(source, Table(np.empty(0), names, positional=True))
+
+
+def _content(
+    client: Client, path: str, options: ReadOptions, chosen: list[str]
+) -> Frame | Array | Resident | TableColumn:
     if path.startswith("@"):
-        return client.tensor(path[1:])
+        if ":" not in path:
+            with contextlib.suppress(NotFoundError):
+                return client.tensor(path[1:])
+        return find_table_column(client, path[1:], chosen)
     with reading(path):
         return read_file(path, options)
 
@@ -201,8 +229,8 @@ def match_columns(client: Client, source: Input, names: Sequence[str] | None, bo
         return
     if sorted(ours) == sorted(set(theirs)):
         position = {name: i for i, name in enumerate(ours)}
-        rows = client.get(source.tensor) if isinstance(source.tensor, Resident) else source.tensor
-        source.tensor = rows[:, [position[name] for name in theirs]]
+        rows: Any = client.get(source.data) if isinstance(source.data, Resident) else source.data
+        source.data = rows[:, [position[name] for name in theirs]]
     elif set(ours) & set(theirs) or not (
         numbers in (ours, theirs) or (_merely_count(ours) and _merely_count(theirs))
     ):
@@ -216,3 +244,27 @@ def _merely_count(names: list[str]) -> bool:
     """As 0, 1, 2 and v1, v2, v3 do."""
     first = re.fullmatch(r"(.*?)([01])", names[0])
     return bool(first and names == [f"{first[1]}{int(first[2]) + i}" for i in range(len(names))])
+
+
+def check_dimensions(path: str, source: Input) -> None:
+    if len(source.shape) > 2:
+        raise UsageError(f"{path} has shape {source.shape}; this command takes 1 or 2 dimensions")
+
+
+def names_to_keep(source: Input) -> Sequence[str] | None:
+    """Those of the columns, if they tell them apart."""
+    names = source.columns
+    return names if names and all(names) and len(set(names)) == len(names) else None
+
+
+def where_for(source: Input, args: Namespace) -> dict[str, Any] | None:
+    if isinstance(source.data, TableColumn):
+        return parse_where(args.where, source.data.info)
+    if args.where:
+        raise UsageError("--where picks rows of a table, so it needs an input such as @docs:year")
+    return None
+
+
+def label_with_ids(client: Client, source: Input, where: dict[str, Any] | None) -> None:
+    if isinstance(source.data, TableColumn):
+        source.table.labels = [Text("id", source.data.fetch_ids(client, where))]

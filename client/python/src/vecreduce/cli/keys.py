@@ -27,7 +27,7 @@ def number_keys(keys: list[Text]) -> tuple[Array, list[Text]]:
     ]
 
 
-def _rank(cells: Sequence[str]) -> tuple[Array, list[str]]:
+def _rank(cells: Sequence[str] | Array) -> tuple[Array, list[str]]:
     """Each cell's place among the distinct keys, and those."""
     composed = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
     distinct = _in_order(composed.values())

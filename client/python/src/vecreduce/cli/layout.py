@@ -9,8 +9,8 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from vecreduce.cli.cells import is_missing, looks_like_vector, looks_numeric, mostly_numeric
@@ -18,6 +18,7 @@ from vecreduce.cli.console import UsageError, note, quoted
 from vecreduce.cli.frame import ReadOptions
 
 _SAMPLE_ROWS = 200
+_TITLE_ROWS = 20
 # In order of preference: a file with semicolons may well have commas in its numbers.
 _DELIMITERS = "\t;,|"
 _DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)?")
@@ -92,11 +93,7 @@ def find_layout(file: TextFile) -> Layout:
     options = file.options
     if layout := _word_vectors_layout(file):
         return layout
-    skip = options.skip_rows or 0
-    delimiter = options.delimiter
-    if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', next(file.lines(), "")):  # as Excel reads
-        delimiter, skip = delimiter or declared[1], max(skip, 1)
-    delimiter = delimiter or _find_delimiter(file, skip)
+    delimiter, skip = _delimiter_and_skip(file)
     rows = file.sample(delimiter, skip)
     if not rows:
         raise UsageError("there are no rows")
@@ -113,7 +110,7 @@ def find_layout(file: TextFile) -> Layout:
         has_header = _is_header(file.source, first, rest, width)
     body = rest if has_header else rows
     if not body:
-        raise UsageError(f"there are no rows of numbers, only line {first.line}")
+        raise UsageError(f"there are no rows of data, only line {first.line}")
 
     # A separator at the end of each line makes no column.
     width = max(row.extent for row in rows if row is first or len(row.cells) == width)
@@ -127,6 +124,27 @@ def find_layout(file: TextFile) -> Layout:
     # pandas and R give no name to an index, which may have several levels.
     levels = next((i for i, name in enumerate(names) if name), int(has_header))
     return Layout(delimiter, body[0].line, names, has_header, levels, options.quotes is not False)
+
+
+def find_record_layout(file: TextFile, id_names: Sequence[str], *, is_list: bool = False) -> Layout:
+    """Of a table's rows, which may be all text. Their header is the line that names the ids.
+
+    Without such a line the file is read as vectors are, or with `is_list` as one id on each line.
+    """
+    options = file.options
+    if options.header is not False and not _word_vectors_layout(file):
+        delimiter, skip = _delimiter_and_skip(file)
+        rows, wanted = file.sample(delimiter, skip), {name.casefold() for name in id_names}
+        for count, row in enumerate(rows[: 1 if is_list and delimiter == "\t" else _TITLE_ROWS]):
+            names = {cell.strip().removeprefix("# ").casefold() for cell in row.cells}
+            if names & wanted and (len(row.cells) > 1 or _usual_length(rows) == 1):
+                if count:
+                    _note_title(file.source, rows[:count], delimiter)
+                found = replace(options, header=True, delimiter=delimiter, skip_rows=row.line - 1)
+                return find_layout(replace(file, options=found))
+    if is_list:
+        return Layout("\t", 1, [""], has_header=False, index_columns=0, quotes=True)
+    return find_layout(file)
 
 
 def find_list_layout(file: TextFile) -> Layout:
@@ -149,6 +167,13 @@ def find_list_layout(file: TextFile) -> Layout:
         delimiter, width = "\t", 1
     names = [""] * width
     return Layout(delimiter, rows[0].line, names, False, 0, options.quotes is not False)
+
+
+def _delimiter_and_skip(file: TextFile) -> tuple[str, int]:
+    delimiter, skip = file.options.delimiter, file.options.skip_rows or 0
+    if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', next(file.lines(), "")):  # as Excel reads
+        delimiter, skip = delimiter or declared[1], max(skip, 1)
+    return delimiter or _find_delimiter(file, skip), skip
 
 
 def _word_vectors_layout(file: TextFile) -> Layout | None:
@@ -227,7 +252,7 @@ def _without_title(source: str, rows: list[Row], delimiter: str, options: ReadOp
         count += 1
     if count == 0:
         return rows
-    last, body = rows[count - 1], rows[count:]
+    body = rows[count:]
     guessed_comma = delimiter == "," and not (options.delimiter or options.decimal)
     if guessed_comma and all(_DECIMAL_COMMA.fullmatch(",".join(row.cells)) for row in body):
         # The title may be the header of one column with decimal commas.
@@ -235,9 +260,14 @@ def _without_title(source: str, rows: list[Row], delimiter: str, options: ReadOp
             f"line {body[0].line}: {quoted(','.join(body[0].cells))} may be one number or two;"
             " pass --decimal , or --delimiter ,"
         )
-    lines = f"line {last.line}" if count == 1 else f"lines {rows[0].line} to {last.line}"
-    note(f"{source}: skipped {lines} as a title ({quoted(delimiter.join(rows[0].cells))})")
+    _note_title(source, rows[:count], delimiter)
     return body
+
+
+def _note_title(source: str, title: list[Row], delimiter: str) -> None:
+    first, last = title[0], title[-1]
+    lines = f"line {last.line}" if first is last else f"lines {first.line} to {last.line}"
+    note(f"{source}: skipped {lines} as a title ({quoted(delimiter.join(first.cells))})")
 
 
 def _is_title(row: Row, below: Row, width: int, delimiter: str) -> bool:

@@ -85,5 +85,5 @@ def _connect(args: Namespace) -> Client:
         token=token,
         route=args.route,
         timeout=args.timeout,
-        retry=Retry(attempts=5),
+        retry=Retry(attempts=None if args.timeout else 5),
     )

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from vecreduce._arrays import Array
 from vecreduce.cli import read_arrays
 from vecreduce.cli.console import UsageError
-from vecreduce.cli.frame import Frame, ReadOptions, from_arrow
+from vecreduce.cli.frame import Frame, ReadOptions, from_arrays, from_arrow
 from vecreduce.cli.layout import Layout, TextFile, find_layout
 from vecreduce.cli.read_json import read_json
 from vecreduce.cli.read_text import read_text
@@ -63,8 +63,14 @@ def reading(path: str) -> Iterator[None]:
 
 
 def read_file(
-    path: str, options: ReadOptions, layout: Callable[[TextFile], Layout] = find_layout
+    path: str,
+    options: ReadOptions,
+    layout: Callable[[TextFile], Layout] = find_layout,
+    *,
+    all_arrays: bool = False,
 ) -> Frame | Array:
+    """With `all_arrays`, those of an archive are the columns of a frame."""
+    choose = read_arrays.chooser(options.array, all_arrays=all_arrays)
     source, name = source_name(path), Path(path)
     data = _contents(path)
     suffix = Path(name.stem if name.suffix in _COMPRESSED else name).suffix.lower()[1:]
@@ -75,13 +81,13 @@ def read_file(
             return read_arrays.read_vecs(data, suffix)
     if re.match(rb'.{4}\0{4}\{\s*"', start, re.DOTALL):
         with _damaged("safetensors"):
-            return read_arrays.read_safetensors(data, options.array)
+            return _of_archive(source, read_arrays.read_safetensors(data, choose))
     if start.startswith(b"\x93NUMPY"):
         with _damaged(".npy"):
             return read_arrays.read_npy(data)
     if re.match(rb"PK\x03\x04.{26}[^\0]*?\.npy", start, re.DOTALL):
         with _damaged(".npz"):
-            return read_arrays.read_npz(data, options.array)
+            return _of_archive(source, read_arrays.read_npz(data, choose))
     for format, (pattern, read) in _ARROW_FORMATS.items():
         if re.match(pattern, start):
             with _damaged(format):
@@ -98,6 +104,10 @@ def read_file(
     file = TextFile(source, (text if text.endswith("\n") else text + "\n").encode(), options)
     del text
     return read_text(file, layout(file))
+
+
+def _of_archive(source: str, arrays: dict[str, Array]) -> Frame | Array:
+    return from_arrays(source, arrays) if len(arrays) > 1 else next(iter(arrays.values()))
 
 
 def _contents(path: str) -> Any:

@@ -3,8 +3,8 @@
 import json
 import math
 import zipfile
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,9 @@ from numpy.lib import format as npy
 
 from vecreduce._arrays import BFLOAT16, Array, widen
 from vecreduce.cli.console import UsageError, listed, quoted
+
+Choose: TypeAlias = Callable[[str, Collection[str]], Collection[str]]
+"""Given a format and the arrays in a file, says which to read."""
 
 VECS_DTYPES = {"fvecs": "<f4", "ivecs": "<i4", "bvecs": "u1"}
 _SAFETENSORS_DTYPES = {
@@ -33,12 +36,12 @@ def read_npy(data: Any) -> Array:
     return elements.reshape(shape or 1, order="F" if is_fortran else "C")
 
 
-def read_npz(data: Any, wanted: str | None) -> Array:
+def read_npz(data: Any, choose: Choose) -> dict[str, Array]:
     with zipfile.ZipFile(pa.BufferReader(data)) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist()]
         if {"format", "shape", "data"} < set(names):
             raise UsageError("this .npz file holds a sparse matrix; save its toarray() as .npy")
-        return read_npy(archive.read(_choose(".npz", names, wanted) + ".npy"))
+        return {name: read_npy(archive.read(name + ".npy")) for name in choose(".npz", names)}
 
 
 def read_vecs(data: Any, suffix: str) -> Array:
@@ -52,26 +55,31 @@ def read_vecs(data: Any, suffix: str) -> Array:
     raise UsageError(f"this .{suffix} file is cut short, or its vectors differ in length")
 
 
-def read_safetensors(data: Any, wanted: str | None) -> Array:
+def read_safetensors(data: Any, choose: Choose) -> dict[str, Array]:
     """A header's length, the header in JSON, and the tensors' bytes."""
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start].to_pybytes())
     header.pop("__metadata__", None)
-    tensor = header[_choose("safetensors", header, wanted)]
-    if tensor["dtype"] not in _SAFETENSORS_DTYPES:
-        raise UsageError(f"safetensors of {tensor['dtype']} cannot be read; save it as F16")
-    begin, end = tensor["data_offsets"]
-    elements = np.frombuffer(
-        data[start + begin : start + end], _SAFETENSORS_DTYPES[tensor["dtype"]]
-    )
-    return widen(elements.reshape(tensor["shape"] or 1))
+    arrays = {}
+    for name in choose("safetensors", header):
+        tensor = header[name]
+        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
+            raise UsageError(f"safetensors of {tensor['dtype']} cannot be read; save it as F16")
+        begin, end = tensor["data_offsets"]
+        dtype = _SAFETENSORS_DTYPES[tensor["dtype"]]
+        elements = np.frombuffer(data[start + begin : start + end], dtype)
+        arrays[name] = widen(elements.reshape(tensor["shape"] or 1))
+    return arrays
 
 
-def _choose(format: str, names: Collection[str], wanted: str | None) -> str:
-    if wanted is None and len(names) == 1:
-        return next(iter(names))
-    if wanted is None or wanted not in names:
-        problem = "" if wanted is None else f", and no {quoted(wanted)}"
-        held = listed(list(names)) or "no arrays"
-        raise UsageError(f"this {format} file holds {held}{problem}; choose one with --array")
-    return wanted
+def chooser(wanted: str | None, *, all_arrays: bool) -> Choose:
+    def choose(format: str, names: Collection[str]) -> Collection[str]:
+        if wanted is None and (len(names) == 1 or (names and all_arrays)):
+            return names
+        if wanted is None or wanted not in names:
+            problem = "" if wanted is None else f", and no {quoted(wanted)}"
+            held = listed(list(names)) or "no arrays"
+            raise UsageError(f"this {format} file holds {held}{problem}; choose one with --array")
+        return [wanted]
+
+    return choose

@@ -28,6 +28,8 @@ def read_json(source: str, text: str, *, is_lines: bool) -> Frame:
     records = [dict(_members(row)) for row in rows]
     names = dict.fromkeys(name for record in records for name in record)
     fields = [_field(name, [record.get(name) for record in records]) for name in names]
+    for field in fields:
+        field.has_gaps = any(field.name not in record for record in records)
     return Frame(source, fields, has_header=True, is_text=True)
 
 

@@ -39,7 +39,8 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe|gesamt", re.IGNORECASE)
 
 class Text(NamedTuple):
     name: str
-    cells: Sequence[str]
+    cells: Sequence[str] | Array
+    """An array for the ids of a table's rows, which may be integers."""
 
 
 @dataclass
@@ -73,11 +74,9 @@ def to_table(frame: Frame, options: ReadOptions, *, rows_are_vectors: bool) -> T
     def numbers(column: int) -> Array:
         nonlocal are_integers
         cells = frame.fields[column].cells
-        with _locating(frame, [column]):
+        with locating(frame, [column]):
             is_vectors = kinds[column] is Kind.VECTORS
-            array = _to_array(
-                _as_lists(cells, options) if is_vectors else parsed.get(column, cells)
-            )
+            array = _to_array(as_lists(cells, options) if is_vectors else parsed.get(column, cells))
             are_integers &= array.dtype.kind in "iu"
             return _filled(array, cells, options)
 
@@ -115,7 +114,7 @@ def to_text(field: Field) -> Text:
 
 
 @contextlib.contextmanager
-def _locating(frame: Frame, columns: list[int]) -> Iterator[Callable[[int], str]]:
+def locating(frame: Frame, columns: list[int]) -> Iterator[Callable[[int], str]]:
     """Turns an index into these columns, laid end to end, into its place in the file."""
 
     def place(index: int) -> str:
@@ -131,7 +130,7 @@ def _locating(frame: Frame, columns: list[int]) -> Iterator[Callable[[int], str]
 def _parse(frame: Frame, columns: list[int], options: ReadOptions) -> dict[int, Cells]:
     """Reads columns of text together, as they share a decimal mark and may be very many."""
     cells, rows = pa.chunked_array([frame.fields[i].cells for i in columns]), len(frame)
-    with _locating(frame, columns) as place:
+    with locating(frame, columns) as place:
         mark = options.decimal or find_decimal_mark(
             cells, frame.delimiter, lambda index: f"{frame.source}: {place(index)}"
         )
@@ -140,7 +139,7 @@ def _parse(frame: Frame, columns: list[int], options: ReadOptions) -> dict[int, 
     return {column: numbers.slice(i * rows, rows) for i, column in enumerate(columns)}
 
 
-def _as_lists(vectors: Cells, options: ReadOptions) -> Cells:
+def as_lists(vectors: Cells, options: ReadOptions) -> Cells:
     """Lists of numbers, all of one length, for a column of lists or of their spellings."""
     lists = split_vectors(vectors) if is_string(vectors.type) else vectors
     if not is_list(lists.type):
@@ -203,7 +202,7 @@ def _side_by_side(
         dtype = dtype if total >= EXACT_LIMIT and not options.round else np.dtype(np.float64)
     if dtype.kind == "f":
         for column, block in zip(columns, blocks, strict=True):
-            with _locating(frame, [column]):
+            with locating(frame, [column]):
                 _check_exact(block, options)
     matrices = [block if block.ndim == 2 else block[:, None] for block in blocks]
     if len(matrices) == 1:
@@ -211,16 +210,21 @@ def _side_by_side(
     return np.concatenate(matrices, axis=1, dtype=dtype)
 
 
+def check_last_label(frame: Frame, label: str) -> None:
+    if _TOTAL.fullmatch(label):
+        raise UsageError(
+            f"{frame.place(len(frame) - 1)} ({quoted(label)}) looks like a row of totals;"
+            " pass --skip-footer 1 to leave it out, or --skip-footer 0 to keep it"
+        )
+
+
 def _check_for_total(frame: Frame, table: Table) -> None:
     values, last, place = table.values, table.values[-1], frame.place(len(frame) - 1)
     if len(values) < 2:
         return
     for text in table.labels + table.keys:
-        if _TOTAL.fullmatch(text.cells[-1]) and text.cells[-1] not in text.cells[:-1]:
-            raise UsageError(
-                f"{place} ({quoted(text.cells[-1])}) looks like a row of totals;"
-                " pass --skip-footer 1 to leave it out, or --skip-footer 0 to keep it"
-            )
+        if text.cells[-1] not in text.cells[:-1]:
+            check_last_label(frame, text.cells[-1])
     with np.errstate(all="ignore"):
         if len(values) > 3 and last.any() and np.allclose(values[:-1].sum(0), last, atol=0):
             note(
