@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -55,9 +56,16 @@ def test_cluster_documents(example, server, tmp_path, orientation):
 
 
 @pytest.mark.model
-def test_semantic_search(example):
-    out = example("semantic_search.py --top-k 1 /usr/share/common-licenses/GPL-3")
+def test_semantic_search(example, tmp_path):
+    licence = tmp_path / "GPL-3"
+    licence.write_text(text := Path("/usr/share/common-licenses/GPL-3").read_text())
+    out = example("semantic_search.py --top-k 1 GPL-3")
     assert re.search(r"for money\?\n.*You may charge any price", out)
+    licence.write_text(text.replace("You may charge any price", "You may ask for any sum"))
+    out = example("semantic_search.py --one-per-file GPL-3")
+    assert re.search(
+        r"(?s)embedding 1 of.*for money\?\n[^\n]*You may ask for any sum.*\n\nWho", out
+    )
 
 
 def test_grpcurl(client):
