@@ -243,7 +243,14 @@ void Client::Start(const internal::Exchange& exchange, const CallOptions& option
 absl::StatusOr<v1::SimilarityResponse> Client::Search(v1::Tensor queries, v1::Tensor corpus, int k,
                                                       v1::Metric metric,
                                                       const CallOptions& options) const {
+  return Search(std::move(queries), std::move(corpus), k, v1::Condition(), metric, options);
+}
+
+absl::StatusOr<v1::SimilarityResponse> Client::Search(v1::Tensor queries, v1::Tensor corpus, int k,
+                                                      v1::Condition where, v1::Metric metric,
+                                                      const CallOptions& options) const {
   v1::SimilarityRequest request;
+  if (where.ByteSizeLong() > 0) *request.mutable_where() = std::move(where);
   *request.mutable_queries() = std::move(queries);
   *request.mutable_corpus() = std::move(corpus);
   request.set_top_k(k);
@@ -263,6 +270,44 @@ absl::StatusOr<std::vector<v1::TensorInfo>> Client::List(const CallOptions& opti
 absl::Status Client::Delete(const std::string& name, const CallOptions& options) const {
   v1::DeleteRequest request;
   request.set_name(name);
+  return Call(request, options).status();
+}
+
+absl::StatusOr<int64_t> Client::DeleteRows(const std::string& table, v1::Column ids,
+                                           const CallOptions& options) const {
+  v1::DeleteRowsRequest request;
+  request.set_table(table);
+  *request.mutable_ids() = std::move(ids);
+  VR_ASSIGN_OR_RETURN(const v1::DeleteRowsResponse reply, Call(request, options));
+  return reply.deleted();
+}
+
+absl::StatusOr<int64_t> Client::DeleteRows(const std::string& table, v1::Condition where,
+                                           const CallOptions& options) const {
+  v1::DeleteRowsRequest request;
+  request.set_table(table);
+  *request.mutable_where() = std::move(where);
+  VR_ASSIGN_OR_RETURN(const v1::DeleteRowsResponse reply, Call(request, options));
+  return reply.deleted();
+}
+
+absl::StatusOr<int64_t> Client::CountRows(const std::string& table, v1::Condition where,
+                                          const CallOptions& options) const {
+  v1::CountRowsRequest request;
+  request.set_table(table);
+  *request.mutable_where() = std::move(where);
+  VR_ASSIGN_OR_RETURN(const v1::CountRowsResponse reply, Call(request, options));
+  return reply.count();
+}
+
+absl::StatusOr<std::vector<v1::TableInfo>> Client::ListTables(const CallOptions& options) const {
+  VR_ASSIGN_OR_RETURN(const v1::ListTablesResponse reply, Call(v1::ListTablesRequest(), options));
+  return std::vector(reply.tables().begin(), reply.tables().end());
+}
+
+absl::Status Client::DropTable(const std::string& table, const CallOptions& options) const {
+  v1::DropTableRequest request;
+  request.set_table(table);
   return Call(request, options).status();
 }
 

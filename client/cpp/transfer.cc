@@ -1,12 +1,15 @@
-// Uploads and downloads of resident tensors.
+// Uploads and downloads of resident tensors and of tables' rows.
 #include <grpcpp/alarm.h>
 
 #include <algorithm>
+#include <list>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "client/cpp/connection.h"
 #include "vecreduce/client.h"
+#include "vecreduce/v1/table.grpc.pb.h"
 #include "vecreduce/v1/tensor.grpc.pb.h"
 
 namespace vecreduce::client {
@@ -53,6 +56,10 @@ v1::Tensor RowNumbers(const std::vector<int64_t>& rows) {
   return MakeTensor(rows, {std::ssize(rows)});
 }
 
+std::string OrNew(const std::string& write_id) {
+  return write_id.empty() ? internal::NewWriteId() : write_id;
+}
+
 v1::PutRequest FirstMessage(const std::string& name, const PutOptions& options) {
   v1::PutRequest message;
   message.set_name(name);
@@ -60,7 +67,7 @@ v1::PutRequest FirstMessage(const std::string& name, const PutOptions& options) 
   message.set_if_exists(options.if_exists);
   message.set_if_not_replaced_since(options.if_not_replaced_since);
   message.mutable_columns()->Add(options.columns.begin(), options.columns.end());
-  message.set_write_id(options.write_id.empty() ? internal::NewWriteId() : options.write_id);
+  message.set_write_id(OrNew(options.write_id));
   if (options.persist) message.set_persist(*options.persist);
   if (options.if_rows) message.set_if_rows(*options.if_rows);
   if (options.at_rows) *message.mutable_at_rows() = RowNumbers(*options.at_rows);
@@ -86,6 +93,145 @@ v1::Tensor CutRows(const TensorView& view, int64_t begin, int64_t end) {
     block.mutable_data()->append(bytes + column + (begin * step), (end - begin) * step);
   }
   return block;
+}
+
+// Applies `visit` to each of the lists of `column`, with its counterpart in `other`.
+template <typename Visit>
+void ForEachList(const v1::Column& column, v1::Column& other, Visit visit) {
+  visit(column.texts(), *other.mutable_texts());
+  visit(column.integers(), *other.mutable_integers());
+  visit(column.numbers(), *other.mutable_numbers());
+  visit(column.booleans(), *other.mutable_booleans());
+  visit(column.timestamps(), *other.mutable_timestamps());
+  visit(column.text_lists(), *other.mutable_text_lists());
+}
+
+int64_t Length(const v1::Column& column) {
+  if (!column.tensor().shape().empty()) return column.tensor().shape(0);
+  return std::max({column.texts_size(), column.integers_size(), column.numbers_size(),
+                   column.booleans_size(), column.timestamps_size(), column.text_lists_size(),
+                   column.missing_size()});
+}
+
+// The rows of a write to a table, a block at a time. They must outlive it.
+class RowCutter {
+ public:
+  absl::Status Add(const std::string& name, const v1::Column& column) {
+    Part& part = parts_.emplace_back(Part{.name = &name, .column = &column});
+    int64_t length = Length(column);
+    if (column.has_tensor()) {
+      VR_ASSIGN_OR_RETURN(part.view, ViewOf(column.tensor()));
+      if (const v1::DataType dtype = column.tensor().dtype();
+          dtype != v1::DATA_TYPE_UNSPECIFIED && dtype != part.view.dtype) {
+        VR_ASSIGN_OR_RETURN(part.converted, Convert(part.view, dtype));
+        VR_ASSIGN_OR_RETURN(part.view, ViewOf(part.converted));
+      }
+      VR_ASSIGN_OR_RETURN(const int64_t elements, CountElements(part.view));
+      if (part.view.shape.empty()) part.view.shape = {elements};
+      length = part.view.shape[0];
+    }
+    if (parts_.size() == 1) rows_ = length;
+    if (length != rows_) {
+      return absl::InvalidArgumentError(absl::StrCat("the column \"", name, "\" has ", length,
+                                                     " rows, but \"", *parts_.front().name,
+                                                     "\" has ", rows_));
+    }
+    const auto& missing = column.missing();
+    if (!missing.empty() && (!std::is_sorted(missing.begin(), missing.end()) || missing[0] < 0 ||
+                             *missing.rbegin() >= rows_)) {
+      return absl::InvalidArgumentError(absl::StrCat("the missing positions of the column \"", name,
+                                                     "\" must rise, from 0 to ", rows_ - 1));
+    }
+    return absl::OkStatus();
+  }
+
+  int64_t rows() const { return rows_; }
+
+  // Puts about `bytes` of rows from `begin` on in `block`, and returns where they end.
+  int64_t Cut(int64_t begin, int64_t bytes,
+              google::protobuf::Map<std::string, v1::Column>& block) const {
+    int64_t end = begin;
+    for (; end < rows_ && bytes > 0; ++end) bytes -= RowBytes(static_cast<int>(end));
+    for (const Part& part : parts_) {
+      v1::Column& cut = block[*part.name];
+      cut.set_type(part.column->type());
+      ForEachList(*part.column, cut, [&](const auto& list, auto& into) {
+        if (list.size() >= end) into.Add(list.begin() + begin, list.begin() + end);
+      });
+      if (part.column->has_tensor()) {
+        *cut.mutable_tensor() = rows_ == 0 ? MakeTensor(part.view) : CutRows(part.view, begin, end);
+      }
+      const auto& missing = part.column->missing();
+      for (auto row = std::lower_bound(missing.begin(), missing.end(), begin);
+           row != missing.end() && *row < end; ++row) {
+        cut.add_missing(*row - begin);
+      }
+    }
+    return end;
+  }
+
+ private:
+  struct Part {
+    const std::string* name = nullptr;
+    const v1::Column* column = nullptr;
+    v1::Tensor converted;
+    TensorView view;  // of the column's tensor, or of `converted`
+  };
+
+  int64_t RowBytes(int row) const {
+    constexpr int64_t kScalarBytes = 12;
+    int64_t bytes = 0;
+    for (const Part& part : parts_) {
+      const v1::Column& column = *part.column;
+      bytes += kScalarBytes + (std::ssize(part.view.bytes) / rows_);
+      if (row < column.texts_size()) bytes += std::ssize(column.texts(row));
+      if (row < column.text_lists_size()) bytes += column.text_lists(row).ByteSizeLong();
+    }
+    return bytes;
+  }
+
+  std::list<Part> parts_;  // which views point into
+  int64_t rows_ = 0;
+};
+
+template <typename Request, typename Response>
+using RowWriter = std::unique_ptr<grpc::ClientWriter<Request>> (v1::TableService::Stub::*)(
+    grpc::ClientContext*, Response*);
+
+template <typename Request, typename Response>
+absl::StatusOr<v1::TableInfo> WriteRows(const Connection& connection,
+                                        RowWriter<Request, Response> open, const Request& first,
+                                        const Rows& rows, const CallOptions& options) {
+  RowCutter cutter;
+  for (const auto& [name, column] : rows) VR_RETURN_IF_ERROR(cutter.Add(name, column));
+  const auto stub = v1::TableService::NewStub(connection.channel());
+  Response reply;
+  VR_RETURN_IF_ERROR(Retry(connection, options, /*writes=*/true, [&](grpc::ClientContext& context) {
+    const auto writer = std::invoke(open, *stub, &context, &reply);
+    Request message = first;
+    int64_t done = 0;
+    do {
+      done = cutter.Cut(done, connection.options().block_bytes, *message.mutable_columns());
+      if (!writer->Write(message)) return Outcome{FromGrpc(writer->Finish())};
+      message.Clear();
+    } while (done < cutter.rows());
+    writer->WritesDone();
+    return Outcome{FromGrpc(writer->Finish())};
+  }));
+  return std::move(*reply.mutable_info());
+}
+
+void Append(const v1::Column& block, v1::Column& whole) {
+  const int64_t before = Length(whole);
+  for (const int64_t row : block.missing()) whole.add_missing(before + row);
+  ForEachList(block, whole, [](const auto& list, auto& into) { into.MergeFrom(list); });
+  if (block.tensor().shape().empty() || whole.tensor().shape().empty()) return;
+  v1::Tensor& tensor = *whole.mutable_tensor();
+  tensor.set_shape(0, before + block.tensor().shape(0));
+  tensor.mutable_floats()->MergeFrom(block.tensor().floats());
+  tensor.mutable_doubles()->MergeFrom(block.tensor().doubles());
+  tensor.mutable_ints()->MergeFrom(block.tensor().ints());
+  tensor.mutable_data()->append(block.tensor().data());
 }
 
 }  // namespace
@@ -197,6 +343,52 @@ std::future<absl::StatusOr<v1::Tensor>> Client::GetAsync(std::string name,
   return std::async(std::launch::async,
                     [client = Client(connection_), name = std::move(name),
                      options = std::move(options)] { return client.Get(name, options); });
+}
+
+absl::StatusOr<v1::TableInfo> Client::Upsert(const std::string& table, const Rows& rows,
+                                             const UpsertOptions& options) const {
+  v1::UpsertRequest first;
+  first.set_table(table);
+  first.set_write_id(OrNew(options.write_id));
+  first.set_only_new(options.only_new);
+  if (options.persist) first.set_persist(*options.persist);
+  return WriteRows(*connection_, &v1::TableService::Stub::Upsert, first, rows, options.call);
+}
+
+absl::StatusOr<v1::TableInfo> Client::Update(const std::string& table, const Rows& rows,
+                                             const UpdateOptions& options) const {
+  v1::UpdateRequest first;
+  first.set_table(table);
+  first.set_write_id(OrNew(options.write_id));
+  return WriteRows(*connection_, &v1::TableService::Stub::Update, first, rows, options.call);
+}
+
+absl::StatusOr<v1::GetRowsResponse> Client::GetRows(const std::string& table,
+                                                    const GetRowsOptions& options) const {
+  v1::GetRowsRequest request;
+  request.set_table(table);
+  if (options.ids) *request.mutable_ids() = *options.ids;
+  *request.mutable_where() = options.where;
+  request.mutable_columns()->Add(options.columns.begin(), options.columns.end());
+  if (options.limit) request.set_limit(*options.limit);
+  request.set_page_token(options.page_token);
+  request.set_raw(options.raw);
+  const auto stub = v1::TableService::NewStub(connection_->channel());
+  v1::GetRowsResponse whole;
+  VR_RETURN_IF_ERROR(
+      Retry(*connection_, options.call, /*writes=*/false, [&](grpc::ClientContext& context) {
+        const auto reader = stub->GetRows(&context, request);
+        if (reader->Read(&whole)) {  // in place of whatever an earlier attempt left
+          for (v1::GetRowsResponse block; reader->Read(&block);) {
+            for (const auto& [name, column] : block.columns()) {
+              Append(column, (*whole.mutable_columns())[name]);
+            }
+            whole.set_next_page_token(block.next_page_token());
+          }
+        }
+        return Outcome{FromGrpc(reader->Finish())};
+      }));
+  return whole;
 }
 
 }  // namespace vecreduce::client

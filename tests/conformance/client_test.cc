@@ -276,5 +276,55 @@ TEST(ClientWriteTest, WhatOneServerDescribedIsNotTakenForAnothersTensor) {
                     StatusCode::kNotFound, {"another has taken its name"}));
 }
 
+TEST(ClientTest, WritesSearchesAndReadsATableInBlocks) {
+  constexpr int64_t kRows = 1200;  // of 4 KiB, so that the download has several blocks too
+  constexpr int64_t kWidth = 1024;
+  std::vector<int64_t> ids(kRows);
+  std::iota(ids.begin(), ids.end(), 0);
+  std::vector<float> vectors(kRows * kWidth);
+  std::vector<std::string> tenants;
+  for (const int64_t id : ids) {
+    vectors[id * kWidth] = static_cast<float>(id);
+    tenants.emplace_back(id % 2 == 0 ? "even" : "odd");
+  }
+  Rows rows = {{"id", Integers(ids)},
+               {"v", Vectors(View(vectors, {kRows, kWidth}))},
+               {"tenant", Texts(tenants)}};
+  for (const int64_t row : {1, 1199}) rows["tenant"].add_missing(row);
+  const Client client = Connect({.block_bytes = 1 << 20});
+  ASSERT_TRUE(IsOk(client.Upsert("cpp", rows)));
+  const auto all = client.GetRows("cpp").value().columns();
+  EXPECT_EQ(FloatsOf(all.at("v").tensor()), vectors);
+  EXPECT_THAT(all.at("tenant").missing(), ElementsAre(1, 1199));
+
+  const absl::Time now = absl::FromUnixMicros(1'700'000'000'000'001);
+  ASSERT_TRUE(IsOk(client.Update("cpp", {{"id", Integers({3, 4})},
+                                         {"tags", TextLists({{"a", "b"}, {}})},
+                                         {"seen", Timestamps({now, now})},
+                                         {"ok", Booleans({true, false})},
+                                         {"price", Numbers({0.5, 2})}})));
+  const auto count = [&](const v1::Condition& where) {
+    return client.CountRows("cpp", where).value();
+  };
+  EXPECT_EQ(count(All({Contains("tags", "b"), Eq("seen", now), Eq("ok", true), Lt("price", 0.6)})),
+            1);
+  EXPECT_EQ(count(Any({Exists("tenant", false), Not(Gt("id", 0))})), 3);
+  EXPECT_EQ(count(Any({})), 0);
+
+  const v1::Tensor query = MakeTensor(std::vector(kWidth, 1.0F));
+  const v1::Condition where = All({Eq("tenant", "odd"), NotIn("id", Integers({1197}))});
+  EXPECT_THAT(
+      client.Search(query, ColumnOf("cpp", "v"), 2, where, v1::METRIC_DOT).value().ids().integers(),
+      ElementsAre(1195, 1193));
+
+  EXPECT_TRUE(Fails(client.Upsert("cpp", {{"id", Integers({1})}, {"tenant", Texts({"a", "b"})}}),
+                    kInvalid, {"tenant"}));
+  EXPECT_TRUE(Fails(client.DeleteRows("cpp", All({})), kInvalid));
+  EXPECT_EQ(client.DeleteRows("cpp", Integers({0, 5000})).value(), 1);
+  EXPECT_EQ(client.DeleteRows("cpp", Gte("id", 100)).value(), 1100);
+  EXPECT_EQ(client.ListTables().value().at(0).rows(), 99);
+  EXPECT_TRUE(IsOk(client.DropTable("cpp")));
+}
+
 }  // namespace
 }  // namespace vecreduce::client

@@ -20,6 +20,7 @@
 #include "vecreduce/options.h"  // IWYU pragma: export
 #include "vecreduce/rpc.h"      // IWYU pragma: export
 #include "vecreduce/stream.h"   // IWYU pragma: export
+#include "vecreduce/table.h"    // IWYU pragma: export
 #include "vecreduce/tensor.h"   // IWYU pragma: export
 
 namespace vecreduce::client {
@@ -63,6 +64,30 @@ struct GetOptions {
   CallOptions call;
 };
 
+struct UpsertOptions {
+  bool only_new = false;  // ALREADY_EXISTS if the table has one of the ids
+  // Whether a new table survives a restart. Omitted: it does, if the server keeps a data folder.
+  std::optional<bool> persist;
+  std::string write_id;  // as in PutOptions
+  CallOptions call;
+};
+
+struct UpdateOptions {
+  std::string write_id;  // as in PutOptions
+  CallOptions call;
+};
+
+// The fields of GetRowsRequest. By default, GetRows downloads the whole table.
+struct GetRowsOptions {
+  std::optional<v1::Column> ids;
+  v1::Condition where;
+  std::vector<std::string> columns;  // "id" always comes
+  std::optional<int64_t> limit;
+  std::string page_token;
+  bool raw = false;  // all but text comes in `tensor`, as bytes
+  CallOptions call;
+};
+
 // Thread-safe: share one, so that its calls share a connection. Errors carry the server's code and
 // message. Messages may be as large as the server allows.
 class Client {
@@ -102,6 +127,12 @@ class Client {
 
   // Similarity with `top_k`: the k rows of `corpus` closest to each query.
   absl::StatusOr<v1::SimilarityResponse> Search(v1::Tensor queries, v1::Tensor corpus, int k,
+                                                v1::Metric metric = v1::METRIC_COSINE,
+                                                const CallOptions& options = {}) const;
+
+  // The same among the rows of a table that match `where`. `corpus` is a ColumnOf that table.
+  absl::StatusOr<v1::SimilarityResponse> Search(v1::Tensor queries, v1::Tensor corpus, int k,
+                                                v1::Condition where,
                                                 v1::Metric metric = v1::METRIC_COSINE,
                                                 const CallOptions& options = {}) const;
 
@@ -162,6 +193,30 @@ class Client {
 
   absl::StatusOr<std::vector<v1::TensorInfo>> List(const CallOptions& options = {}) const;
   absl::Status Delete(const std::string& name, const CallOptions& options = {}) const;
+
+  // Tables. Each write takes effect wholly or not at all, and may be of any size.
+
+  // Adds rows, each in place of any row with its id. The first upsert makes the table.
+  absl::StatusOr<v1::TableInfo> Upsert(const std::string& table, const Rows& rows,
+                                       const UpsertOptions& options = {}) const;
+  // Changes these columns of rows that exist, and keeps their others.
+  absl::StatusOr<v1::TableInfo> Update(const std::string& table, const Rows& rows,
+                                       const UpdateOptions& options = {}) const;
+
+  // Each returns how many rows there were.
+  absl::StatusOr<int64_t> DeleteRows(const std::string& table, v1::Column ids,
+                                     const CallOptions& options = {}) const;
+  absl::StatusOr<int64_t> DeleteRows(const std::string& table, v1::Condition where,
+                                     const CallOptions& options = {}) const;
+  absl::StatusOr<int64_t> CountRows(const std::string& table, v1::Condition where = {},
+                                    const CallOptions& options = {}) const;
+
+  // The reply's blocks, joined.
+  absl::StatusOr<v1::GetRowsResponse> GetRows(const std::string& table,
+                                              const GetRowsOptions& options = {}) const;
+
+  absl::StatusOr<std::vector<v1::TableInfo>> ListTables(const CallOptions& options = {}) const;
+  absl::Status DropTable(const std::string& table, const CallOptions& options = {}) const;
 
  private:
   explicit Client(std::shared_ptr<const internal::Connection> connection);

@@ -4,11 +4,11 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <type_traits>
 #include <utility>
 
 #include "absl/status/statusor.h"
 #include "vecreduce/v1/reduction.pb.h"
+#include "vecreduce/v1/table.pb.h"
 #include "vecreduce/v1/tensor.pb.h"
 
 namespace vecreduce::client {
@@ -32,6 +32,10 @@ VECREDUCE_RPC(ReductionService, ScoreFeatures);
 VECREDUCE_RPC(ReductionService, GetInfo);
 VECREDUCE_RPC(TensorService, List);
 VECREDUCE_RPC(TensorService, Delete);
+VECREDUCE_RPC(TableService, DeleteRows);
+VECREDUCE_RPC(TableService, CountRows);
+VECREDUCE_RPC(TableService, ListTables);
+VECREDUCE_RPC(TableService, DropTable);
 #undef VECREDUCE_RPC
 
 template <typename Request>
@@ -45,7 +49,7 @@ namespace internal {
 template <typename Request>
 bool Writes(const Request& request) {
   if constexpr (requires { request.output(); }) return !request.output().store().empty();
-  return std::is_same_v<Request, v1::DeleteRequest>;
+  return requires { request.write_id(); };
 }
 
 // Hands `start` a callback, and returns what that is called with.
