@@ -127,11 +127,15 @@ void Versions::SetAbsent(absl::Status why) {
 }
 
 int64_t Versions::Expire(Clock::time_point when) {
+  const Clock::time_point usual = Clock::now() + kKeptOnceReplaced;
   std::vector<Pin> dropped;  // outlives the lock
   const std::lock_guard lock(mutex_);
   for (auto it = earlier_.begin(); it != earlier_.end();) {
     const auto each = it++;
-    if (each->second.until > when) continue;
+    // One that a call still reads costs nothing to keep, and its caller may ask for it again.
+    Kept& kept = each->second;
+    if (kept.pin.use_count() > 1) kept.until = std::max(kept.until, usual);
+    if (kept.until > when) continue;
     dropped.push_back(std::move(earlier_.extract(each).mapped().pin));
   }
   return std::ssize(earlier_);

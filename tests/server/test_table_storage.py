@@ -229,3 +229,18 @@ def test_searches_go_on_while_a_table_with_no_room_for_a_copy_is_compacted():
         held, wanted = table.get(), rows(np.append(steady, others))
         np.testing.assert_array_equal(held.pop("v"), wanted.pop("v"))
         assert rows_of(held) == rows_of(wanted)
+
+
+def test_a_large_write_that_fails_late_leaves_nothing_and_a_sound_one_outlives_a_kill(tmp_path):
+    vectors = np.random.default_rng(1).standard_normal((700, 4096))
+    rows = {"id": np.arange(700), "v": vectors}
+    with serving(f"--data_dir={tmp_path}") as (server, client):
+        table = client.table("t")
+        before = table.upsert({"id": [5], "v": np.zeros((1, 4096), np.float32)})
+        with pytest.raises(vecreduce.InvalidArgumentError, match="699"):
+            table.upsert(rows | {"v": vectors * np.append(np.ones(699), 1e300)[:, None]})
+        assert resident(server) == before.size_bytes
+        assert [*table.get([4, 5], columns=[])["id"]] == [5]
+        table.upsert(rows)
+    with serving(f"--data_dir={tmp_path}") as (_, client):
+        np.testing.assert_array_equal(client.table("t").get()["v"], vectors.astype(np.float32))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <optional>
 #include <span>
 #include <utility>
@@ -52,24 +53,28 @@ uint32_t ChecksumOf(const StoredTable& table, int64_t key, absl::string_view pac
                   std::as_bytes(std::span(pack)).subspan(sizeof(PackHead::checksum)));
 }
 
-absl::Status Unpack(Sqlite& sqlite, const StoredTable& table, int64_t key, absl::string_view pack,
-                    RowSink sink) {
-  const auto damaged = [&] {
-    return sqlite.Damaged(
-        absl::StrCat("pack ", key, " of the table ", table.record.name, " fails its checks"));
-  };
-  if (pack.size() < sizeof(PackHead)) return damaged();
-  const auto head = HeadOf<PackHead>(pack);
-  if (head.bytes < sizeof(head) || head.bytes > pack.size()) return damaged();
-  pack = pack.substr(0, head.bytes);
-  if (head.checksum != ChecksumOf(table, key, pack)) return damaged();
-  for (pack.remove_prefix(sizeof(head)); !pack.empty();) {
-    if (pack.size() < sizeof(RowHead)) return damaged();
-    const auto row = HeadOf<RowHead>(pack);
-    pack.remove_prefix(sizeof(row));
-    if (row.bytes > pack.size()) return damaged();
-    VR_RETURN_IF_ERROR(sink({row.order, row.id_hash, pack.substr(0, row.bytes)}));
-    pack.remove_prefix(row.bytes);
+// The rows of a pack, with their heads.
+absl::StatusOr<absl::string_view> CheckedRows(Sqlite& sqlite, const StoredTable& table, int64_t key,
+                                              absl::string_view pack) {
+  const PackHead head = pack.size() < sizeof(PackHead) ? PackHead() : HeadOf<PackHead>(pack);
+  if (head.bytes >= sizeof(head) && head.bytes <= pack.size() &&
+      head.checksum == ChecksumOf(table, key, pack.substr(0, head.bytes))) {
+    const absl::string_view rows = pack.substr(sizeof(head), head.bytes - sizeof(head));
+    size_t end = 0;
+    while (end + sizeof(RowHead) <= rows.size()) {
+      end += sizeof(RowHead) + HeadOf<RowHead>(rows.substr(end)).bytes;
+    }
+    if (end == rows.size()) return rows;
+  }
+  return sqlite.Damaged(
+      absl::StrCat("pack ", key, " of the table ", table.record.name, " fails its checks"));
+}
+
+absl::Status PassRows(absl::string_view rows, RowSink sink) {
+  while (!rows.empty()) {
+    const auto head = HeadOf<RowHead>(rows);
+    VR_RETURN_IF_ERROR(sink({head.order, head.id_hash, rows.substr(sizeof(head), head.bytes)}));
+    rows.remove_prefix(sizeof(head) + head.bytes);
   }
   return absl::OkStatus();
 }
@@ -144,7 +149,8 @@ class Packer {
   // Deletes a pack, and adds those of its rows that do not die.
   absl::Status Repack(const Pack& pack) {
     VR_RETURN_IF_ERROR(sqlite_.Run("DELETE FROM " + name_ + " WHERE last_order = ?", {pack.key}));
-    return Unpack(sqlite_, table_, pack.key, pack.bytes, [this](const TableRow& row) {
+    VR_ASSIGN_OR_RETURN(const auto rows, CheckedRows(sqlite_, table_, pack.key, pack.bytes));
+    return PassRows(rows, [this](const TableRow& row) {
       if (dying_.empty() || dying_.front() != row.order) return Add(row);
       dying_ = dying_.subspan(1);
       return absl::OkStatus();
@@ -206,17 +212,32 @@ absl::StatusOr<StoredTables> ReadStoredTables(Sqlite& sqlite) {
   return sqlite.Damaged(absl::StrCat("it lists ", tables.size(), " tables but holds ", held));
 }
 
+// Reading and checking take about as long as the sink does, so it runs beside them.
 absl::Status ReadPacks(Sqlite& sqlite, const StoredTable& table, RowSink sink) {
+  constexpr size_t kBatchBytes = size_t{8} << 20;
   int64_t rows = 0;
   const auto count = [&](const TableRow& row) {
     ++rows;
     return sink(row);
   };
-  VR_RETURN_IF_ERROR(
-      sqlite.Run("SELECT last_order, data FROM " + SqlTable(table) + " ORDER BY last_order", {},
-                 [&](const Sqlite::Row& row) {
-                   return Unpack(sqlite, table, row.Integer(0), BlobIn(row, 1), count);
-                 }));
+  std::string filling;
+  std::string full;
+  std::future<absl::Status> passed;  // of `full`
+  const auto read = [&](const Sqlite::Row& row) {
+    VR_ASSIGN_OR_RETURN(const auto more,
+                        CheckedRows(sqlite, table, row.Integer(0), BlobIn(row, 1)));
+    absl::StrAppend(&filling, more);
+    if (filling.size() < kBatchBytes) return absl::OkStatus();
+    if (passed.valid()) VR_RETURN_IF_ERROR(passed.get());
+    filling.swap(full);
+    filling.clear();
+    passed = std::async(std::launch::async, [&] { return PassRows(full, count); });
+    return absl::OkStatus();
+  };
+  VR_RETURN_IF_ERROR(sqlite.Run(
+      "SELECT last_order, data FROM " + SqlTable(table) + " ORDER BY last_order", {}, read));
+  if (passed.valid()) VR_RETURN_IF_ERROR(passed.get());
+  VR_RETURN_IF_ERROR(PassRows(filling, count));
   if (rows == table.record.rows) return absl::OkStatus();
   return sqlite.Damaged(absl::StrCat("the table ", table.record.name, " should have ",
                                      table.record.rows, " rows but has ", rows));

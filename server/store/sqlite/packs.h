@@ -19,7 +19,8 @@ struct StoredTable {
 };
 using StoredTables = std::map<std::string, StoredTable>;  // by name
 
-// Both give DATA_LOSS if anything fails its checks.
+// Both give DATA_LOSS if anything fails its checks. The sink may be called on other threads, one at
+// a time.
 absl::StatusOr<StoredTables> ReadStoredTables(Sqlite& sqlite);
 absl::Status ReadPacks(Sqlite& sqlite, const StoredTable& table, RowSink sink);
 
