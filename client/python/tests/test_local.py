@@ -144,6 +144,13 @@ def test_it_survives_ctrl_c_and_ends_with_a_killed_parent():
     folder_of(address).rmdir()
 
 
+def test_a_client_that_is_left_open_ends_quietly():
+    start = f"import vecreduce; client = vecreduce.local(backend={BACKEND!r})"
+    with python("-c", f"{start}; client.get_info(); print(client.address)") as parent:
+        (address,) = parent.stdout.read().splitlines()
+    assert not folder_of(address).exists()
+
+
 def test_serve_becomes_the_server_and_keeps_its_socket():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         with socket.socket(socket.AF_UNIX) as abandoned:

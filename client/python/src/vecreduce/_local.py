@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
@@ -15,7 +16,7 @@ from pathlib import Path
 import grpc
 
 from vecreduce._client import Client
-from vecreduce._errors import Error, UnavailableError, make_error
+from vecreduce._errors import Error, make_error
 
 # Longer than the server gives itself to finish its calls.
 _STOP_SECONDS = 60
@@ -64,6 +65,7 @@ class _LocalClient(Client):
     def __init__(self, server: _Server, timeout: float | None) -> None:
         super().__init__(server.address, timeout=timeout)
         self._server = server
+        server.before_stopping.callback(self._channel.close)  # or gRPC would log the goodbye
 
     def close(self) -> None:
         """Cancels the calls under way, and stops the server."""
@@ -72,7 +74,7 @@ class _LocalClient(Client):
 
     def __exit__(self, *exception: object) -> None:
         failure = exception[1]
-        ended = self._server.ending() if isinstance(failure, UnavailableError) else None
+        ended = self._server.ending() if isinstance(failure, Error) else None
         self.close()
         if ended:
             raise ended
@@ -99,7 +101,9 @@ class _Server:
         except BaseException:
             shutil.rmtree(folder)
             raise
-        self.stop = weakref.finalize(self, _stop, self._process, folder)
+        self.before_stopping = steps = contextlib.ExitStack()
+        steps.callback(_stop, self._process, folder)
+        self.stop = weakref.finalize(self, steps.close)
         _running.add(self)
         try:
             while not self._listens():
