@@ -8,6 +8,7 @@ find_package(absl CONFIG REQUIRED)
 
 if(VECREDUCE_SERVER)
   find_package(hwy CONFIG REQUIRED)
+  find_package(PostgreSQL REQUIRED)
   find_package(prometheus-cpp CONFIG REQUIRED)
   find_package(spdlog CONFIG REQUIRED)
   find_package(SQLite3 REQUIRED)

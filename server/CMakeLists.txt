@@ -10,7 +10,7 @@ add_library(vecreduce_engine STATIC ${engine_sources})
 target_link_libraries(vecreduce_engine PUBLIC
   vecreduce_kernels absl::cleanup absl::flat_hash_map absl::inlined_vector absl::statusor
   absl::str_format absl::strings absl::time prometheus-cpp::pull spdlog::spdlog SQLite::SQLite3
-  ZLIB::ZLIB)
+  PostgreSQL::PostgreSQL ZLIB::ZLIB)
 set_source_files_properties(device/device.cc device/cuda_driver.cc PROPERTIES COMPILE_DEFINITIONS
   "VECREDUCE_OLDEST_CARD=${oldest_card};VECREDUCE_WHY_NO_CUDA=\"${why_no_cuda}\"")
 

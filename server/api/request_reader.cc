@@ -302,6 +302,7 @@ absl::StatusOr<store::Pin> RequestReader::Pin(absl::string_view name, absl::stri
     if (pinned.name == name) return pinned.pin;
   }
   store::Entry entry = context_.store.FindEntry(name);
+  if (entry.absence) return entry.absence->why;
   if (entry.version == nullptr) {
     VR_RETURN_IF_ERROR(store::CheckName(absl::StrCat(field, ".name"), name));
     return absl::NotFoundError(absl::StrCat(

@@ -274,7 +274,9 @@ class Get final : public Session {
   absl::Status Take(const google::protobuf::Message& message) override {
     const auto& request = static_cast<const v1::GetRequest&>(message);
     VR_RETURN_IF_ERROR(store::CheckName("name", request.name()));
-    const store::Pin version = context_.store.Find(request.name());
+    const store::Entry entry = context_.store.FindEntry(request.name());
+    if (entry.absence) return entry.absence->why;
+    const store::Pin version = entry.version;
     if (!version) {
       return absl::NotFoundError(
           absl::StrCat("name \"", request.name(),

@@ -141,6 +141,16 @@ void Call::Offload(WorkerPool& pool, std::function<absl::Status()> work,
            });
 }
 
+void Call::CatchUp(std::function<void(const absl::Status&)> then) {
+  Hold();
+  service().CatchUp([this, then = std::move(then)](const absl::Status& status) mutable {
+    loop_.events().PostOnce([this, status, then = std::move(then)] {
+      then(status);
+      Release();
+    });
+  });
+}
+
 void Call::Read(Patience patience) {
   if (patience == Patience::kStallTimeout) read_due_ = Clock::now() + loop_.shared().stall_timeout;
   Hold();  // the read takes it over

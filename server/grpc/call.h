@@ -90,6 +90,8 @@ class Call {
   // Runs `work` on `pool`, and gives its status to `then` on the loop.
   void Offload(WorkerPool& pool, std::function<absl::Status()> work,
                std::function<void(const absl::Status&)> then);
+  // Runs Service::CatchUp, and gives its status to `then` on the loop.
+  void CatchUp(std::function<void(const absl::Status&)> then);
 
  protected:
   enum class Patience : uint8_t { kStallTimeout, kEndless };

@@ -125,7 +125,12 @@ absl::Status RequestPipeline::ParseStep() {
 
 void RequestPipeline::Run(Target target) {
   target_ = std::move(target);
-  Do(large_request_, &RequestPipeline::DecodeStep, &RequestPipeline::Submit);
+  const auto decode = [this](const absl::Status& fresh) {
+    if (!fresh.ok()) return OnComputed(fresh);
+    Do(large_request_, &RequestPipeline::DecodeStep, &RequestPipeline::Submit);
+  };
+  const bool waits = call_.service().MustCatchUp(*target_.method, target_.request);
+  waits ? call_.CatchUp(decode) : decode(absl::OkStatus());
 }
 
 absl::Status RequestPipeline::DecodeStep() {

@@ -21,7 +21,10 @@ class SessionCall final : public Call {
   using Call::Call;
 
  private:
-  void OnStart() override { Read(); }
+  void OnStart() override {
+    if (!service().MustCatchUp(method(), /*request=*/nullptr)) return Read();
+    CatchUp([this](const absl::Status& status) { status.ok() ? Read() : Finish(status); });
+  }
 
   void OnRead(grpc::ByteBuffer* message) override {
     const bool streamed = method().descriptor->client_streaming();

@@ -14,6 +14,7 @@
 #include "absl/flags/reflection.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -122,6 +123,12 @@ ABSL_FLAG(Path, data_dir, {},
           "The folder that keeps uploads. Omitted: $XDG_DATA_HOME/vecreduce/PORT.");
 ABSL_FLAG(bool, in_memory, false, "Keep nothing on disk, even if --data_dir is set.");
 ABSL_FLAG(Path, preload_dir, {}, "A folder of .npy files to serve as read-only tensors.");
+ABSL_FLAG(
+    Path, database, {},
+    "postgresql://USER@HOST/NAME: keep uploads there, with other servers, not in --data_dir.");
+ABSL_FLAG(Interval, max_staleness, {},
+          "With --database: how old a state reads may see, also while the database is away.");
+ABSL_FLAG(Path, copy_from, {}, "Do not serve: copy this data folder into an empty --database.");
 
 ABSL_FLAG(Path, tls_cert, {}, "The server's certificate chain, in PEM. Reloaded on change.");
 ABSL_FLAG(Path, tls_key, {}, "Its private key, in PEM. Reloaded on change.");
@@ -166,7 +173,7 @@ void PrintHelp() {
       {"Addresses", "listen http_listen metrics_listen health_listen"},
       {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
       {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
-      {"Tensors", "data_dir in_memory preload_dir"},
+      {"Tensors", "data_dir in_memory preload_dir database max_staleness copy_from"},
       {"Access", "tls_cert tls_key tls_client_ca token_file"},
       {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
       {"Other", "log_format log_level access_log stop_with_stdin probe"},
@@ -228,6 +235,19 @@ std::string PathOf(const absl::Flag<Path>& flag) {
   return path.text;
 }
 
+bool MayHoldPassword(absl::string_view text) {
+  return absl::StrContains(text, "://") || absl::StrContains(text, "password=");
+}
+
+std::string Database() {
+  std::string url = PathOf(FLAGS_database);
+  if (!url.empty() && absl::GetFlag(FLAGS_in_memory)) {
+    Refuse("--database and --in_memory are both set; choose one");
+  }
+  if (url.empty() && absl::GetFlag(FLAGS_copy_from).given) Refuse("--copy_from needs --database");
+  return url;
+}
+
 // As the XDG Base Directory Specification has it.
 std::string DataHome() {
   const char* data = std::getenv("XDG_DATA_HOME");
@@ -240,7 +260,8 @@ std::string DataHome() {
 // Empty for none. Port 0 is another port at every start, so no folder could be found again by it.
 std::string DataFolder() {
   std::string given = PathOf(FLAGS_data_dir);
-  if (absl::GetFlag(FLAGS_in_memory)) return "";
+  if (MayHoldPassword(given)) Refuse("--data_dir takes a folder; give a database as --database");
+  if (absl::GetFlag(FLAGS_in_memory) || !PathOf(FLAGS_database).empty()) return "";
   const std::string listen = absl::GetFlag(FLAGS_listen);
   int port = 0;
   if (!given.empty() || listen.starts_with("unix:") ||
@@ -270,6 +291,8 @@ ServerOptions OptionsFromFlags() {
           .data_dir = DataFolder(),
           .in_memory = GetFlag(FLAGS_in_memory),
           .preload_dir = PathOf(FLAGS_preload_dir),
+          .database = Database(),
+          .max_staleness = Within(FLAGS_max_staleness, {}, {24h * 365}).length,
           .tls_cert = PathOf(FLAGS_tls_cert),
           .tls_key = PathOf(FLAGS_tls_key),
           .tls_client_ca = PathOf(FLAGS_tls_client_ca),
@@ -295,12 +318,17 @@ CommandLine ParseCommandLine(int argc, char** argv) {
     if (argument == "--flagfile=" || argument == "-flagfile=") RefuseEmpty("flagfile");
   }
   const std::vector<char*> others = absl::ParseCommandLine(argc, argv);
+  if (others.size() > 1 && MayHoldPassword(others[1])) {
+    Refuse("an argument is not a flag, and may hold a password; write --database='URL'");
+  }
   if (others.size() > 1) Refuse("'", others[1], "' is not a flag; see --help");
   const std::string probe = PathOf(FLAGS_probe);
   return {probe.empty() ? OptionsFromFlags() : ServerOptions(),
           OneOf(FLAGS_log_format, {"text", "json"}) == "json",
-          OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}), probe,
-          absl::GetFlag(FLAGS_stop_with_stdin)};
+          OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}),
+          probe,
+          absl::GetFlag(FLAGS_stop_with_stdin),
+          PathOf(FLAGS_copy_from)};
 }
 
 }  // namespace vecreduce

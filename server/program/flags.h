@@ -12,6 +12,7 @@ struct CommandLine {
   std::string log_level;
   std::string probe;
   bool stop_with_stdin;
+  std::string copy_from;
 };
 
 // Ends the process after --help or --version, and with one line of error on what it cannot parse.

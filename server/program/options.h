@@ -24,6 +24,8 @@ struct ServerOptions {
   std::string data_dir;    // empty: none. The command line works out the flag's default
   bool in_memory = false;  // whether having none was asked for
   std::string preload_dir;
+  std::string database;  // in place of `data_dir`. It may hold a password
+  std::chrono::nanoseconds max_staleness{0};
 
   std::string tls_cert;
   std::string tls_key;

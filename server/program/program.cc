@@ -18,6 +18,7 @@
 #include "server/program/flags.h"
 #include "server/program/logging.h"
 #include "server/program/probe.h"
+#include "server/store/shared_database.h"
 #include "spdlog/spdlog.h"
 
 namespace vecreduce {
@@ -81,7 +82,9 @@ void ExitForLostDevice(const std::string& why) {
 }
 
 void LogDataFolder(const ServerOptions& options) {
-  if (!options.data_dir.empty()) {
+  if (!options.database.empty()) {
+    spdlog::info("uploads are kept in the PostgreSQL database of --database");
+  } else if (!options.data_dir.empty()) {
     spdlog::info("uploads are kept in {}", options.data_dir);
   } else if (options.in_memory) {
     spdlog::info("uploads will be gone after a restart, since --in_memory is set");
@@ -144,12 +147,19 @@ int Serve(const CommandLine& command, Server::Hooks hooks) {
   return EXIT_SUCCESS;
 }
 
+int Copy(const std::string& folder, const std::string& database) {
+  const absl::Status status = store::CopyToPostgres(folder, database);
+  if (!status.ok()) spdlog::error("cannot copy: {}", std::string(status.message()));
+  return status.ok() ? EXIT_SUCCESS : kExitFailure;
+}
+
 }  // namespace
 
 int RunProgram(int argc, char** argv, Server::Hooks hooks) {
   rpc::TuneProcess();
   const CommandLine command = ParseCommandLine(argc, argv);
   SetUpLogging(command.json_logs, command.log_level);
+  if (!command.copy_from.empty()) return Copy(command.copy_from, command.options.database);
   if (command.probe.empty()) return Serve(command, std::move(hooks));
 
   const absl::Status health = Probe(command.probe);

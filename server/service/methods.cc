@@ -126,7 +126,7 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Taking<v1::GetRequest>({.open = api::OpenGet, .blocks = true}),
       Answered(api::List),
       Answered(api::Delete, {.writes = true, .blocks = true}),
-      Answered(GetInfo),
+      Answered(GetInfo, {.stored = false}),
       Taking<v1::UpsertRequest>({.writes = true, .open = api::OpenUpsert, .blocks = true}),
       Taking<v1::UpdateRequest>({.writes = true, .open = api::OpenUpdate, .blocks = true}),
       Answered(api::DeleteRows, {.writes = true, .blocks = true}),
@@ -134,7 +134,7 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Answered(api::CountRows, {.blocks = true}),
       Answered(api::ListTables),
       Answered(api::DropTable, {.writes = true, .blocks = true}),
-      Taking<v1::BackupRequest>({.administers = true, .open = api::OpenBackup, .blocks = true}),
+      Taking<v1::BackupRequest>({.administers = true, .stored = false, .open = api::OpenBackup, .blocks = true}),
   };
   for (Method& method : methods) {
     const google::protobuf::MethodDescriptor& rpc = *method.descriptor;

@@ -27,6 +27,10 @@ struct Method {
   const google::protobuf::Message* response_type = nullptr;
   bool writes = false;       // so it needs a write token
   bool administers = false;  // it reaches every namespace, so it needs an admin token
+  // With a shared database, its sessions need what other servers have written; and with `fresh`, as
+  // with `writes`, all of that whatever --max_staleness allows.
+  bool stored = true;
+  bool fresh = false;
 
   api::Decoded (*decode)(const google::protobuf::Message&, const api::DecodeContext&) = nullptr;
   // The operation's fields in StreamRequest and StreamResponse, if they have one for it.

@@ -42,6 +42,45 @@ Limits WithDefaults(Limits limits, const device::Device& device) {
   return limits;
 }
 
+// Whether a request reads or stores a tensor or a table.
+bool NamesStoredData(const google::protobuf::Message& message) {
+  const google::protobuf::Descriptor* type = message.GetDescriptor();
+  if (type == v1::Output::descriptor()) {
+    return !static_cast<const v1::Output&>(message).store().empty();
+  }
+  if (type == v1::Tensor::descriptor()) {
+    const auto& tensor = static_cast<const v1::Tensor&>(message);
+    return !tensor.name().empty() || !tensor.table().empty();
+  }
+  const google::protobuf::Reflection& fields = *message.GetReflection();
+  for (int i = 0; i < type->field_count(); ++i) {
+    const google::protobuf::FieldDescriptor* field = type->field(i);
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      if (fields.HasField(message, field) && NamesStoredData(fields.GetMessage(message, field))) {
+        return true;
+      }
+    } else if (field->message_type() == v1::Tensor::descriptor()) {
+      for (int j = 0; j < fields.FieldSize(message, field); ++j) {
+        if (NamesStoredData(fields.GetRepeatedMessage(message, field, j))) return true;
+      }
+    }
+  }
+  return false;
+}
+
+void AddSeries(const store::SharedDatabase& database, metrics::Metrics& metrics) {
+  metrics.AddGauge("vecreduce_database_up", "Whether the server can use its database.", {},
+                   [&database] { return int64_t{database.health().reachable}; });
+  metrics.AddGauge("vecreduce_database_lag_seconds",
+                   "Time since the server last knew that it had every write.", {},
+                   [&database] { return database.health().lag / std::chrono::seconds(1); });
+  metrics.AddGauge("vecreduce_database_absent", "Tensors and tables that the server lacks.", {},
+                   [&database] { return database.health().absent; });
+  metrics.AddCounter("vecreduce_database_reloads_total", "Times that all was loaded anew.", {},
+                     [&database] { return database.health().reloads; });
+}
+
 // Waits for one job, and passes on its caller's cancellation.
 class Waiter final : public ops::Receiver {
  public:
@@ -141,6 +180,8 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
                       {{"flag", flag}}, [bytes = limits[flag]] { return bytes; });
   }
 
+  if (const auto* database = namespaces_->shared_database()) AddSeries(*database, metrics_);
+
   options.engine.on_device_lost = [this, tell_owner = options.engine.on_device_lost](auto& why) {
     Enter(Phase::kDeviceLost);
     if (tell_owner) tell_owner(why);
@@ -180,6 +221,9 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
   // Lists may be converted to a type twice as wide.
   const api::ParseCost cost{3 * static_cast<int64_t>(request.SpaceUsedLong()), /*known=*/false};
   VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + cost.bytes)));
+  if (MustCatchUp(method, &request)) {
+    VR_RETURN_IF_ERROR(namespaces_->shared_database()->AwaitCatchUp());
+  }
 
   if (method.open != nullptr) {
     VR_RETURN_IF_ERROR(caller.Wanted());
@@ -250,6 +294,17 @@ absl::StatusOr<batch::Ticket> Service::Admit(const Caller& caller, int64_t bytes
       admission_.Admit(caller.connection, bytes, caller.identity.space);
   if (!ticket.ok()) return Counted(TurnedAway(ticket.status()));
   return ticket;
+}
+
+bool Service::MustCatchUp(const Method& method, const Message* request) const {
+  const store::SharedDatabase* database = namespaces_->shared_database();
+  if (database == nullptr || !method.stored) return false;
+  if (!method.writes && !method.fresh && database->IsFreshEnough()) return false;
+  return method.decode == nullptr || NamesStoredData(*request);
+}
+
+void Service::CatchUp(std::function<void(const absl::Status&)> done) {
+  namespaces_->shared_database()->CatchUp(std::move(done));
 }
 
 api::Decoded Service::Decode(const Method& method, const Message& request,

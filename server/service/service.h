@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -71,6 +72,11 @@ class Service {
   absl::StatusOr<batch::Ticket> Admit(const Method& method, const Caller& caller);
   // Claims memory, and checks nothing else: for a further call on a Stream.
   absl::StatusOr<batch::Ticket> Admit(const Caller& caller, int64_t bytes);
+  // Whether a call must wait for what other servers have written, before Decode or OpenSession.
+  // Only an operation needs its `request` for that.
+  bool MustCatchUp(const Method& method, const Message* request) const;
+  // Never waits. `done` runs on any thread, perhaps this one, and must not wait either.
+  void CatchUp(std::function<void(const absl::Status&)> done);
   // Makes an operation's request a job, and `ticket` covers all that it will need. `cost` is that
   // of the request, or of a message that holds it. Unless `may_block`, it may give
   // api::WouldBlock().

@@ -31,7 +31,7 @@ void Catalog::Replace(Guard& guard, const std::string& name, Entry entry) {
   Listing& listing = listings_[name];
   if (listing.entry.ttl) due_.erase({listing.due, name});
   guard.dropped.push_back(std::exchange(listing.entry, std::move(entry)));
-  if (!listing.entry.version) {
+  if (!listing.entry.version && !listing.entry.absence) {
     listings_.erase(name);
   } else if (listing.entry.ttl) {
     listing.last_use = clock_.Now();

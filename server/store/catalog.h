@@ -22,15 +22,23 @@ namespace vecreduce::store {
 
 enum class Origin : uint8_t { kMemory, kPersistent, kPreloaded };
 
+// A tensor that a shared database has, and this server lacks for now.
+struct Absence {
+  absl::Status why;  // for the calls that need its rows
+  TensorInfo tensor;
+};
+
 struct Entry {
-  std::shared_ptr<const Snapshot> version;  // null: there is no such tensor
+  std::shared_ptr<const Snapshot> version;  // null: there is no such tensor, or it is absent
   Origin origin = Origin::kMemory;
   std::optional<std::chrono::nanoseconds> ttl;
   Columns columns;
   uint64_t first_version = 0;  // as in TensorInfo; in a planned entry, 0 stands for the write's own
+  std::shared_ptr<const Absence> absence;
 
   bool persistent() const { return origin == Origin::kPersistent; }
   TensorInfo Info(const std::string& name) const {
+    if (absence) return absence->tensor;
     return {name, version->dtype, version->shape, persistent(), version->number,
             ttl,  columns,        first_version};
   }
@@ -58,7 +66,7 @@ class Catalog {
   // Null unless all of `keys` are free: now, or with `cancelled`, before that is set.
   Claim Acquire(std::vector<std::string> keys, const std::atomic<bool>* cancelled);
 
-  // All at once. An entry without a version removes its name.
+  // All at once. An entry with neither a version nor an absence removes its name.
   void Publish(const std::map<std::string, Entry>& entries);
 
   // Those of `names` that exist, or all if it is empty. Sorted by name.

@@ -12,6 +12,8 @@
 namespace vecreduce::store {
 namespace {
 
+constexpr std::atomic<bool> kNeverCancelled = false;
+
 // Receipt::what. Receipts on disk hold it, so its form is part of their format.
 std::string Summary(const Write& write) {
   std::string what;
@@ -54,6 +56,9 @@ class Store::Step {
   // reader looks.
   absl::Status Prepare() {
     if (!appends() && change_.at_rows.empty()) return absl::OkStatus();
+    if (overwrites() && new_.persistent() && store_.shared_.shared_database() != nullptr) {
+      VR_RETURN_IF_ERROR(GetAwayFromReaders());
+    }
     return store_.OnDevice([&](device::Workspace& workspace) {
       if (appends()) {
         longer_.emplace(old_.version->rows).Absorb(workspace, change_.draft->rows);
@@ -112,6 +117,23 @@ class Store::Step {
   bool appends() const { return change_.verb == Verb::kAppend && old_.version; }
   bool overwrites() const { return change_.verb == Verb::kOverwrite; }
   const DeviceRows& NewRows() const { return longer_ ? *longer_ : change_.draft->rows; }
+
+  // Other servers and calls wait behind this write, so it cannot wait for slow readers as it would
+  // on a server alone. It leaves the rows to them, and overwrites a copy.
+  absl::Status GetAwayFromReaders() {
+    using namespace std::chrono_literals;
+    const Snapshot& old = *old_.version;
+    if (old.storage->AwaitQuiet(500ms)) return absl::OkStatus();
+    const auto copy = store_.Reserve(name(), old.dtype, old.shape, kDespiteQuota);
+    if (!copy.ok()) return old.storage->AwaitQuiet(10s) ? absl::OkStatus() : copy.status();
+    VR_RETURN_IF_ERROR(store_.OnDevice([&](device::Workspace& workspace) {
+      if (old.rows.bytes() > 0) workspace.Copy((*copy)->rows.data(), old.data, old.rows.bytes());
+      (*copy)->rows.Measure(workspace, 0);
+      return absl::OkStatus();
+    }));
+    old_.version = FirstVersion(name(), std::move(**copy), old.number);
+    return absl::OkStatus();
+  }
 
   absl::Status PassNewRows(ByteSink sink) const {
     if (const std::optional<Draft::Sent>& sent = change_.draft->sent) {
@@ -175,9 +197,58 @@ absl::StatusOr<TensorInfo> Store::Commit(Write write, const std::atomic<bool>& c
     const Pin current = change.at_rows.empty() ? nullptr : Find(change.name);
     if (current) current->storage->AwaitOldVersions(cancelled);
   }
-  const Catalog::Claim claim = catalog_.Acquire(KeysOf(write), &cancelled);
-  if (!claim) return absl::CancelledError("the write was cancelled and had no effect");
-  return CommitClaimed(std::move(write));
+  for (SharedDatabase::Turn turn;;) {
+    if (NeedsTurn(write)) {
+      VR_ASSIGN_OR_RETURN(turn, shared_.TakeTurn(cancelled));
+    }
+    const Catalog::Claim claim = catalog_.Acquire(KeysOf(write), &cancelled);
+    if (!claim) return absl::CancelledError("the write was cancelled and had no effect");
+    // Another server may have made one of its names durable just now.
+    if (turn || !NeedsTurn(write)) return CommitClaimed(std::move(write), turn != nullptr);
+  }
+}
+
+// Deleting what does not exist counts too, so that every server knows a repeat of it.
+bool Store::NeedsTurn(const Write& write) {
+  if (shared_.shared_database() == nullptr) return false;
+  return std::ranges::any_of(write.changes, [&](const Change& change) {
+    const Entry old = catalog_.Use(change.name);
+    if (old.persistent() || (change.verb == Verb::kDelete && !old.version)) return true;
+    return Plan(change, old, /*has_database=*/true).value_or(Entry()).persistent();
+  });
+}
+
+absl::Status Store::Follow(Change change, const TensorInfo& result, int64_t rows,
+                           const ByteSource& bytes) {
+  Shape shape = result.shape;
+  shape[0] = rows;
+  auto draft = Reserve(change.name, result.dtype, shape, kDespiteQuota);
+  if (!draft.ok() && change.verb == Verb::kOverwrite) {
+    draft = Reserve(change.name, result.dtype, shape, kOverwriteOverdraft);
+  }
+  VR_ASSIGN_OR_RETURN(change.draft, std::move(draft));
+  VR_RETURN_IF_ERROR(Fill(*change.draft, bytes));
+
+  const Catalog::Claim claim = catalog_.Acquire({change.name}, &kNeverCancelled);
+  Entry old = catalog_.Use(change.name);
+  const int64_t old_rows = result.shape[0] - (change.verb == Verb::kAppend ? rows : 0);
+  if (change.amends() && (!old.version || old.version->shape[0] != old_rows)) {
+    return absl::InternalError("the database's change does not fit the tensor in memory");
+  }
+  Step step(*this, change, std::move(old),
+            {nullptr, Origin::kPersistent, std::nullopt, result.columns, result.first_version});
+  if (absl::Status status = step.Prepare(); !status.ok()) {
+    step.Abandon();
+    return status;
+  }
+  VR_ASSIGN_OR_RETURN(Entry entry, step.Apply(result.version));
+  catalog_.Publish({{change.name, std::move(entry)}});
+  return absl::OkStatus();
+}
+
+void Store::Set(const std::string& name, Entry entry) {
+  const Catalog::Claim claim = catalog_.Acquire({name}, &kNeverCancelled);
+  catalog_.Publish({{name, std::move(entry)}});
 }
 
 std::optional<absl::StatusOr<TensorInfo>> Store::TryCommit(Write& write) {
@@ -186,11 +257,11 @@ std::optional<absl::StatusOr<TensorInfo>> Store::TryCommit(Write& write) {
     return change.verb != Verb::kStore || catalog_.Use(change.name).persistent();
   };
   if (!claim || std::ranges::any_of(write.changes, may_wait)) return std::nullopt;
-  return CommitClaimed(std::move(write));
+  return CommitClaimed(std::move(write), /*has_turn=*/false);
 }
 
 // Needs the claim on KeysOf(write).
-absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
+absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write, bool has_turn) {
   if (std::optional<Receipt> receipt = receipts_->Find(write.id)) {
     if (receipt->what != Summary(write)) return AlreadyApplied(*receipt);
     const std::vector<TensorInfo> now = List({receipt->tensor.name});
@@ -207,9 +278,16 @@ absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
     Entry old = catalog_.Use(change.name);
     VR_ASSIGN_OR_RETURN(Entry planned, Plan(change, old, shared_.database() != nullptr));
     steps.emplace_back(*this, change, std::move(old), std::move(planned));
+    // Its rows were within the quota as they arrived, but other servers have written since.
+    if (has_turn && change.draft && change.verb != Verb::kOverwrite && resident_bytes() > quota()) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "\"", change.name, "\" does not fit this namespace's quota, max_bytes=", quota(),
+          ", beside what other servers have just written; Delete tensors or tables, or have the "
+          "quota raised"));
+    }
   }
 
-  const absl::StatusOr<uint64_t> version = MakeDurable(write, steps);
+  const absl::StatusOr<uint64_t> version = MakeDurable(write, steps, has_turn);
   if (!version.ok()) {
     for (const Step& step : steps) step.Abandon();
     return version.status();
@@ -226,7 +304,8 @@ absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write) {
 }
 
 // Returns the write's version, once its receipt is kept and what must be durable is.
-absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step>& steps) {
+absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step>& steps,
+                                            bool has_turn) {
   std::vector<Database::Edit> edits;
   std::vector<Receipt> receipts;
   for (Step& step : steps) {
@@ -246,7 +325,8 @@ absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step
     return receipt;
   };
   uint64_t version = shared_.NextVersion();
-  if (!edits.empty()) {
+  const bool durable = !edits.empty() || (has_turn && !receipts.empty());
+  if (durable) {
     std::vector<Receipt> saved(receipts.size());
     std::ranges::transform(receipts, saved.begin(), qualified);
     VR_ASSIGN_OR_RETURN(version, database->Commit(edits, saved, version));
@@ -254,9 +334,9 @@ absl::StatusOr<uint64_t> Store::MakeDurable(const Write& write, std::vector<Step
   }
   if (!write.id.empty()) {
     receipts.back().tensor.version = version;
-    if (edits.empty() && database != nullptr) database->Note(qualified(receipts.back()));
+    if (!durable && database != nullptr) database->Note(qualified(receipts.back()));
   }
-  for (const Receipt& receipt : receipts) receipts_->Add(receipt, /*saved=*/!edits.empty());
+  for (const Receipt& receipt : receipts) receipts_->Add(receipt, /*saved=*/durable);
   return version;
 }
 

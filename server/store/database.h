@@ -17,11 +17,6 @@
 
 namespace vecreduce::store {
 
-// Takes the next bytes of some rows, row-major and little-endian. They last until it returns.
-using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
-// Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
-using ByteSource = std::function<absl::Status(ByteSink)>;
-
 // The files of a data folder as they were at one moment. One thread uses it at a time.
 class Backup {
  public:

@@ -43,10 +43,14 @@ absl::StatusOr<std::unique_ptr<Namespaces>> Namespaces::Open(const Options& opti
                                                              device::Device& device) {
   auto all = absl::WrapUnique(new Namespaces(options, device));
   all->Of("");  // so that its number is 0
-  std::shared_ptr<Database>& database = all->database_;
-  if (!options.data_dir.empty()) {
-    VR_ASSIGN_OR_RETURN(database, OpenDataFolder(options.data_dir, *options.clock));
+  if (!options.database_url.empty()) {
+    VR_ASSIGN_OR_RETURN(
+        all->shared_database_,
+        OpenPostgres(options.database_url, options.max_staleness, options.share, *all));
+  } else if (!options.data_dir.empty()) {
+    VR_ASSIGN_OR_RETURN(all->database_, OpenDataFolder(options.data_dir, *options.clock));
   }
+  Database* const database = all->database();
   if (database) {
     VR_ASSIGN_OR_RETURN(const Database::Contents contents, database->List());
     for (const Receipt& receipt : contents.noted) all->Remember(receipt, /*saved=*/false);
@@ -83,32 +87,37 @@ absl::StatusOr<std::unique_ptr<Namespaces>> Namespaces::Open(const Options& opti
   return all;
 }
 
-absl::Status Namespaces::Load(Store& store, const TensorInfo& tensor, Origin origin,
-                              const ByteSource& rows) {
-  if (const Entry taken = store.catalog().Use(tensor.name); taken.version) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the name \"", tensor.name, "\" is taken by ",
-        taken.persistent() ? "a tensor in --data_dir" : "another file", "; rename the file"));
-  }
-  VR_ASSIGN_OR_RETURN(const auto draft,
-                      store.Reserve(tensor.name, tensor.dtype, tensor.shape, kDespiteQuota));
-  VR_RETURN_IF_ERROR(store.OnDevice([&](device::Workspace& workspace) {
+absl::Status Store::Fill(Draft& draft, const ByteSource& bytes) {
+  return OnDevice([&](device::Workspace& workspace) {
     std::vector<std::byte> slice;
     int64_t done = 0;
-    VR_RETURN_IF_ERROR(rows([&](std::span<const std::byte> piece) {
+    VR_RETURN_IF_ERROR(bytes([&](std::span<const std::byte> piece) {
       slice.insert(slice.end(), piece.begin(), piece.end());
-      const bool last = done + std::ssize(slice) == draft->rows.bytes();
+      const bool last = done + std::ssize(slice) == draft.rows.bytes();
       if (slice.size() < kSliceBytes && !last) return absl::OkStatus();
-      workspace.Copy(draft->rows.data() + done, workspace.Borrow(slice), slice.size());
+      workspace.Copy(draft.rows.data() + done, workspace.Borrow(slice), slice.size());
       workspace.Wait();
       workspace.Reset();
       done += std::ssize(slice);
       slice.clear();
       return absl::OkStatus();
     }));
-    draft->rows.Measure(workspace, 0);
+    draft.rows.Measure(workspace, 0);
     return absl::OkStatus();
-  }));
+  });
+}
+
+absl::Status Namespaces::Load(Store& store, const TensorInfo& tensor, Origin origin,
+                              const ByteSource& rows) {
+  if (const Entry taken = store.catalog().Use(tensor.name); taken.version) {
+    const char* stored = shared_database_ ? "a tensor in --database" : "a tensor in --data_dir";
+    return absl::FailedPreconditionError(absl::StrCat("the name \"", tensor.name, "\" is taken by ",
+                                                      taken.persistent() ? stored : "another file",
+                                                      "; rename the file"));
+  }
+  VR_ASSIGN_OR_RETURN(const auto draft,
+                      store.Reserve(tensor.name, tensor.dtype, tensor.shape, kDespiteQuota));
+  VR_RETURN_IF_ERROR(store.Fill(*draft, rows));
   const auto version = FirstVersion(tensor.name, std::move(*draft), tensor.version);
   store.catalog().Publish(
       {{tensor.name, {version, origin, std::nullopt, tensor.columns, tensor.first_version}}});

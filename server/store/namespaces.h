@@ -13,7 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/store/chore.h"
-#include "server/store/database.h"
+#include "server/store/shared_database.h"
 #include "server/store/store.h"
 
 namespace vecreduce::store {
@@ -23,6 +23,9 @@ struct Options {
   int64_t max_resident_bytes = 0;  // positive: the caller works out the flag's default
   std::string data_dir;            // empty: nothing persists
   std::string preload_dir;         // for the default namespace
+  std::string database_url;        // --database, in place of `data_dir`
+  std::chrono::nanoseconds max_staleness{0};
+  Share share;  // --shard
 
   // A namespace's host memory for the overwritten rows that Gets under way still need.
   int64_t max_saved_row_bytes = int64_t{256} << 20;
@@ -32,7 +35,6 @@ struct Options {
   std::shared_ptr<Database> database;
   // Makes Store::tables() for each new Store. It must not call Of or All.
   std::function<std::unique_ptr<TableSet>(Store&)> make_tables;
-  Share share;
 };
 
 // Thread-safe. Its device must outlive it.
@@ -65,7 +67,15 @@ class Namespaces {
   Allocator& allocator() { return allocator_; }
   device::Device& device() { return device_; }
   Share share() const { return options_.share; }
-  Database* database() { return database_.get(); }  // or null
+  // Either may be null.
+  Database* database() { return shared_database_ ? shared_database_.get() : database_.get(); }
+  SharedDatabase* shared_database() { return shared_database_.get(); }
+
+  // For a write that may be durable, before it claims any name. Null without a shared database.
+  absl::StatusOr<SharedDatabase::Turn> TakeTurn(const std::atomic<bool>& cancelled) {
+    if (!shared_database_) return SharedDatabase::Turn();
+    return shared_database_->TakeTurn(cancelled);
+  }
 
  private:
   friend class Store;
@@ -94,6 +104,7 @@ class Namespaces {
   mutable std::mutex stores_mutex_;
   std::map<std::string, std::unique_ptr<Store>> stores_;  // after all that their tensors use
   Chore expiry_;                                          // frees memory when nobody calls
+  std::unique_ptr<SharedDatabase> shared_database_;       // last, since its threads use the rest
 };
 
 }  // namespace vecreduce::store

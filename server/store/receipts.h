@@ -26,6 +26,15 @@ class Receipts {
     queue.pop_front();
   }
 
+  // For when the database may have lost their writes.
+  void ForgetSaved() {
+    const std::lock_guard lock(mutex_);
+    for (const Receipt& receipt : queues_[1]) {
+      if (IsCurrent(receipt)) by_id_.erase(receipt.id);
+    }
+    queues_[1].clear();
+  }
+
   std::optional<Receipt> Find(const std::string& id) const {
     const std::lock_guard lock(mutex_);
     const auto found = by_id_.find(id);

@@ -59,6 +59,11 @@ absl::Status CheckStillAsRead(const Change& change, const Entry& old) {
       "still applies"));
 }
 
+bool NeedsOldTensor(const Change& change) {
+  return (change.verb != Verb::kReplace && change.verb != Verb::kDelete) || change.if_rows ||
+         change.if_exists || change.if_not_replaced_since != 0;
+}
+
 absl::Status CheckConditions(const Change& change, const Entry& old) {
   const std::string& name = change.name;
   if (old.origin == Origin::kPreloaded) {
@@ -198,6 +203,7 @@ absl::StatusOr<Entry> Plan(const Change& change, const Entry& old, bool has_data
         "persist is set, but the server keeps no data folder; start it with --data_dir, and "
         "without --in_memory");
   }
+  if (old.absence && NeedsOldTensor(change)) return old.absence->why;
   VR_RETURN_IF_ERROR(CheckStillAsRead(change, old));
   VR_RETURN_IF_ERROR(CheckConditions(change, old));
   if (change.verb == Verb::kDelete) return Entry();

@@ -28,6 +28,9 @@ class Namespaces;
 class Receipts;
 class TableSet;
 
+// Overwriting rows adds nothing in the end, so even a full store lends it this much on the way.
+inline constexpr int64_t kOverwriteOverdraft = int64_t{64} << 20;
+
 // Thread-safe. Its Namespaces must outlive every pin, lease, draft, Writer and Reader. No method
 // throws. writer.h and reader.h have Put and Get.
 class Store {
@@ -126,6 +129,13 @@ class Store {
                       int64_t overdraft);
   absl::Status Report(const device::Error& error);
 
+  // These two apply what another server has committed, whatever the quota, and in place of any
+  // tensor of that name in this server's memory alone. `change` has `rows` rows, which come from
+  // `bytes`, and leaves the tensor as `result`.
+  absl::Status Follow(Change change, const TensorInfo& result, int64_t rows,
+                      const ByteSource& bytes);
+  void Set(const std::string& name, Entry entry);
+
  private:
   friend class Namespaces;
   friend class Reader;
@@ -134,8 +144,12 @@ class Store {
   Store(Namespaces& shared, std::string name, uint32_t number);
 
   // commit.cc
-  absl::StatusOr<TensorInfo> CommitClaimed(Write write);
-  absl::StatusOr<uint64_t> MakeDurable(const Write& write, std::vector<Step>& steps);
+  bool NeedsTurn(const Write& write);
+  absl::StatusOr<TensorInfo> CommitClaimed(Write write, bool has_turn);
+  absl::StatusOr<uint64_t> MakeDurable(const Write& write, std::vector<Step>& steps, bool has_turn);
+
+  // load.cc
+  absl::Status Fill(Draft& draft, const ByteSource& bytes);
 
   Namespaces& shared_;
   const std::string name_;

@@ -3,12 +3,16 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/dtype.h"
 #include "base/shape.h"
@@ -16,6 +20,11 @@
 namespace vecreduce::store {
 
 struct Draft;  // memory/rows.h
+
+// Takes the next bytes of some rows, row-major and little-endian. They last until it returns.
+using ByteSink = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
+// Passes all the bytes of some rows to a sink, in pieces of any size, as often as it is called.
+using ByteSource = std::function<absl::Status(ByteSink)>;
 
 // INVALID_ARGUMENT, naming `field`, unless `name` matches [A-Za-z0-9][A-Za-z0-9._-]{0,127}.
 absl::Status CheckName(absl::string_view field, absl::string_view name);

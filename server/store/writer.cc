@@ -59,8 +59,7 @@ absl::Status Writer::Grow(DType dtype, const Shape& shape, Fill fill) {
   VR_RETURN_IF_ERROR(CheckColumnCount(change_, shape));
   store_.Find(change_.name);  // so that the tensor does not expire during a long upload
 
-  // Overwriting rows adds nothing in the end, so even a full store lends it this much on the way.
-  const int64_t overdraft = overwrites ? int64_t{64} << 20 : 0;
+  const int64_t overdraft = overwrites ? kOverwriteOverdraft : 0;
   if (draft) {
     VR_RETURN_IF_ERROR(store_.Afford(draft->charge, change_.name, dtype, longer, overdraft));
   } else {

@@ -30,13 +30,25 @@ void Storage::unlock() {
   const std::lock_guard lock(mutex_);
   writing_ = false;
   ++writes_;
-  readers_ = std::exchange(waiting_readers_, 0);
+  readers_ += std::exchange(waiting_readers_, 0);
   changed_.notify_all();
 }
 
 void Storage::AwaitOldVersions(const std::atomic<bool>& cancelled) {
   std::unique_lock lock(mutex_);
   while (versions_ > 1 && !cancelled) changed_.wait_for(lock, kPollPeriod);
+}
+
+// New readers wait meanwhile, as they would for the write.
+bool Storage::AwaitQuiet(std::chrono::nanoseconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  std::unique_lock lock(mutex_);
+  if (!changed_.wait_until(lock, deadline, [this] { return versions_ == 1; })) return false;
+  writing_ = true;
+  const bool quiet = changed_.wait_until(lock, deadline, [this] { return readers_ == 0; });
+  lock.unlock();
+  unlock();
+  return quiet;
 }
 
 void Storage::Watch(Watcher& watcher) {

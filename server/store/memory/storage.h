@@ -54,6 +54,9 @@ class Storage {
   // call that pinned a shorter one must not see rows that were overwritten after the append.
   void AwaitOldVersions(const std::atomic<bool>& cancelled);
 
+  // Waits until rows could be overwritten at once, or at most for `patience`, and says which.
+  bool AwaitQuiet(std::chrono::nanoseconds patience);
+
   // Both need the shared lock.
   void Watch(Watcher& watcher);
   void Unwatch(Watcher& watcher);

@@ -15,22 +15,6 @@
 namespace vecreduce::store {
 namespace {
 
-// One name on each line, with C's escapes.
-std::string ColumnsText(const Columns& columns) {
-  std::string text;
-  if (!columns) return text;
-  for (const std::string& name : *columns)
-    absl::StrAppend(&text, absl::Utf8SafeCEscape(name), "\n");
-  return text;
-}
-
-Columns ParseColumns(const std::string& text) {
-  std::vector<std::string> names = absl::StrSplit(text, '\n');
-  names.pop_back();
-  for (std::string& name : names) absl::CUnescape(std::string(name), &name);
-  return ShareColumns(std::move(names));
-}
-
 // From a statement's first four columns.
 TensorInfo TensorIn(const Sqlite::Row& row) {
   return {.name = row.Text(0),
@@ -62,6 +46,21 @@ int64_t ChecksumOf(const Receipt& receipt) {
 }
 
 }  // namespace
+
+std::string ColumnsText(const Columns& columns) {
+  std::string text;
+  if (!columns) return text;
+  for (const std::string& name : *columns)
+    absl::StrAppend(&text, absl::Utf8SafeCEscape(name), "\n");
+  return text;
+}
+
+Columns ParseColumns(const std::string& text) {
+  std::vector<std::string> names = absl::StrSplit(text, '\n');
+  names.pop_back();
+  for (std::string& name : names) absl::CUnescape(std::string(name), &name);
+  return ShareColumns(std::move(names));
+}
 
 Shape ParseShape(const std::string& text) {
   Shape shape;

@@ -22,6 +22,10 @@ using Records = std::map<std::string, Record>;  // by name
 // From sizes joined by commas. One that is not a number becomes -1.
 Shape ParseShape(const std::string& text);
 
+// One name on each line, with C's escapes.
+std::string ColumnsText(const Columns& columns);
+Columns ParseColumns(const std::string& text);
+
 // DATA_LOSS if a row fails its checks. Receipts come oldest first.
 absl::StatusOr<Records> ReadRecords(Sqlite& sqlite, int64_t format);
 absl::StatusOr<std::vector<Receipt>> ReadReceipts(Sqlite& sqlite);
