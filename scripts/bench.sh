@@ -15,6 +15,7 @@ Usage: ./run bench SET [flags of the set's program]
   sharing  A quiet namespace beside a flood
   store    Writes to resident tensors
   upserts  Writes to a table, and a restart        numpy, grpcio, protobuf
+  replicas What --database costs, beside psql      numpy, grpcio, protobuf, pytest
   cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
 
@@ -38,7 +39,7 @@ beside() {
 case $set in
   kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
   keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
-  cluster | cpu) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
+  cluster | cpu | replicas) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;

@@ -203,3 +203,50 @@ tests:
             exp_annotations:
               summary: Resident tensors take 95% of their limit.
               description: Delete tensors, give them a ttl, or raise --max_resident_bytes.
+
+  - name: a lost database, but not its restart, and not as lag too
+    interval: 15s
+    input_series:
+      - {series: 'vecreduce_database_up{job="vecreduce",instance="sick"}', values: 1x20 0x20}
+      - {series: 'vecreduce_database_up{job="vecreduce",instance="well"}', values: 1x30 0x1 1x10}
+      - series: vecreduce_database_lag_seconds{job="vecreduce",instance="sick"}
+        values: 0x20 15+15x20
+    alert_rule_test:
+      - alertname: VecreduceDatabaseLost
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: vecreduce, instance: sick}
+            exp_annotations:
+              summary: A server cannot use its database, and refuses calls on stored data.
+              description: Its log gives the cause.
+      - {alertname: VecreduceLagging, eval_time: 9m}
+
+  - name: lag, but not after one bulk write
+    interval: 1m
+    input_series:
+      - {series: 'vecreduce_database_up{job="vecreduce",instance="sick"}', values: 1x10}
+      - {series: 'vecreduce_database_up{job="vecreduce",instance="well"}', values: 1x10}
+      - {series: 'vecreduce_database_lag_seconds{job="vecreduce",instance="sick"}', values: 30x10}
+      - {series: 'vecreduce_database_lag_seconds{job="vecreduce",instance="well"}', values: 0x4 30}
+    alert_rule_test:
+      - alertname: VecreduceLagging
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: vecreduce, instance: sick}
+            exp_annotations:
+              summary: A server is 30 seconds behind its database, and its calls wait.
+              description: It is loading anew, or writes come faster than it can read them.
+
+  - name: absent data, but not while it is loaded again
+    interval: 1m
+    input_series:
+      - {series: 'vecreduce_database_absent{job="vecreduce",instance="sick"}', values: 2x10}
+      - {series: 'vecreduce_database_absent{job="vecreduce",instance="well"}', values: 0x4 9x2}
+    alert_rule_test:
+      - alertname: VecreduceDataAbsent
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: vecreduce, instance: sick}
+            exp_annotations:
+              summary: A server lacks 2 of its database's tensors and tables.
+              description: Its log names them. Delete data, or raise --max_resident_bytes.

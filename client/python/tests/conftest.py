@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import vecreduce
+from postgres import STORAGES, storage_flag
 from support import Server
 
 # The adapters' frameworks must report to nobody.
@@ -15,9 +16,15 @@ os.environ["HAYSTACK_TELEMETRY_ENABLED"] = os.environ["LANGSMITH_TRACING"] = "fa
 os.environ["LANGCHAIN_TRACING_V2"] = "false"
 
 
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("each_storage") and "server" in metafunc.fixturenames:
+        metafunc.parametrize("server", STORAGES, indirect=True, scope="session")
+
+
 @pytest.fixture(scope="session")
-def server():
-    with Server() as started:
+def server(request, tmp_path_factory):
+    storage = getattr(request, "param", "sqlite")
+    with Server(storage_flag(storage, tmp_path_factory.mktemp("data"))) as started:
         yield started
 
 

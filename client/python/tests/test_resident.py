@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import vecreduce
 from support import wait_until
 
+pytestmark = pytest.mark.each_storage
+
 X = np.arange(12.0).reshape(4, 3)
 
 

@@ -11,8 +11,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import vecreduce
+from postgres import STORAGES, storage_flag
 from support import Relay, Server, wait_until
 from vecreduce.v1 import tensor_pb2
+
+pytestmark = pytest.mark.each_storage
 
 X = np.arange(1.0, 13).reshape(4, 3)
 UNIT = X / np.linalg.norm(X, axis=1, keepdims=True)
@@ -98,15 +101,18 @@ def test_a_put_that_read_its_own_tensor_is_not_made_again(server, client):
     assert_array_equal(client.get("x"), [1, 0, 2])
 
 
-def test_a_delete_of_nothing_is_remembered_after_a_crash(tmp_path):
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_delete_of_nothing_is_remembered_after_a_crash(storage, tmp_path):
+    kept = storage_flag(storage, tmp_path)
+
     def delete(server):
         with grpc.insecure_channel(server.address) as channel:
             request = tensor_pb2.DeleteRequest(name="z", write_id="once")
             channel.unary_unary("/vecreduce.v1.TensorService/Delete")(request.SerializeToString())
 
-    with Server(f"--data_dir={tmp_path}") as server:
+    with Server(kept) as server:
         delete(server)
-    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+    with Server(kept) as server, vecreduce.Client(server.address) as client:
         client.put("z", X)
         delete(server)
         assert_array_equal(client.get("z"), X)
@@ -135,15 +141,17 @@ def test_a_filtered_result_whose_reply_is_lost_is_not_called_aborted(client, con
     assert_array_equal(client.get("x"), X[1:].sum(1))
 
 
-def test_uploads_outlive_a_crash_unless_told_otherwise(tmp_path):
-    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+@pytest.mark.parametrize("storage", STORAGES)
+def test_uploads_outlive_a_crash_unless_told_otherwise(storage, tmp_path):
+    kept = storage_flag(storage, tmp_path)
+    with Server(kept) as server, vecreduce.Client(server.address) as client:
         client.put("plain", pd.DataFrame(X, columns=[*"abc"]))
         client.normalize(client.put("unit", X), store={"normalized": "unit"})
         client.put("timed", X, ttl=90.5)
         client.put("unsaved", X, persist=False)
         before = {tensor.name: tensor for tensor in client.list()}
     assert {name: tensor.ttl for name, tensor in before.items() if tensor.ttl} == {"timed": 90.5}
-    with Server(f"--data_dir={tmp_path}") as server, vecreduce.Client(server.address) as client:
+    with Server(kept) as server, vecreduce.Client(server.address) as client:
         assert {t.name: (t.version, t.columns) for t in client.list()} == {
             "plain": (before["plain"].version, ("a", "b", "c")),
             "unit": (before["unit"].version, None),

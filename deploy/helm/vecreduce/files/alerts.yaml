@@ -99,3 +99,28 @@ groups:
         annotations:
           summary: Calls within the limits failed for lack of memory.
           description: Lower --max_queue_bytes or --max_resident_bytes, or stop sharing the GPU.
+
+      - alert: VecreduceDatabaseLost
+        expr: avg_over_time(vecreduce_database_up{job="vecreduce"}[2m]) < 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A server cannot use its database, and refuses calls on stored data.
+          description: Its log gives the cause.
+
+      - alert: VecreduceLagging
+        expr: |
+          vecreduce_database_lag_seconds{job="vecreduce"} > 10 and vecreduce_database_up == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A server is {{ $value }} seconds behind its database, and its calls wait.
+          description: It is loading anew, or writes come faster than it can read them.
+
+      - alert: VecreduceDataAbsent
+        expr: vecreduce_database_absent{job="vecreduce"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A server lacks {{ $value }} of its database's tensors and tables.
+          description: Its log names them. Delete data, or raise --max_resident_bytes.

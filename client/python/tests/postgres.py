@@ -1,6 +1,8 @@
 """A PostgreSQL of the tests' own, and a relay that breaks connections to it."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import os
 import secrets
@@ -13,7 +15,7 @@ import threading
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from support import ROOT, need
 
 
 def find_programs():
@@ -109,11 +111,32 @@ class Postgres:
         shutil.rmtree(self._folder)
 
 
+@functools.cache
+def shared():
+    """The one that tests share, each in a database of its own. It ends with the process."""
+    if not find_programs():
+        need("initdb")
+    postgres = Postgres("fsync=off", "shared_buffers=32MB", "autovacuum=off")
+    atexit.register(postgres.__exit__)
+    return postgres
+
+
+STORAGES = ["sqlite", "postgres"]
+
+
+def storage_flag(storage, folder):
+    """The flag for a new, empty store of one of STORAGES. Servers may be restarted with it."""
+    if storage == "sqlite":
+        return f"--data_dir={folder}"
+    return f"--database={shared().url(shared().create())}"
+
+
 class Wire:
     """Passes TCP connections on to a loopback port, and can cut them or make them fall silent."""
 
     def __init__(self, port):
         self.refusing = False
+        self.bytes = 0
         self._target = port
         self._trap = None
         self._links = []
@@ -160,6 +183,7 @@ class Wire:
     def _pump(self, link, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self.bytes += len(data)
                 trap = self._trap
                 if trap and source is link.client and trap[0] in data:
                     _, action, deliver, sprung = trap
