@@ -1,7 +1,7 @@
 """What --database costs: a served search, a bulk upsert, and a new server's load.
 
 A search is set beside the same server with a data folder. The other two are set beside psql's
-binary COPY of the very records that the server wrote, into and out of a table with the same indexes.
+binary COPY of the records that the server wrote, into and out of a table with the same indexes.
 It starts its own PostgreSQL, which syncs its commits. Each figure is the median of some rounds.
 """
 
