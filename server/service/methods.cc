@@ -134,7 +134,8 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Answered(api::CountRows, {.blocks = true}),
       Answered(api::ListTables),
       Answered(api::DropTable, {.writes = true, .blocks = true}),
-      Taking<v1::BackupRequest>({.administers = true, .stored = false, .open = api::OpenBackup, .blocks = true}),
+      Taking<v1::BackupRequest>(
+          {.administers = true, .stored = false, .open = api::OpenBackup, .blocks = true}),
   };
   for (Method& method : methods) {
     const google::protobuf::MethodDescriptor& rpc = *method.descriptor;

@@ -69,7 +69,8 @@ class TableSet {
   virtual absl::Status Apply(const TableEdit& edit) = 0;
 
   // Frees the memory of a durable table. Calls on it get `why`, until it is created or dropped.
-  virtual void SetAbsent(const std::string& name, absl::Status why) = 0;
+  // It is listed as `record` has it, or without one as before.
+  virtual void SetAbsent(const std::string& name, absl::Status why, const TableRecord* record) = 0;
 };
 
 }  // namespace vecreduce::store

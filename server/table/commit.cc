@@ -109,15 +109,34 @@ absl::StatusOr<Outcome> Registry::CommitAlone(const Write& write,
 }
 
 absl::StatusOr<Outcome> Registry::Try(Attempt& attempt) {
-  const Write& write = *attempt.writes.front();
-  const bool alone = attempt.writes.size() == 1;
-  std::vector<std::string> keys = {KeyOf(write.table)};
+  std::vector<std::string> keys = {KeyOf(attempt.writes.front()->table)};
   for (const Write* each : attempt.writes) {
     if (!each->id.empty()) keys.push_back("id " + each->id);
   }
-  const store::Catalog::Claim claim = store_.catalog().Acquire(std::move(keys), &attempt.cancelled);
-  if (!claim) return Cancelled();
+  for (store::SharedDatabase::Turn turn;;) {
+    if (NeedsTurn(attempt)) {
+      VR_ASSIGN_OR_RETURN(turn, store_.shared().TakeTurn(attempt.cancelled));
+    }
+    const store::Catalog::Claim claim = store_.catalog().Acquire(keys, &attempt.cancelled);
+    if (!claim) return Cancelled();
+    // Another server may have made a durable table of that name just now.
+    if (turn || !NeedsTurn(attempt)) return TryClaimed(attempt);
+  }
+}
 
+bool Registry::NeedsTurn(const Attempt& attempt) const {
+  if (store_.shared().shared_database() == nullptr) return false;
+  if (const TablePtr table = Lookup(attempt.writes.front()->table)) {
+    const std::optional<Info> info = table->Describe();
+    return !info || info->persistent;
+  }
+  return std::ranges::any_of(attempt.writes,
+                             [](const Write* write) { return write->persist.value_or(true); });
+}
+
+absl::StatusOr<Outcome> Registry::TryClaimed(Attempt& attempt) {
+  const Write& write = *attempt.writes.front();
+  const bool alone = attempt.writes.size() == 1;
   for (const Write* each : attempt.writes) {
     const std::optional<store::Receipt> receipt = store_.receipts().Find(each->id);
     if (receipt) return alone ? Repeat(write, *receipt) : MustGoAlone();

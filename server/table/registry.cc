@@ -74,7 +74,7 @@ std::vector<Info> Registry::List(const std::set<std::string>& names) {
   std::vector<Info> infos;
   for (const TablePtr& table : tables) {
     if (!table) continue;
-    if (std::optional<Info> info = table->versions.Describe()) infos.push_back(*std::move(info));
+    if (std::optional<Info> info = table->Describe()) infos.push_back(*std::move(info));
   }
   return infos;
 }
@@ -91,8 +91,20 @@ void Registry::Replace(const std::string& name, TablePtr table) {
   table->contents.reset();
 }
 
-void Registry::SetAbsent(const std::string& name, absl::Status why) {
+void Registry::SetAbsent(const std::string& name, absl::Status why,
+                         const store::TableRecord* record) {
   const auto absent = std::make_shared<Table>();
+  if (record != nullptr) {
+    const std::vector<Field> fields = ParseSchema(record->schema).value_or(std::vector<Field>());
+    absent->absent = {name,
+                      record->rows,
+                      fields,
+                      CostOf(fields, record->rows, record->text_bytes),
+                      /*persistent=*/true,
+                      record->version};
+  } else if (const TablePtr old = Lookup(name)) {
+    absent->absent = old->Describe();
+  }
   absent->versions.SetAbsent(std::move(why));
   const store::Catalog::Claim claim = Claim(name);
   Replace(name, absent);

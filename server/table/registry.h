@@ -33,7 +33,8 @@ class Registry final : public Tables {
   std::vector<Info> List(const std::set<std::string>& names) override;
   absl::StatusOr<Outcome> Commit(const Write& write, const std::atomic<bool>& cancelled) override;
   absl::Status Apply(const store::TableEdit& edit) override;
-  void SetAbsent(const std::string& name, absl::Status why) override;
+  void SetAbsent(const std::string& name, absl::Status why,
+                 const store::TableRecord* record) override;
 
  private:
   // A write that replaces rows adds nothing in the end, so even a full store lends it this much.
@@ -42,7 +43,10 @@ class Registry final : public Tables {
   static constexpr std::chrono::seconds kPatience{10};
 
   struct Table {
+    std::optional<Info> Describe() const { return absent ? absent : versions.Describe(); }
+
     Versions versions;
+    std::optional<Info> absent;  // of one that only the database holds. It never changes
     // These need the claim on its name.
     std::optional<Contents> contents;  // nothing while it is absent, and once it is dropped
     int64_t slid_at = 0;               // Versions::MarkCurrent after the last slide
@@ -88,6 +92,8 @@ class Registry final : public Tables {
   absl::StatusOr<Outcome> CommitInGroup(const Write& write, const std::atomic<bool>& cancelled);
   absl::StatusOr<Outcome> CommitAlone(const Write& write, const std::atomic<bool>& cancelled);
   absl::StatusOr<Outcome> Try(Attempt& attempt);
+  bool NeedsTurn(const Attempt& attempt) const;
+  absl::StatusOr<Outcome> TryClaimed(Attempt& attempt);
   absl::StatusOr<Outcome> Repeat(const Write& write, const store::Receipt& receipt) const;
   absl::StatusOr<Outcome> Drop(Attempt& attempt, const Table& table);
   absl::StatusOr<bool> IsPersistent(const Write& write, const Pin& current) const;

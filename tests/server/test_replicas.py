@@ -187,6 +187,7 @@ def test_a_server_without_room_for_a_table_says_so_and_recovers(fleet):
     for call in lambda t: t.count(), lambda t: t.delete(ids=[0]):
         with pytest.raises(vecreduce.UnavailableError, match="max_resident_bytes"):
             call(small.client.table("t"))
+    assert small.client.tables() == large.client.tables()
     table.delete(ids=np.arange(5, 2000))
     wait_until(lambda: small.metric("vecreduce_database_absent") == 0)
     assert small.client.table("t").get()["id"].tolist() == [0, 1, 2, 3, 4]

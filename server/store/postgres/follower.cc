@@ -130,7 +130,8 @@ absl::StatusOr<bool> Follower::Pass(bool recover) {
     const Clock::Time began = Now();
     const absl::Status status = Update(key, item, recover);
     if (status.ok()) continue;
-    if (absl::IsUnavailable(status) || absl::IsAborted(status)) return status;
+    if (!snapshot_.open() && (absl::IsUnavailable(status) || absl::IsAborted(status)))
+      return status;
     done = done && RetryOf(key).has_value();
     GiveUp(key, item, status, began);
     if (!snapshot_.open()) return false;
@@ -147,11 +148,12 @@ void Follower::Forget() {
   ++reloads_;
   NoteCommit({});
   for (Store* store : stores_.All()) store->receipts().ForgetSaved();
+  const absl::Status why = absl::UnavailableError("it is being loaded anew");
   for (auto& [key, version] : held_) {
     version = 0;
-    SetAbsent(key, nullptr, absl::UnavailableError("it is being loaded anew"));
+    SetAbsent(key, nullptr, why);
     const std::lock_guard lock(mutex_);
-    absent_[key] = {Now(), 0ns};
+    absent_[key] = {Now(), 0ns, why};
   }
 }
 
@@ -163,7 +165,7 @@ absl::Status Follower::Update(const Key& key, const Item& item, bool recover) {
   if (held == item.version) return absl::OkStatus();
   if (retry) {
     held_[key] = item.version;
-    if (!IsTable(key)) SetAbsent(key, &item, absl::OkStatus());
+    SetAbsent(key, &item, retry->why);
     return absl::OkStatus();
   }
   const bool has_history = std::max(held, head_.version) >= snapshot_.horizon();
@@ -222,17 +224,15 @@ absl::Status Follower::Drop(const Key& key) {
   return absl::OkStatus();
 }
 
-// A tensor that is absent already keeps its reason if `why` is OK, and its description without
-// an `item`.
+// Without an `item` it keeps its description.
 void Follower::SetAbsent(const Key& key, const Item* item, const absl::Status& why) {
   auto [store, name] = stores_.Resolve(key.name);
   const absl::Status answer = absl::UnavailableError(absl::StrCat(
       "the ", KindOf(key), " \"", name, "\" is in the database, but this server ",
       "does not hold it now; retry, or ask another server. The cause: ", why.message()));
-  if (IsTable(key)) return store.table_set()->SetAbsent(name, answer);
-  const Entry old = store.FindEntry(name);
-  Absence absence{why.ok() ? old.absence->why : answer,
-                  item != nullptr ? item->tensor : old.Info(name)};
+  if (IsTable(key))
+    return store.table_set()->SetAbsent(name, answer, item != nullptr ? &item->table : nullptr);
+  Absence absence{answer, item != nullptr ? item->tensor : store.FindEntry(name).Info(name)};
   absence.tensor.name = name;
   store.Set(name, {.origin = Origin::kPersistent,
                    .absence = std::make_shared<const Absence>(std::move(absence))});
@@ -243,7 +243,7 @@ void Follower::GiveUp(const Key& key, const Item& item, const absl::Status& why,
                       Clock::Time began) {
   SetAbsent(key, &item, why);
   held_[key] = item.version;
-  Retry next{Now(), 0ns};
+  Retry next{Now(), 0ns, why};
   if (const std::optional<Retry> last = RetryOf(key)) {
     if (last->pause == 0ns) {
       spdlog::error("cannot hold the {} {}, and will keep trying: {}", KindOf(key), key.name,

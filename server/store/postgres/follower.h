@@ -55,6 +55,7 @@ class Follower {
   struct Retry {
     Clock::Time due;
     std::chrono::nanoseconds pause;
+    absl::Status why;
   };
 
   absl::StatusOr<bool> Pass(bool recover);

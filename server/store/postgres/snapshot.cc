@@ -132,8 +132,9 @@ absl::Status Snapshot::Read(const Item& table, RowSink sink) {
 // long.
 absl::Status Snapshot::ReadRows(int64_t id, int64_t first, int64_t end, uint64_t version,
                                 RowSink sink) {
-  constexpr int64_t kOrdersAtOnce = 1 << 17;
-  for (; first < end; first += kOrdersAtOnce) {
+  constexpr int64_t kOrdersAtOnce = 1 << 16;
+  absl::Status taken;  // a sink's failure leaves the snapshot open, for another try
+  for (; first < end && taken.ok(); first += kOrdersAtOnce) {
     VR_RETURN_IF_ERROR(connection_.Run(
         "SELECT number, hash, data FROM vecreduce.rows WHERE id = $1 AND number >= $2 "
         "AND number < $3 AND died > $4 AND hash % $5 = $6 ORDER BY number",
@@ -141,12 +142,14 @@ absl::Status Snapshot::ReadRows(int64_t id, int64_t first, int64_t end, uint64_t
          int64_t{share_.index}},
         [&](const Row& row) {
           const std::span<const std::byte> data = row.Bytes(2);
-          return sink({row.Integer(0),
-                       static_cast<uint32_t>(row.Integer(1)),
-                       {reinterpret_cast<const char*>(data.data()), data.size()}});
+          if (!taken.ok()) return absl::OkStatus();
+          taken = sink({row.Integer(0),
+                        static_cast<uint32_t>(row.Integer(1)),
+                        {reinterpret_cast<const char*>(data.data()), data.size()}});
+          return absl::OkStatus();
         }));
   }
-  return absl::OkStatus();
+  return taken;
 }
 
 absl::Status Snapshot::Replay(const Item& tensor, uint64_t after, TensorChange apply) {
@@ -214,6 +217,7 @@ absl::Status Snapshot::Replay(const Item& table, uint64_t after,
     edit.born = [&](RowSink sink) {
       return ReadRows(table.id, first_order, then.next_order, then.version, sink);
     };
+    if (first_order == then.next_order) edit.born = nullptr;
     VR_RETURN_IF_ERROR(apply(edit));
   }
   return absl::OkStatus();

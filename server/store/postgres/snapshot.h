@@ -31,7 +31,7 @@ struct Item {
   TableRecord table;
 };
 
-// One thread uses it at a time, for one snapshot after another. A failure ends the snapshot.
+// One thread uses it at a time, for one snapshot after another. A failure may end the snapshot.
 class Snapshot {
  public:
   // An append, or with `at_rows` an overwrite. `tensor` is as it leaves it.
