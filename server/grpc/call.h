@@ -29,6 +29,7 @@ struct Shared {
   const bool spare_core;
   WorkerPool codec_workers;    // for large messages; they never block
   WorkerPool storage_workers;  // these may wait for the device or the disk
+  WorkerPool write_workers;    // and these for other writes too, which must hold up no read
   // Every call writes these and reads the above, so they do not share a cache line.
   // Calls that were not refused at their headers, and are not yet over.
   alignas(64) std::atomic<int64_t> accepted_calls = 0;

@@ -59,8 +59,12 @@ void Close(grpc::Server& server) {
 Frontend::Frontend(service::Service& service, int threads, bool spare_core,
                    std::chrono::nanoseconds stall_timeout)
     : threads_(threads),
-      shared_{service, stall_timeout, spare_core, WorkerPool("rpc-codec", std::max(threads, 2)),
-              WorkerPool("rpc-storage", 8)} {
+      shared_{service,
+              stall_timeout,
+              spare_core,
+              WorkerPool("rpc-codec", std::max(threads, 2)),
+              WorkerPool("rpc-storage", 8),
+              WorkerPool("rpc-write", 8, WorkerPool::Start::kOnDemand)} {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
 }

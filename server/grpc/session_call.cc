@@ -56,8 +56,9 @@ class SessionCall final : public Call {
   // Runs `step` on a worker, and then `next` on the loop; or, if the step failed, ends the call.
   void Do(std::function<absl::Status()> step, std::function<void()> next) {
     Shared& shared = loop().shared();
+    WorkerPool& waiting = method().writes ? shared.write_workers : shared.storage_workers;
     Offload(
-        method().blocks ? shared.storage_workers : shared.codec_workers,
+        method().blocks ? waiting : shared.codec_workers,
         [this, step = std::move(step)] {
           absl::Status status = caller().Wanted();
           if (status.ok()) status = service().Counted(step());

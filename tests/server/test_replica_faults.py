@@ -100,18 +100,21 @@ def test_a_server_that_stops_in_its_turn_holds_up_nobody_for_long(fleet):
     a, b = fleet.start(), fleet.start()
     a.client.put("x", [1])
     stopped = a.wire.trap(b"PGCOPY", lambda _: a.process.send_signal(signal.SIGSTOP), False)
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(13) as pool:
         write = pool.submit(a.send, append("x", 2, "id"))
         try:
             assert stopped.wait(30)
+            queued = [pool.submit(b.send, append("x", 3, f"id{n}")) for n in range(12)]
+            wait_until(lambda: b.calls("Put") == len(queued))
             assert b.client.get("x").tolist() == [1]
-            b.client.put("x", [3], append=True)
+            assert not any(each.done() for each in queued)
+            assert max(each.result().info.shape[0] for each in queued) == 13
         finally:
             a.process.send_signal(signal.SIGCONT)
         assert "ended a silent session" in b.log()
         assert write.exception().code() == grpc.StatusCode.UNAVAILABLE
     wait_until(lambda: a.metric("vecreduce_database_up") == 1)
-    assert a.client.get("x").tolist() == [1, 3]
+    assert a.client.get("x").tolist() == [1] + [3] * 12
 
 
 def test_silent_connections_are_replaced(fleet):

@@ -240,7 +240,8 @@ class Replica final : public SharedDatabase {
     if (stopping_) return Chore::kWhenWoken;
 
     if (!status.ok()) {
-      if (!was_lost || Now() >= next_complaint_) {
+      const bool other_cause = std::exchange(last_failure_, status.code()) != status.code();
+      if (!was_lost || other_cause || Now() >= next_complaint_) {
         spdlog::error("cannot use --database, and will keep trying: {}",
                       std::string(status.message()));
         next_complaint_ = Now() + 30s;
@@ -299,8 +300,9 @@ class Replica final : public SharedDatabase {
   std::mutex waiting_mutex_;
   std::vector<std::function<void(const absl::Status&)>> waiting_;
 
-  Connection lookout_{address_};  // this and the next belong to `refreshing_`
+  Connection lookout_{address_};  // this and the next two belong to `refreshing_`
   Clock::Time next_complaint_;
+  absl::StatusCode last_failure_ = absl::StatusCode::kOk;
   Purger purger_{address_};
   Chore purging_{[this] { return Purge(); }};
   Chore touching_{[this] { return Touch(); }};
