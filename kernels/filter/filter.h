@@ -33,7 +33,7 @@ struct FilterStep {
     kInterval,  // its key is from `first` to `first + extent`
     kListed,    // its key is one of the `extent` rising words from word `first` on
     kMarked,    // as an INT32 code, it has its bit set in the words from word `first` on
-    kContains,  // it is the INT64 end of a list in `items`, which holds the code `first`
+    kContains,  // it is the INT64 end of a list in `items`, with a code that is so listed
     // Between these, rows that pass all the steps are dropped and the others kept.
     kOpen,
     kClose,
@@ -161,7 +161,7 @@ struct FilterTask {
       return word.Among(wanted, [&](int64_t row) {
         const auto* ends = static_cast<const int64_t*>(step.values);
         for (int64_t item = row == 0 ? 0 : ends[row - 1]; item < ends[row]; ++item) {
-          if (FilterKey(step.items[item]) == step.first) return true;
+          if (Lists(step, FilterKey(step.items[item]))) return true;
         }
         return false;
       });
@@ -182,12 +182,13 @@ struct FilterTask {
       const auto span = static_cast<Key>(step.extent);
       return word.Each(values, [=](Value value) { return FilterKey(value) - low <= span; });
     }
+    return word.Among(wanted, [&](int64_t row) { return Lists(step, FilterKey(values[row])); });
+  }
+
+  VR_HOST_DEVICE bool Lists(const FilterStep& step, uint64_t key) const {
     const uint64_t* list = words + step.first;
     const auto last = static_cast<int64_t>(step.extent) - 1;
-    return word.Among(wanted, [&](int64_t row) {
-      const uint64_t key = FilterKey(values[row]);
-      return list[CountWhile(last, [&](int64_t i) { return list[i] < key; })] == key;
-    });
+    return list[CountWhile(last, [&](int64_t i) { return list[i] < key; })] == key;
   }
 };
 

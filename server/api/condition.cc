@@ -277,12 +277,31 @@ class Compiler {
 
  private:
   absl::Status AddNone(const v1::Conditions& conditions) {
+    const size_t own = steps_.size();
     for (const v1::Condition& inner : conditions.of()) {
       const size_t first = steps_.size();
       VR_RETURN_IF_ERROR(Add(inner));
       NegateFrom(first);
+      const FilterStep& last = steps_.back();
+      const bool always = last.kind == Kind::kNever && last.negated;
+      if (always || (first > own && Absorbs(steps_[steps_.size() - 2], last))) steps_.pop_back();
     }
     return absl::OkStatus();
+  }
+
+  // Makes one step of two that each want a list without some items.
+  bool Absorbs(FilterStep& step, const FilterStep& next) {
+    const auto excludes = [](const FilterStep& s) {
+      return s.kind == Kind::kContains && s.negated;
+    };
+    if (!excludes(step) || !excludes(next) || step.values != next.values ||
+        step.first + step.extent != next.first) {
+      return false;
+    }
+    uint64_t* const codes = filter_.words.data() + step.first;
+    std::inplace_merge(codes, codes + step.extent, codes + step.extent + next.extent);
+    step.extent += next.extent;
+    return true;
   }
 
   void NegateFrom(size_t first) {
@@ -342,7 +361,9 @@ class Compiler {
       return absl::OkStatus();
     }
     FilterStep& step = steps_.emplace_back(table::StepOn(column, Kind::kContains));
-    step.first = absl::Int128Low64(code.floor);
+    step.first = filter_.words.size();
+    step.extent = 1;
+    filter_.words.push_back(absl::Int128Low64(code.floor));
     step.present = nullptr;  // a missing list is an empty one
     return absl::OkStatus();
   }
@@ -437,6 +458,12 @@ absl::StatusOr<table::Filter> DecodeCondition(const v1::Condition& where, table:
   if (!may_block && size.listed + size.ranged_texts > kQuickValues) return WouldBlock();
   filter.steps.reserve(size.conditions + 1);
   VR_RETURN_IF_ERROR(Compiler(filter).Add(where));
+  if (std::ranges::count(filter.steps, Kind::kContains, &FilterStep::kind) > kMaxContains) {
+    return absl::ResourceExhaustedError(absl::StrFormat(
+        "where has more than %d `contains`; those that follow each other in one `any` or `none` "
+        "count as one",
+        kMaxContains));
+  }
   return filter;
 }
 

@@ -13,6 +13,8 @@ inline constexpr int kMaxConditionDepth = 32;
 inline constexpr int kMaxConditions = 1024;       // in all, nested or not
 inline constexpr int kMaxListedValues = 100'000;  // of all `is_in` and `not_in` together
 inline constexpr int kMaxTextRanges = 16;         // each takes a pass over a column's texts
+// Each takes a pass over a column's lists. Those of one `any` or `none` share theirs.
+inline constexpr int kMaxContains = 64;
 
 // Checks `where` against the table. One that is empty keeps every live row.
 // Long lists and ranges of text take long, so unless `may_block` they give WouldBlock().

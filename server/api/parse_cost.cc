@@ -18,6 +18,7 @@ using google::protobuf::io::CodedInputStream;
 
 constexpr int64_t kObjectBytes = 256;  // a message, a map entry or an unknown field
 constexpr int64_t kElementBytes = 16;  // of a list, with its copy from growing or converting
+constexpr int64_t kStringBytes = 80;   // in a list, even if it is empty
 // Protobuf reserves a string this long at once, and grows a longer one by doubling.
 constexpr int64_t kReservedStringBytes = 50'000'000;
 
@@ -117,6 +118,7 @@ class Estimator {
     if (!field.repeated) {
       return kObjectBytes + (length > kReservedStringBytes ? 2 * length : length);
     }
+    if (field.type == FieldDescriptor::TYPE_STRING) return kStringBytes + 2 * length;
     // Floats may be converted to a type twice as wide.
     if (field.type == FieldDescriptor::TYPE_FLOAT) return 3 * length;
     if (field.type == FieldDescriptor::TYPE_DOUBLE) return 2 * length;

@@ -80,11 +80,6 @@ absl::Status ReadKeyColumns(const Request& request, RequestReader& reader, ops::
     return absl::InvalidArgumentError(
         "key_columns is set beside keys, run_keys, offsets or group_size; set only one of them");
   }
-  if (request.key_columns_size() > kMaxKeyColumns) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("key_columns has %d columns; it may have at most %d",
-                        request.key_columns_size(), kMaxKeyColumns));
-  }
   job.grouping = Grouping::kKeyColumns;
   for (int i = 0; i < request.key_columns_size(); ++i) {
     VR_RETURN_IF_ERROR(ReadKeys(request.key_columns(i), absl::StrFormat("key_columns[%d]", i),
@@ -171,6 +166,11 @@ absl::Status ReplyWithKeys(const Request& request, const ops::ReduceByKeyJob& jo
 }  // namespace
 
 Decoded Decode(const Request& request, const DecodeContext& context) {
+  if (request.key_columns_size() > kMaxKeyColumns) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("key_columns has %d columns; it may have at most %d",
+                        request.key_columns_size(), kMaxKeyColumns));
+  }
   RequestReader reader(context, request);
   auto job = std::make_unique<ops::ReduceByKeyJob>();
   VR_RETURN_IF_ERROR(ReadValues(request, reader, *job));

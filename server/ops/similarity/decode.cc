@@ -139,6 +139,10 @@ absl::Status ReadLookups(const v1::SimilarityRequest& request, const ops::Simila
     return Invalid(
         "columns is set; it needs top_k or threshold, and a column of a table as corpus");
   }
+  if (request.columns_size() > table::kMaxColumns) {
+    return Invalid("columns has %d names, and a table has at most %d", request.columns_size(),
+                   table::kMaxColumns);
+  }
   ReplyWithIds(job.scanned(), "ids", "indices");
   view->lookups.back().replaces_source = true;
   for (const std::string& name : request.columns()) {
