@@ -4,12 +4,15 @@
 #include "server/ops/similarity/search.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <span>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "kernels/core/running_sums.h"
 #include "kernels/search/allowed.h"
 #include "kernels/search/steps.h"
@@ -171,11 +174,40 @@ class Plan {
     if (job.ok()) search.scores = {batch_.Emit(job, "scores", dtype_, shape), dtype_};
   }
 
-  static std::vector<Group> Gather(std::span<const Loaded> loaded) {
+  // The bitmaps whose searches are better off reading their few rows than sharing a scan of all. A
+  // GPU scans for 128 queries as fast as for one, but a CPU pays for every pair.
+  absl::flat_hash_set<const uint32_t*> Sparse(std::span<const Loaded> loaded) {
+    constexpr int64_t kLeastCorpusBytes = 4 << 20;
+    // Scoring a listed row costs about as much as this many pairs of a scan, or readings of a row.
+    constexpr int64_t kPairs = 64;
+    constexpr int64_t kReadings = 3;
+    if (workspace_.on_gpu() || loaded.size() < 2 || !loaded[0].job->SharesScan()) return {};
+    const kernels::Rows& corpus = loaded[0].corpus;
+    if (corpus.count * corpus.width * SizeOf(corpus.dtype) < kLeastCorpusBytes) return {};
+    absl::flat_hash_map<const uint32_t*, int64_t> kept = {{nullptr, corpus.count}};
+    int64_t pairs = 0;
+    for (const Loaded& one : loaded) {
+      const auto [entry, added] = kept.try_emplace(one.allowed.words);
+      for (int64_t i = 0; added && i < Bitmap::WordsFor(one.allowed.rows) / 2; ++i) {
+        uint64_t bits = 0;  // the CPU's memory is the host's
+        std::memcpy(&bits, one.allowed.words + 2 * i, sizeof(bits));
+        entry->second += std::popcount(bits);
+      }
+      pairs += entry->second * one.search.queries.count;
+    }
+    absl::flat_hash_set<const uint32_t*> sparse;
+    for (const auto& [words, rows] : kept) {
+      if (rows * kPairs < corpus.count || pairs * kReadings < corpus.count) sparse.insert(words);
+    }
+    return sparse;
+  }
+
+  std::vector<Group> Gather(std::span<const Loaded> loaded) {
+    const absl::flat_hash_set<const uint32_t*> sparse = Sparse(loaded);
     // Beyond this k, a search would slow the others of its scan by more than it saves.
     constexpr int64_t kSmallK = 256;
     using Key = std::tuple<const void*, DType, int64_t, int64_t, kernels::Metric, DType, bool,
-                           int64_t, const void*>;
+                           int64_t, const void*, const uint32_t*>;
     absl::flat_hash_map<Key, size_t> places;
     std::vector<Group> groups;
     for (const Loaded& one : loaded) {
@@ -188,7 +220,8 @@ class Plan {
                        one.search.queries.dtype,
                        one.search.k > kSmallK,
                        job.Listed() ? job.columns() : -1,
-                       job.Listed() || job.SharesScan() ? nullptr : &job};
+                       job.Listed() || job.SharesScan() ? nullptr : &job,
+                       sparse.contains(one.allowed.words) ? one.allowed.words : nullptr};
       const auto [entry, added] = places.try_emplace(key, groups.size());
       if (added) groups.push_back({&one});
       groups[entry->second].searches.push_back(one.search);
