@@ -16,6 +16,7 @@ Usage: ./run bench SET [flags of the set's program]
   store    Writes to resident tensors
   upserts  Writes to a table, and a restart        numpy, grpcio, protobuf
   replicas What --database costs, beside psql      numpy, grpcio, protobuf, pytest
+  where    Searches of a table, with conditions    numpy, grpcio, protobuf
   cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
 
@@ -44,6 +45,7 @@ case $set in
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;
   store) $bin/bench-store "$@" | tee "$out.json" ;;
+  where) python3 bench/tables/searches.py --json "$out.json" "$@" ;;
   upserts) python3 bench/tables/writes.py --json "$out.json" "$@" ;;
   python) python3 bench/python_client.py "$@" | tee "$out.json" ;;
   -h | --help) usage ;;

@@ -62,6 +62,11 @@ ABSL_FLAG(std::string, input, "auto",
           "The input or corpus is `sent` with each call, or `resident`: uploaded first and deleted "
           "at the end. `auto` is resident for similarity alone");
 ABSL_FLAG(std::string, tensor, "", "Use this tensor on the server as the input or corpus");
+ABSL_FLAG(std::string, table, "", "Use a column of this table on the server instead");
+ABSL_FLAG(std::string, column, "embedding", "With --table: that column");
+ABSL_FLAG(std::string, where_file, "",
+          "With --table: a file with a Condition in JSON on each line, which calls take in turn");
+ABSL_FLAG(std::string, group_by, "", "similarity, with --table: the column to group matches by");
 ABSL_FLAG(bool, raw, true, "Ask for replies in bytes rather than lists");
 
 ABSL_FLAG(bool, stream, false, "Send calls on one Stream for each connection");
@@ -85,6 +90,7 @@ constexpr const char* kUsage = R"(puts a vecreduce server under load.
   vecreduce-load --op=normalize --in_flight=1
   vecreduce-load --op=similarity --corpus_rows=1000000 --dtype=float16 --in_flight=256 --stream
   vecreduce-load --op=similarity --tensor=docs --dim=384 --rate=5000 --duration=1m --json
+  vecreduce-load --op=similarity --table=docs --where_file=tenants.jsonl --in_flight=256
 
 Exits with 0 if every call succeeded, 2 if some failed, and 1 if the run could not start.)";
 
@@ -104,6 +110,10 @@ WorkloadOptions ReadWorkloadFlags() {
           .features = absl::GetFlag(FLAGS_features),
           .input = absl::GetFlag(FLAGS_input),
           .tensor = absl::GetFlag(FLAGS_tensor),
+          .table = absl::GetFlag(FLAGS_table),
+          .column = absl::GetFlag(FLAGS_column),
+          .where_file = absl::GetFlag(FLAGS_where_file),
+          .group_by = absl::GetFlag(FLAGS_group_by),
           .raw = absl::GetFlag(FLAGS_raw)};
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <fstream>
 #include <random>
 
 #include "absl/strings/ascii.h"
@@ -10,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "base/status_macros.h"
+#include "google/protobuf/util/json_util.h"
 
 namespace vecreduce::load {
 namespace {
@@ -146,21 +148,47 @@ absl::StatusOr<Plan> MakePlan(const WorkloadOptions& options) {
     return absl::InvalidArgumentError(
         absl::StrFormat("--input is \"%s\"; choose auto, sent or resident", options.input));
   }
-  if (options.input == "sent" && !options.tensor.empty()) {
-    return absl::InvalidArgumentError("--tensor names a resident input; leave out --input=sent");
+  const bool named = !options.tensor.empty() || !options.table.empty();
+  if (options.input == "sent" && named) {
+    return absl::InvalidArgumentError(
+        "--tensor and --table name a resident input; leave out --input=sent");
+  }
+  if (!options.tensor.empty() && !options.table.empty()) {
+    return absl::InvalidArgumentError("--tensor and --table are both set; choose one");
+  }
+  if (options.table.empty() && !(options.where_file.empty() && options.group_by.empty())) {
+    return absl::InvalidArgumentError("--where_file and --group_by need --table");
   }
   plan.search = plan.operation.stream_field == v1::StreamRequest::kSimilarityFieldNumber;
-  plan.resident = options.input == "resident" || !options.tensor.empty() ||
-                  (options.input == "auto" && plan.search);
+  plan.resident = options.input == "resident" || named || (options.input == "auto" && plan.search);
   plan.input_rows = plan.search ? options.corpus_rows : options.rows;
   VR_RETURN_IF_ERROR(CheckSizes(options, plan));
   return plan;
 }
 
+absl::StatusOr<std::vector<v1::Condition>> ReadConditions(const std::string& path) {
+  std::vector<v1::Condition> conditions;
+  if (path.empty()) return conditions;
+  std::ifstream file(path);
+  std::string line;
+  for (int number = 1; std::getline(file, line); ++number) {
+    if (absl::StripAsciiWhitespace(line).empty()) continue;
+    const auto read = google::protobuf::util::JsonStringToMessage(line, &conditions.emplace_back());
+    if (read.ok()) continue;
+    return absl::InvalidArgumentError(
+        absl::StrFormat("line %d of %s is no Condition: %s", number, path, read.ToString()));
+  }
+  if (!conditions.empty()) return conditions;
+  return absl::InvalidArgumentError(
+      absl::StrFormat("--where_file is \"%s\", which is missing or empty", path));
+}
+
+// `where` may be null.
 std::string Serialize(const WorkloadOptions& options, const Plan& plan, v1::Tensor input,
-                      const Noise& queries, uint64_t seed) {
+                      const v1::Condition* where, const Noise& queries, uint64_t seed) {
   const auto finish = [&](auto& request, v1::Tensor* field) {
     *field = std::move(input);
+    if (where != nullptr) *request.mutable_where() = *where;
     request.mutable_output()->set_raw(options.raw);
     return request.SerializeAsString();
   };
@@ -189,6 +217,7 @@ std::string Serialize(const WorkloadOptions& options, const Plan& plan, v1::Tens
     *request.mutable_queries() = queries.Matrix(options.rows, options.dim, ~seed);
     request.set_metric(plan.metric);
     request.set_top_k(options.k > 0 ? options.k : 10);
+    request.set_group_by(options.group_by);
     return finish(request, request.mutable_corpus());
   }
   if (name == "Cluster") {
@@ -209,15 +238,22 @@ absl::StatusOr<Workload> MakeWorkload(const WorkloadOptions& options) {
   VR_ASSIGN_OR_RETURN(const Noise inputs, Noise::Make(plan.dtype));
   VR_ASSIGN_OR_RETURN(const Noise queries, Noise::Make(v1::DATA_TYPE_FLOAT32));
   Workload workload{.operation = plan.operation.name, .stream_field = plan.operation.stream_field};
-  if (plan.resident && options.tensor.empty()) {
+  VR_ASSIGN_OR_RETURN(const auto conditions, ReadConditions(options.where_file));
+  if (plan.resident && options.tensor.empty() && options.table.empty()) {
     workload.upload = absl::StrFormat("load-%08x", std::random_device()());
   }
   const std::string& name = workload.upload.empty() ? options.tensor : workload.upload;
   int64_t bytes = 0;
-  for (int64_t i = 0; i < kMaxRequests && bytes < kMaxBytesOfRequests; ++i) {
+  for (int64_t i = 0;
+       i < std::max(kMaxRequests, std::ssize(conditions)) && bytes < kMaxBytesOfRequests; ++i) {
     v1::Tensor input =
         plan.resident ? client::Resident(name) : inputs.Matrix(plan.input_rows, options.dim, i);
-    workload.requests.push_back(Serialize(options, plan, std::move(input), queries, i));
+    if (!options.table.empty()) {
+      input.set_table(options.table);
+      input.set_column(options.column);
+    }
+    const v1::Condition* where = conditions.empty() ? nullptr : &conditions[i % conditions.size()];
+    workload.requests.push_back(Serialize(options, plan, std::move(input), where, queries, i));
     bytes += std::ssize(workload.requests.back());
   }
   return workload;

@@ -23,6 +23,10 @@ struct WorkloadOptions {
   int64_t features = 1'000;
   std::string input = "auto";
   std::string tensor;
+  std::string table;
+  std::string column = "embedding";
+  std::string where_file;
+  std::string group_by;
   bool raw = true;
 };
 
