@@ -49,6 +49,7 @@ def environment(address):
         "README.md",
         "docs/clients.md",
         "docs/install.md",
+        "docs/queries.md",
         "docs/tables.md",
         "client/python/README.md",
     ],
