@@ -168,6 +168,8 @@ def test_what_rows_may_be(client, rows):
         ({"id": ["e", "f"], "year": [1, True]}, "'year' has True for id 'f'"),
         ({"id": ["e", "f"], "x": [0.5, BIG]}, "for id 'f', which would be rounded"),
         ({"id": ["e", "f"], "v": pa.array([[1.0, 2.0], [3.0]])}, "width 1 for id 'f'"),
+        ({"id": ["e", "f"], "tenant": {"a", "b"}}, "no order"),
+        ({"id": [1, 2**63]}, "int64 cannot hold"),
         ({"id": ["e"], "tags": [["a", None]]}, "all text"),
         ({"id": ["e"], "x": [{"a": 1}]}, "cannot hold a dict"),
         ({"id": ["e"], "x": np.array([5], "m8[ns]")}, "duration"),

@@ -263,7 +263,7 @@ def similarity(
     pairs: Pairs = "all",
     mask: TensorLike | None = None,
     candidates: TensorLike | None = None,
-    columns: Sequence[str] | str = (),
+    columns: Sequence[str] | str | None = None,
     group_by: str | None = None,
     where: Where = None,
     store: Store = None,
@@ -285,7 +285,7 @@ def similarity(
         pairs=enum_number("pairs", pairs),
         top_k=top_k,
         threshold=threshold,
-        columns=column_list(columns or ()),
+        columns=() if columns is None else column_list(columns),
         group_by=group_by,
     )
     given = {"queries": queries, "corpus": corpus, "mask": mask, "candidates": candidates}

@@ -32,6 +32,9 @@ def as_columns(rows: Any, *, partial: bool) -> dict[str, Values]:
     if "id" not in given:
         hint = '; to use the index, pass rows.rename_axis("id")' * is_pandas(rows, "DataFrame")
         raise ValueError(f'rows needs a column "id", and has {listed(given) or "none"}{hint}')
+    sets = [name for name, column in named if isinstance(column, set | frozenset)]
+    if sets and len(named) > 1:
+        raise TypeError(f"column {sets[0]!r} is a set, which has no order to match the others by")
     lead = next((name for name in ("id", *given) if index_of(given[name]) is not None), "id")
     index, ids = index_of(given[lead]), as_ids(given.pop("id"), "column 'id'")
 

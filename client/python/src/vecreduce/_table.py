@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from vecreduce import _table_calls
 from vecreduce._connection import Connection
@@ -51,6 +51,9 @@ class _Handle(Generic[C]):
         if not isinstance(column, str):
             raise TypeError(f"a table is indexed by a column's name, not {column!r:.60}; see get")
         return Column(self.name, column, self._client._origin)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f'{self.name!r} is a table; pass one of its columns, as in table["year"]')
 
     def __repr__(self) -> str:
         return f"{self._client!r}.table({self.name!r})"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import decimal
+import itertools
 import numbers
 import sys
 import uuid
@@ -189,9 +190,22 @@ def _from_matrix(array: Array, place: Place) -> Values:
     return Values(VECTOR, array, missing)
 
 
-def _from_objects(items: list[Any], place: Place) -> Values:
-    if set(map(type, items)) == {str}:
+def _from_plain(items: list[Any], place: Place) -> Values | None:
+    """The commonest lists, without a step of Python for each item."""
+    types = set(map(type, items))
+    if types == {str}:
         return Values(TEXT, items, np.zeros(len(items), bool))
+    if types == {list} and type(next(iter(items[0]), "")) is str:
+        is_text = set(map(type, itertools.chain.from_iterable(items))) <= {str}
+        return Values(TEXT_LIST, items, np.zeros(len(items), bool)) if is_text else None
+    if types == {int} and -(2**63) <= min(items) <= max(items) < 2**63:
+        return _from_array(np.array(items, np.int64), place)
+    return _from_array(np.array(items), place) if types in ({float}, {bool}) else None
+
+
+def _from_objects(items: list[Any], place: Place) -> Values:
+    if (plain := _from_plain(items, place)) is not None:
+        return plain
     kinds, data = [], []
     for row, item in enumerate(items):
         try:
