@@ -245,3 +245,21 @@ def test_what_is_deleted_is_erased(fleet):
     fresh = fleet.start().client
     assert fresh.get("kept")[:2].tolist() == [5, 1]
     assert rows_of(fresh.table("t")) == [(n, n) for n in range(10)]
+
+
+def test_a_round_robin_client_uses_what_is_durable_and_nothing_else(fleet):
+    a, b = fleet.start(), fleet.start()
+    local = a.client.put("local", floats(1), persist=False)
+    with vecreduce.Client(f"ipv4:{a.address},{b.address}", round_robin=True) as spread:
+        for n in range(20):
+            spread.table("t").upsert({"id": [1], "n": [n]})
+            assert rows_of(spread.table("t")) == [(1, n)]
+            assert spread.get(spread.put("x", [n])) == [n]
+        assert min(a.calls("Upsert") + a.calls("GetRows"), b.calls("Upsert") + b.calls("GetRows"))
+        for misuse in (lambda: spread.get("local"), lambda: spread.put("y", [1], ttl=60)):
+            with pytest.raises(vecreduce.FailedPreconditionError, match="only what is durable"):
+                misuse()
+    assert b.client.get(a.client.tensor("x")) == [19]
+    with pytest.raises(vecreduce.FailedPreconditionError, match="is from the server at"):
+        b.client.get(local)
+    assert_array_equal(b.client.get(b.client.put("copy", local)), floats(1))
