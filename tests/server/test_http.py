@@ -10,7 +10,7 @@ import pytest
 from http_support import JSON, SUM, HttpServer, read_reply
 
 import vecreduce
-from support import wait_until
+from support import ROOT, need, run, wait_until
 from vecreduce.v1 import reduction_pb2
 
 
@@ -18,6 +18,16 @@ from vecreduce.v1 import reduction_pb2
 def web():
     with HttpServer("--max_message_bytes=6MiB") as server:
         yield server
+
+
+def test_the_docs_show_the_real_replies(web):
+    need("curl")
+    blocks = re.findall(r"^```sh\n(curl.*?)^```", (ROOT / "docs/http.md").read_text(), re.M | re.S)
+    assert len(blocks) == 2
+    for block in blocks:
+        script = block.replace("127.0.0.1:8080", web.http_address)
+        out = run("bash", "-ec", script.replace("curl", "curl --noproxy '*' --fail-with-body"))
+        assert json.loads(out.splitlines()[-1]) == json.loads(block.rpartition("\n# ")[2])
 
 
 def test_json_gives_the_bits_that_grpc_gives(web):
@@ -84,6 +94,25 @@ def test_a_reply_of_several_blocks_comes_whole_if_it_fits(web):
             reply = web.call("Get", {"name": "blocks", "raw": True})
             assert reply.error == (429, "resource_exhausted")
             assert "--max_message_bytes" in reply.message
+
+
+def test_rows_of_several_blocks_keep_their_missing_values(web):
+    count = 3000
+    years = [None if row % 7 == 0 else row for row in range(count)]
+    vectors = np.arange(2 * count, dtype=np.float32).reshape(count, 2)
+    texts = [None if row % 5 == 0 else f"{row:01500}" for row in range(count)]
+    with vecreduce.Client(web.address) as client:
+        rows = {"id": range(count), "year": years, "vector": vectors, "text": texts}
+        client.table("blocks").upsert(rows)
+    got = web.call("GetRows", {"table": "blocks", "limit": count - 1}).json
+    columns = got["columns"]
+    assert got["nextPageToken"]
+    assert columns["id"]["integers"] == [str(row) for row in range(count - 1)]
+    assert columns["year"]["missing"] == [str(row) for row in range(0, count - 1, 7)]
+    assert columns["text"]["missing"] == [str(row) for row in range(0, count - 1, 5)]
+    assert columns["text"]["texts"] == [text or "" for text in texts[:-1]]
+    assert columns["vector"]["tensor"]["shape"] == [str(count - 1), "2"]
+    assert columns["vector"]["tensor"]["floats"] == vectors[:-1].ravel().tolist()
 
 
 @pytest.mark.parametrize(
