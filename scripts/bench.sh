@@ -19,6 +19,7 @@ Usage: ./run bench SET [flags of the set's program]
   where    Searches of a table, with conditions    numpy, grpcio, protobuf
   cpu      The CPU backend                         numpy, threadpoolctl, grpcio, protobuf
   python   The Python client's overhead            numpy, grpcio, protobuf
+  vectordbbench  Search beside pgvector            see docs/integrations.md
 
 Results go to build/bench. bench/charts.py draws the charts of docs/performance.md.
 END
@@ -40,7 +41,7 @@ beside() {
 case $set in
   kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
   keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
-  cluster | cpu | replicas) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
+  cluster | cpu | replicas | vectordbbench) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
   shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;
