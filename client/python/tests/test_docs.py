@@ -95,3 +95,11 @@ def test_the_references_show_the_real_replies(client, page, least):
             assert list(map(float, elements)) == pytest.approx(json.loads(shown[2]))
             checked += 1
     assert checked >= least
+
+
+def test_the_integrations(client, capsys):
+    for framework in ("haystack", "langchain_core", "sklearn"):
+        pytest.importorskip(framework)
+    code = snippets("docs/integrations.md", "python", client.address)
+    exec(code, {})  # here, where those slow imports have been done
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^print\(.*\)  # (.*)$", code, re.M)
