@@ -271,8 +271,9 @@ def test_a_data_folder_is_copied_with_all_its_namespaces(fleet, tmp_path):
     assert table.get()["id"].tolist() == ["c", "acme"]
 
 
-def test_a_folder_of_format_1_is_copied_and_left_as_it_was(fleet, tmp_path):
-    original = ROOT / "tests/data/format1"
+@pytest.mark.parametrize("older", ["format1", "format2"])
+def test_an_older_folder_is_copied_and_left_as_it_was(fleet, tmp_path, older):
+    original = ROOT / "tests/data" / older
     assert (
         "not a data folder" in run_server(f"--database={fleet.url}", f"--copy_from={tmp_path}")[1]
     )

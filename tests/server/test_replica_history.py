@@ -19,10 +19,11 @@ import postgres
 import vecreduce
 from vecreduce.v1 import table_pb2, tensor_pb2
 
-SECONDS = float(os.environ.get("VECREDUCE_HISTORY_SECONDS", "8"))
+SECONDS = float(os.environ.get("VECREDUCE_HISTORY_SECONDS", "5"))
 SEED = int(os.environ.get("VECREDUCE_HISTORY_SEED", "1"))
 CLIENTS = 4
 PAUSE = 0.01
+TIMEOUT = 0.5
 RETRIED = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED}
 
 
@@ -59,7 +60,7 @@ class History:
 
     def _write(self, rng, request):
         def send(server):
-            return server.send(request, timeout=rng.choice([0.005, 1, 1, 1]))
+            return server.send(request, timeout=rng.choice([0.005, TIMEOUT, TIMEOUT, TIMEOUT]))
 
         reply = self._until_answered(rng, send)
         if rng.random() < 0.2:  # as if the reply had been lost
@@ -69,7 +70,9 @@ class History:
 
     def _read(self, rng, call):
         self.counts["reads"] += 1
-        return self._until_answered(rng, lambda server: call(server.client.with_options(timeout=1)))
+        return self._until_answered(
+            rng, lambda server: call(server.client.with_options(timeout=TIMEOUT))
+        )
 
     def _note_rows(self, client, last, first):
         with self._lock:
@@ -177,8 +180,11 @@ def break_things(fleet, history):
     end = time.monotonic() + SECONDS
     while time.monotonic() < end:
         for fault in rng.sample(faults, len(faults)):
-            if history.over.wait(rng.uniform(0.1, 0.3 + SECONDS / 100)):
-                return
+            # Each fault meets calls that are getting somewhere, however slow the machine is.
+            wanted = history.counts["writes"] + rng.randint(10, 30)
+            while history.counts["writes"] < wanted:
+                if history.over.wait(PAUSE):
+                    return
             fault(rng.randrange(len(servers)))
             history.counts[fault.__name__] += 1
 

@@ -12,6 +12,7 @@ from table_calls import Calls, integers, refused, texts
 from table_model import rows_of
 
 import vecreduce
+from postgres import STORAGES, storage_flag
 from support import ROOT, Server, wait_until
 
 MIB = 2**20
@@ -32,7 +33,12 @@ def resident(server):
     return server.metric("vecreduce_resident_bytes")
 
 
-def test_a_repeat_gets_the_first_answer_even_after_a_kill(tmp_path):
+@pytest.fixture(params=STORAGES)
+def stored(request, tmp_path):
+    return storage_flag(request.param, tmp_path)
+
+
+def test_a_repeat_gets_the_first_answer_even_after_a_kill(stored):
     writes = [
         ("Upsert", {"columns": {"id": integers(1, 2, 3)}, "only_new": True}),
         ("DropTable", {}),
@@ -46,24 +52,24 @@ def test_a_repeat_gets_the_first_answer_even_after_a_kill(tmp_path):
         with Calls(server) as call:
             return [call(m, table="t", write_id=str(i), **f) for i, (m, f) in enumerate(writes)]
 
-    with Server(f"--data_dir={tmp_path}") as server:
+    with Server(stored) as server:
         first = make_all(server)
         assert first[4].deleted == 2
         first[0].info.ClearField("columns")  # they went with the table
         assert make_all(server) == first
-    with serving(f"--data_dir={tmp_path}") as (server, client):
+    with serving(stored) as (server, client):
         assert make_all(server) == first
         with Calls(server) as call, refused("ALREADY_EXISTS", "write_id"):
             call("DropTable", table="t", write_id="5")
         assert rows_of(client.table("t").get()) == [{"id": "c"}, {"id": "b", "y": 6}]
 
 
-def test_a_table_in_memory_is_gone_after_a_restart(tmp_path):
-    with serving(f"--data_dir={tmp_path}") as (_, client):
+def test_a_table_in_memory_is_gone_after_a_restart(stored):
+    with serving(stored) as (_, client):
         assert not client.table("brief").upsert({"id": [1]}, persist=False).persistent
         assert not client.table("brief").upsert({"id": [2]}).persistent
         kept = client.table("kept").upsert({"id": [1], "text": ["x"]})
-    with serving(f"--data_dir={tmp_path}") as (_, client):
+    with serving(stored) as (_, client):
         assert client.tables() == [kept]
     with serving("--in_memory") as (_, client), pytest.raises(vecreduce.Error, match="data_dir"):
         client.table("t").upsert({"id": [1]}, persist=True)
@@ -154,8 +160,8 @@ def test_tiny_tables_take_little_room():
         assert len(client.tables()) == 101
 
 
-def test_a_full_server_takes_replacements_and_deletes(tmp_path):
-    flags = (f"--data_dir={tmp_path}", "--max_resident_bytes=1MiB")
+def test_a_full_server_takes_replacements_and_deletes(stored):
+    flags = (stored, "--max_resident_bytes=1MiB")
 
     def rows(ids, turn):
         return {"id": ids, "text": [f"{turn:1000}" for _ in ids]}
@@ -231,10 +237,10 @@ def test_searches_go_on_while_a_table_with_no_room_for_a_copy_is_compacted():
         assert rows_of(held) == rows_of(wanted)
 
 
-def test_a_large_write_that_fails_late_leaves_nothing_and_a_sound_one_outlives_a_kill(tmp_path):
+def test_a_large_write_that_fails_late_leaves_nothing_and_a_sound_one_outlives_a_kill(stored):
     vectors = np.random.default_rng(1).standard_normal((700, 4096))
     rows = {"id": np.arange(700), "v": vectors}
-    with serving(f"--data_dir={tmp_path}") as (server, client):
+    with serving(stored) as (server, client):
         table = client.table("t")
         before = table.upsert({"id": [5], "v": np.zeros((1, 4096), np.float32)})
         with pytest.raises(vecreduce.InvalidArgumentError, match="699"):
@@ -242,5 +248,5 @@ def test_a_large_write_that_fails_late_leaves_nothing_and_a_sound_one_outlives_a
         assert resident(server) == before.size_bytes
         assert [*table.get([4, 5], columns=[])["id"]] == [5]
         table.upsert(rows)
-    with serving(f"--data_dir={tmp_path}") as (_, client):
+    with serving(stored) as (_, client):
         np.testing.assert_array_equal(client.table("t").get()["v"], vectors.astype(np.float32))

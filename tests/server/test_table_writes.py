@@ -10,15 +10,16 @@ from table_calls import Calls, integers, numbers, refused, texts, vectors
 from table_model import rows_of
 
 import vecreduce
+from postgres import STORAGES, storage_flag
 from support import Server
 from vecreduce.v1 import table_pb2 as pb
 
 A = texts("a")
 
 
-@pytest.fixture(scope="module")
-def server():
-    with Server() as started:
+@pytest.fixture(scope="module", params=STORAGES)
+def server(request, tmp_path_factory):
+    with Server(storage_flag(request.param, tmp_path_factory.mktemp("data"))) as started:
         yield started
 
 

@@ -165,6 +165,7 @@ absl::Status Connection::Lost() const {
 }
 
 absl::Status Connection::Connect() {
+  silences_ = *address_.silences;
   session_.reset(WithSettings(address_, PQconnectdbParams));
   return Exchange([&] {
     if (PQstatus(session_.get()) != CONNECTION_OK || PQsetnonblocking(session_.get(), 1) != 0) {
@@ -184,7 +185,7 @@ absl::Status Connection::Exchange(absl::FunctionRef<absl::Status()> exchange) {
 
 // A session that has stood idle may have died unnoticed.
 absl::Status Connection::Connected(absl::FunctionRef<absl::Status()> exchange) {
-  if (open()) {
+  if (open() && silences_ == *address_.silences) {
     absl::Status status = exchange();
     if (!absl::IsUnavailable(status)) return status;
   }
@@ -201,6 +202,7 @@ absl::Status Connection::Await(bool writing) {
     ready = poll(&socket, 1, static_cast<int>(milliseconds));
   } while (ready < 0 && errno == EINTR);
   if (ready <= 0) {
+    ++*address_.silences;
     return absl::UnavailableError(
         absl::StrCat("PostgreSQL was silent for ", address_.patience.count(), " s"));
   }

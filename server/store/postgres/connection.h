@@ -2,6 +2,7 @@
 // binary COPY, and never as part of a statement.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +29,8 @@ struct Address {
   std::map<std::string, std::string> settings;
   // connect_timeout, which is also how long the other side may stay silent.
   std::chrono::seconds patience{0};
+  // How many sessions have fallen silent. Those that were open then are not trusted again.
+  std::unique_ptr<std::atomic<int64_t>> silences = std::make_unique<std::atomic<int64_t>>();
 };
 
 // A parameter or a field of a COPY. It refers to the text or bytes that it was made from.
@@ -107,6 +110,7 @@ class Connection {
 
   const Address& address_;
   std::unique_ptr<pg_conn, void (*)(pg_conn*)> session_;
+  int64_t silences_ = 0;  // the address's, when the session began
 };
 
 }  // namespace vecreduce::store::postgres
