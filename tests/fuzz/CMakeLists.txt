@@ -4,7 +4,8 @@ endforeach()
 
 add_executable(request_fuzzer
   request_fuzzer.cc mutate_message.cc ../support/random_calls.cc ../support/tensors.cc)
-target_link_libraries(request_fuzzer PRIVATE vecreduce_service GTest::gtest)
+target_link_libraries(request_fuzzer PRIVATE vecreduce_service GTest::gtest
+  nlohmann_json::nlohmann_json)
 add_executable(npy_fuzzer npy_fuzzer.cc)
 target_link_libraries(npy_fuzzer PRIVATE vecreduce_engine)
 

@@ -28,7 +28,8 @@ Float EdgeFloat(std::mt19937_64& random) {
   return edges[random() % edges.size()] * (random() % 2 == 0 ? 1 : -1);
 }
 
-// A tensor's name if it is short, and otherwise the same length with a run of equal bytes.
+// The name of a tensor, a table or a column if it is short, and otherwise the same length with a
+// run of equal bytes.
 std::string MutatedString(std::string text, std::mt19937_64& random) {
   if (text.size() < 2) return std::to_string(random() % 9);
   const size_t start = random() % text.size();
@@ -43,6 +44,8 @@ void MutateSingle(Message& message, const FieldDescriptor* field, std::mt19937_6
       return access.SetInt32(&message, field, static_cast<int32_t>(EdgeInteger(random)));
     case FieldDescriptor::CPPTYPE_INT64:
       return access.SetInt64(&message, field, EdgeInteger(random));
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return access.SetUInt64(&message, field, EdgeInteger(random));
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return access.SetDouble(&message, field, EdgeFloat<double>(random));
     case FieldDescriptor::CPPTYPE_BOOL:
@@ -60,7 +63,7 @@ void MutateSingle(Message& message, const FieldDescriptor* field, std::mt19937_6
   }
 }
 
-// Adds an element, or swaps a new one in for an old one.
+// Adds an element, or swaps a new one in for an old one. In a list of messages, it changes one.
 void MutateList(Message& message, const FieldDescriptor* field, std::mt19937_64& random) {
   const Reflection& access = *message.GetReflection();
   const int size = access.FieldSize(message, field);
@@ -70,6 +73,17 @@ void MutateList(Message& message, const FieldDescriptor* field, std::mt19937_64&
     access.AddFloat(&message, field, EdgeFloat<float>(random));
   } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
     access.AddDouble(&message, field, EdgeFloat<double>(random));
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+    access.AddBool(&message, field, random() % 2 == 0);
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_ENUM) {
+    access.AddEnumValue(&message, field, static_cast<int>(random() % 16));
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+    access.AddString(&message, field, MutatedString("", random));
+  } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_MESSAGE) {
+    const auto index = static_cast<int>(random() % (size + 1));
+    return MutateOneField(index < size ? *access.MutableRepeatedMessage(&message, field, index)
+                                       : *access.AddMessage(&message, field),
+                          random);
   } else {
     return;
   }
