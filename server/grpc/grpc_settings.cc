@@ -3,6 +3,8 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <utility>
 
 #include "absl/synchronization/mutex.h"
@@ -10,6 +12,16 @@
 #include "grpcpp/resource_quota.h"
 
 namespace vecreduce::rpc {
+namespace {
+
+// By default glibc returns a large message's memory at once, and the next one faults it back in
+// page by page, which takes longer than copying the message.
+void KeepFreeMemory(bool keep) {
+  mallopt(M_TRIM_THRESHOLD, keep ? 64 << 20 : 0);
+  mallopt(M_TOP_PAD, keep ? 4 << 20 : 0);
+}
+
+}  // namespace
 
 int RawService::Add(std::string path) {
   using grpc::internal::RpcServiceMethod;  // as generated code does
@@ -55,11 +67,19 @@ int DefaultRpcThreads(int cores) { return std::clamp(cores / 2, 1, 16); }
 void TuneProcess() {
   // Debian's Abseil looks for deadlocks on every lock that gRPC takes, even in release builds.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  // By default glibc returns a large message's memory at once, and the next one faults it back in
-  // page by page, which takes longer than copying the message.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 64 << 20);
-  mallopt(M_TOP_PAD, 4 << 20);
+  KeepFreeMemory(true);
+}
+
+// glibc gives each thread a heap, and each heap keeps every page of its own busiest moment. Their
+// sum would rise for hours, although the process holds no more. malloc_trim returns the gaps within
+// all heaps, but the end of the first alone. The others cut their ends as their threads free
+// something, if for a moment they are told to keep nothing.
+void TrimHeaps() {
+  KeepFreeMemory(false);
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  KeepFreeMemory(true);
+  malloc_trim(0);
 }
 
 }  // namespace vecreduce::rpc

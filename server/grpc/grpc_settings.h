@@ -40,4 +40,7 @@ int DefaultRpcThreads(int cores);
 // Settings of the whole process, for a program's first lines.
 void TuneProcess();
 
+// Gives back to the system the free memory that those settings keep. It takes some 20 ms.
+void TrimHeaps();
+
 }  // namespace vecreduce::rpc

@@ -303,7 +303,8 @@ ServerOptions OptionsFromFlags() {
           .stall_timeout = Within(FLAGS_stall_timeout, {10ms}, {24h}).length,
           .launch_timeout = Within(FLAGS_launch_timeout, {10ms}, {24h}).length,
           .shutdown_delay = Within(FLAGS_shutdown_delay, {}, {24h}).length,
-          .shutdown_grace = Within(FLAGS_shutdown_grace, {}, {24h}).length};
+          .shutdown_grace = Within(FLAGS_shutdown_grace, {}, {24h}).length,
+          .log_calls = true};
 }
 
 }  // namespace

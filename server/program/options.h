@@ -40,6 +40,8 @@ struct ServerOptions {
   std::chrono::nanoseconds shutdown_delay{0};
   std::chrono::nanoseconds shutdown_grace = std::chrono::seconds(25);
 
+  // The program sets it, and tests that hold a server of their own do not.
+  bool log_calls = false;
   // For tests, and without a flag: fills pooled buffers with garbage between uses.
   bool poison_pools = false;
 };

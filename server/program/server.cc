@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/grpc/frontend.h"
+#include "server/grpc/grpc_settings.h"
 #include "server/http/listener.h"
 #include "server/program/preflight.h"
 #include "server/service/options.h"
@@ -17,6 +18,19 @@ namespace {
 // For the last replies to leave the sockets' buffers before connections are closed.
 constexpr auto kLinger = std::chrono::milliseconds(250);
 
+// Once for a process, however many servers it has had. By now it has blocked its signals.
+void KeepHeapsTrim() {
+  static std::once_flag started;
+  std::call_once(started, [] {
+    std::thread([] {
+      while (true) {
+        std::this_thread::sleep_for(std::chrono::seconds(5));
+        rpc::TrimHeaps();
+      }
+    }).detach();
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options, Hooks hooks) {
@@ -25,6 +39,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& optio
   VR_RETURN_IF_ERROR(server->OpenService());
   VR_RETURN_IF_ERROR(server->Listen());
   WarnIfExposed(options);
+  KeepHeapsTrim();
   return server;
 }
 
@@ -50,6 +65,7 @@ absl::Status Server::OpenService() {
                  .on_device_lost = [this](const std::string& why) { OnDeviceLost(why); }},
       .limits = options_.limits,
       .token_file = options_.token_file,
+      .log_calls = options_.log_calls,
       .access_log = options_.access_log};
   if (std::string error; !AbslParseFlag(options_.backend, &options.device.backend, &error)) {
     return absl::InvalidArgumentError(absl::StrCat("--backend=", options_.backend, ": ", error));

@@ -14,8 +14,9 @@ struct Options {
   store::Options store;  // but for max_resident_bytes, which comes from `limits`
   engine::EngineOptions engine;
   Limits limits;
-  std::string token_file;  // empty: anyone may do anything, in the default namespace
-  bool access_log = false;
+  std::string token_file;   // empty: anyone may do anything, in the default namespace
+  bool log_calls = false;   // writes and refusals of access,
+  bool access_log = false;  // or all
 };
 
 }  // namespace vecreduce::service

@@ -154,7 +154,7 @@ Service::Service(Options options, std::unique_ptr<device::Device> device,
       admission_(limits_.max_queue_bytes),
       metrics_(*device_, Version()),
       methods_(AllMethods(metrics_)),
-      log_(std::make_unique<CallLog>(metrics_, options.access_log)),
+      log_(options.log_calls ? std::make_unique<CallLog>(metrics_, options.access_log) : nullptr),
       tokens_(std::move(tokens)) {
   if (tokens_) tokens_->Enforce(*namespaces_, admission_, metrics_);
   info_.set_version(Version());
@@ -359,20 +359,20 @@ std::unique_ptr<api::Session> Service::OpenSession(const Method& method, const C
 }
 
 void Service::NoteSubject(const Message& request, Subject& subject) const {
-  if (subject.names.empty()) subject = log_->SubjectOf(request);
+  if (log_ && subject.names.empty()) subject = log_->SubjectOf(request);
 }
 
 void Service::Record(const Method& method, const Caller& caller, const Subject& subject,
                      absl::StatusCode code, std::chrono::nanoseconds elapsed) {
   method.calls->handled.Add(code);
   method.calls->handling.Observe(elapsed);
-  log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/false});
+  if (log_) log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/false});
 }
 
 void Service::RecordOnStream(const Method& method, const Caller& caller, const Subject& subject,
                              absl::StatusCode code, std::chrono::nanoseconds elapsed) {
   method.stream_calls->Add(code);
-  log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/true});
+  if (log_) log_->Add({method, caller, subject, code, elapsed, /*on_stream=*/true});
 }
 
 void Service::ReloadTokens() {
