@@ -1,12 +1,11 @@
 // Mixed calls from many callers for a long time, with every reply checked and memory watched.
 //
-//   VECREDUCE_TEST_BACKEND=cuda build/bin/soak_test --duration=2m
+//   VECREDUCE_TEST_BACKEND=cuda build/bin/soak_test --calls=1000000
 #include <gtest/gtest.h>
 #include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <fstream>
 #include <functional>
 #include <iostream>
@@ -21,25 +20,27 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "server/store/write.h"
+#include "tests/soak/own_table.h"
 #include "tests/support/random_calls.h"
+#include "tests/support/temp_folder.h"
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-ABSL_FLAG(absl::Duration, duration, absl::Minutes(10), "How long to run.");
+ABSL_FLAG(int64_t, calls, 1'000'000, "How many calls to make.");
 ABSL_FLAG(int, callers, 16, "Threads that call, each one call at a time.");
 ABSL_FLAG(absl::Duration, pause, absl::ZeroDuration(), "What each caller waits between turns.");
 
 namespace vecreduce::test {
 namespace {
 
-std::atomic<int64_t> replies_checked = 0;
+// One caller in so many keeps its tensor and its table on disk.
+constexpr int kDurableEvery = 16;
 
-template <typename Request>
-ResponseOf<Request> Call(const Request& request) {
-  Reply<Request> reply = TestServer::Shared().Call(request);
-  EXPECT_TRUE(IsOk(reply)) << request.GetTypeName();
-  ++replies_checked;
-  return reply.value_or(ResponseOf<Request>());
+v1::Tensor Keep(const v1::Tensor& tensor) {
+  const std::string name = "fixed" + NewWriteId();
+  EXPECT_TRUE(IsOk(soaked->Put(name, tensor)));
+  return Named(name);
 }
 
 // A call that must always get the bits that it got from the idle server.
@@ -53,8 +54,8 @@ Repeat RepeatOf(const Request& request) {
 }
 
 std::vector<Repeat> Repeats() {
-  RandomCalls calls(/*seed=*/1, {.max_length = 20'000, .place = Resident});
-  const v1::Tensor corpus = Resident(Random(DType::kFloat16, {20'000, 64}, 1));
+  RandomCalls calls(/*seed=*/1, {.max_length = 20'000, .place = Keep});
+  const v1::Tensor corpus = Keep(Random(DType::kFloat16, {20'000, 64}, 1));
   std::vector<Repeat> repeats;
   for (int i = 0; i < 60; ++i) {
     repeats.push_back(RepeatOf(calls.Next<v1::NormalizeRequest>()));
@@ -77,7 +78,8 @@ std::vector<Repeat> Repeats() {
 // answer about it is exact.
 class OwnTensor {
  public:
-  explicit OwnTensor(int caller) : name_(absl::StrFormat("soak%d", caller)), random_(caller) {}
+  OwnTensor(int caller, bool durable)
+      : name_(absl::StrFormat("soak%d", caller)), durable_(durable), random_(caller) {}
 
   void ChangeAndCheck() {
     Change();
@@ -98,6 +100,8 @@ class OwnTensor {
   void Change() {
     v1::PutRequest put;
     put.set_name(name_);
+    put.set_persist(durable_);
+    put.set_write_id(NewWriteId());
     const bool overwrite = rows() > 0 && random_() % 3 == 0;
     const std::vector<double> block = NewRows(overwrite ? 1 : 1 + (random_() % 200));
     *put.mutable_rows() = Raw(DType::kFloat32, {std::ssize(block) / kWidth, kWidth}, block);
@@ -114,7 +118,7 @@ class OwnTensor {
       if (random_() % 2 == 0) Call(drop);
       values_ = block;
     }
-    const absl::StatusOr<v1::PutResponse> reply = TestServer::Shared().Put({put});
+    const absl::StatusOr<v1::PutResponse> reply = soaked->Put({put});
     ASSERT_TRUE(IsOk(reply));
     EXPECT_EQ(reply->info().shape(0), rows());
     ++replies_checked;
@@ -135,7 +139,7 @@ class OwnTensor {
     EXPECT_EQ(Call(sum).values().name(), name_ + ".sums");
     v1::GetRequest get;
     get.set_name(name_ + ".sums");
-    const auto blocks = TestServer::Shared().Get(get);
+    const auto blocks = soaked->Get(get);
     ASSERT_TRUE(IsOk(blocks));
     EXPECT_TRUE(Near(blocks->at(0).rows(), DotsWith(std::vector(kWidth, 1.0))));
     ++replies_checked;
@@ -156,6 +160,7 @@ class OwnTensor {
   }
 
   const std::string name_;
+  const bool durable_;
   std::mt19937_64 random_;
   std::vector<double> values_;
 };
@@ -171,7 +176,7 @@ Memory MemoryNow() {
   double size_pages = 0;
   double resident_pages = 0;
   std::ifstream("/proc/self/statm") >> size_pages >> resident_pages;
-  TestServer& server = TestServer::Shared();
+  TestServer& server = *soaked;
   const double device_bytes = server.Metric("vecreduce_pool_bytes", "pool=\"device\"") +
                               server.Metric("vecreduce_resident_bytes");
   const struct mallinfo2 heap = mallinfo2();
@@ -181,15 +186,58 @@ Memory MemoryNow() {
           .device_mib = device_bytes / (1 << 20)};
 }
 
+Memory Report(const std::string& when) {
+  const Memory memory = MemoryNow();
+  std::cout << absl::StrFormat("%s: host %.1f MiB (heap %.1f, pinned %.1f), device %.1f MiB\n",
+                               when, memory.host_mib, memory.heap_mib, memory.pinned_mib,
+                               memory.device_mib)
+            << std::flush;
+  return memory;
+}
+
+// The server remembers so many writes to memory, and then forgets one for each that it adds.
+void FillReceipts() {
+  std::vector<std::jthread> threads(8);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([count = store::kMaxReceipts / std::ssize(threads)] {
+      v1::DeleteRequest request;
+      request.set_name("absent");
+      for (int64_t i = 0; i < count && !testing::Test::HasFailure(); ++i) {
+        request.set_write_id(NewWriteId());
+        Call(request);
+      }
+    });
+  }
+}
+
 TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
+  const TempFolder folder;
+  ServerOptions options = TestServer::DefaultOptions();
+  options.data_dir = folder.path();
+  TestServer server(options);
+  soaked = &server;
   const std::vector<Repeat> repeats = Repeats();
+  const int64_t calls = absl::GetFlag(FLAGS_calls);
+  const bool long_enough = calls >= 300'000;
+  if (long_enough) {
+    Report("at the start");
+    FillReceipts();
+    Report("with all the receipts that it keeps");
+  }
+
+  replies_checked = 0;
   std::vector<std::jthread> callers;
   for (int caller = 0; caller < absl::GetFlag(FLAGS_callers); ++caller) {
     callers.emplace_back([&repeats, caller](const std::stop_token& stop) {
       std::mt19937 random(caller);
-      OwnTensor tensor(caller);
+      OwnTensor tensor(caller, caller % kDurableEvery == 0);
+      OwnTable table(caller, caller % kDurableEvery == 0);
       while (!stop.stop_requested() && !HasFailure()) {
-        random() % 10 == 0 ? tensor.ChangeAndCheck() : repeats[random() % repeats.size()]();
+        if (const auto choice = random() % 20; choice < 3) {
+          choice == 0 ? tensor.ChangeAndCheck() : table.ChangeAndCheck();
+        } else {
+          repeats[random() % repeats.size()]();
+        }
         absl::SleepFor(absl::GetFlag(FLAGS_pause));
       }
     });
@@ -198,25 +246,21 @@ TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
   constexpr int kSamples = 10;
   std::vector<Memory> samples;
   for (int i = 1; i <= kSamples && !HasFailure(); ++i) {
-    absl::SleepFor(absl::GetFlag(FLAGS_duration) / kSamples);
-    const Memory memory = samples.emplace_back(MemoryNow());
-    std::cout << absl::StrFormat(
-                     "%3d%%: %d replies checked, host %.1f MiB (heap %.1f, pinned %.1f), device "
-                     "%.1f MiB\n",
-                     100 * i / kSamples, replies_checked.load(), memory.host_mib, memory.heap_mib,
-                     memory.pinned_mib, memory.device_mib)
-              << std::flush;
+    while (replies_checked < calls * i / kSamples && !HasFailure()) {
+      absl::SleepFor(absl::Milliseconds(10));
+    }
+    samples.push_back(Report(absl::StrFormat("%d calls", calls * i / kSamples)));
   }
   callers.clear();
   ASSERT_FALSE(HasFailure());
-  if (absl::GetFlag(FLAGS_duration) < absl::Seconds(30)) {
-    std::cout << "Skipped the check for flat memory, which needs --duration=30s or more.\n";
+  if (!long_enough) {
+    std::cout << "Skipped the check for flat memory, which needs --calls=300000 or more.\n";
     return;
   }
   // The first third is for the pools and the heap to find their size.
   const Memory warm = samples[kSamples / 3];
-  EXPECT_LE(samples.back().host_mib, (warm.host_mib * 1.05) + 16);
-  EXPECT_LE(samples.back().device_mib, (warm.device_mib * 1.05) + 16);
+  EXPECT_LE(samples.back().host_mib, warm.host_mib + 8);
+  EXPECT_LE(samples.back().device_mib, warm.device_mib + 8);
 }
 
 }  // namespace

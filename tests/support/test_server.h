@@ -32,6 +32,14 @@ v1::ScoreFeaturesResponse ResponseTo(const v1::ScoreFeaturesRequest&);
 v1::GetInfoResponse ResponseTo(const v1::GetInfoRequest&);
 v1::ListResponse ResponseTo(const v1::ListRequest&);
 v1::DeleteResponse ResponseTo(const v1::DeleteRequest&);
+// Those that are streams take one message and give one.
+v1::UpsertResponse ResponseTo(const v1::UpsertRequest&);
+v1::UpdateResponse ResponseTo(const v1::UpdateRequest&);
+v1::DeleteRowsResponse ResponseTo(const v1::DeleteRowsRequest&);
+v1::GetRowsResponse ResponseTo(const v1::GetRowsRequest&);
+v1::CountRowsResponse ResponseTo(const v1::CountRowsRequest&);
+v1::ListTablesResponse ResponseTo(const v1::ListTablesRequest&);
+v1::DropTableResponse ResponseTo(const v1::DropTableRequest&);
 
 template <typename Request>
 using ResponseOf = decltype(ResponseTo(std::declval<Request>()));
@@ -56,7 +64,7 @@ class TestServer {
   explicit TestServer(const ServerOptions& options = DefaultOptions());
   ~TestServer();
 
-  // Any unary call of either service. Thread-safe.
+  // Any unary call of any service. Thread-safe.
   template <typename Request>
   Reply<Request> Call(const Request& request) {
     ResponseOf<Request> response;
