@@ -5,6 +5,7 @@
 #include "base/status_macros.h"
 #include "server/api/session.h"
 #include "server/store/namespaces.h"
+#include "server/table/tables.h"
 #include "vecreduce/v1/admin.pb.h"
 
 namespace vecreduce::api {
@@ -19,6 +20,7 @@ int64_t CountNotDurable(store::Namespaces& namespaces) {
   int64_t count = 0;
   for (store::Store* store : namespaces.All()) {
     count += std::ranges::count(store->List(), false, &store::TensorInfo::persistent);
+    count += std::ranges::count(store->tables().List({}), false, &table::Info::persistent);
   }
   return count;
 }

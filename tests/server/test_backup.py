@@ -47,12 +47,15 @@ def test_the_folder_starts_with_every_namespace_and_its_receipts(tokens, back_up
         for value, token in enumerate(["acme", "plain"]):
             connect(server, token).put("x", [[value, 1.5]], columns=["a", "b"])
             append_once(connect(server, token), "once")
+            connect(server, token).table("x").upsert({"id": [1, 2], "owner": [token] * 2})
+            connect(server, token).table("x").delete([1])
+        connect(server, "plain").table("passing").upsert({"id": [1]}, persist=False)
         connect(server, "acme").put("passing", [1.0], persist=False)
         connect(server, "acme").put("erased", np.frombuffer(b"erase me" * 9000, np.uint8))
         connect(server, "acme").delete("erased")
         versions = [connect(server, token).tensor("x").version for token in ("acme", "plain")]
         status, said = back_up(server, tmp_path / "backups/monday")
-        assert (status, said.split()[-1]) == (0, "1")
+        assert (status, said.split()[-1]) == (0, "2")
     assert names_in(tmp_path / "backups") == ["monday"]
     assert (tmp_path / "backups/monday").stat().st_mode & 0o077 == 0
     assert b"erase me" not in (tmp_path / "backups/monday/tensors.db").read_bytes()
@@ -62,6 +65,8 @@ def test_the_folder_starts_with_every_namespace_and_its_receipts(tokens, back_up
             assert [tensor.name for tensor in client.list()] == ["log", "x"]
             assert np.asarray(client.get("x")).tolist() == [[value, 1.5]]
             assert client.tensor("x").version == versions[value]
+            assert [table.name for table in client.tables()] == ["x"]
+            assert list(client.table("x").get()["owner"]) == [token]
             append_once(client, "once")
             assert client.get("log").tolist() == [7]
 
@@ -102,6 +107,7 @@ def test_backups_beside_writers_are_consistent_across_namespaces(tokens, back_up
         while not stop.is_set():
             for client in clients:
                 client.put("step", np.full(200_000, len(steps)))
+            clients[0].table("steps").upsert({"id": [len(steps)]})
             steps.append(1)
 
     with Server(tokens) as server:
@@ -122,7 +128,8 @@ def test_backups_beside_writers_are_consistent_across_namespaces(tokens, back_up
         database.close()
         with Server(tokens, f"--data_dir={tmp_path}/{copy}") as server:
             [first], [second] = (set(connect(server, t).get("step")) for t in ("acme", "plain"))
-            assert least[copy] <= second <= first <= second + 1
+            last = connect(server, "acme").table("steps").count() - 1
+            assert least[copy] <= last <= second <= first <= last + 1
 
 
 def test_only_an_admin_may_and_nothing_is_overwritten(tokens, back_up, tmp_path):

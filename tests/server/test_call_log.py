@@ -46,7 +46,10 @@ def test_writes_and_refusals_are_logged_and_reads_are_not(tokens):
         writer.normalize("docs", store={"norms": "norms"})
         with writer.stream() as stream:
             stream.normalize("docs", store={"norms": "streamed"}).result()
+        writer.table("rows").upsert({"id": [1]})
+        reader.table("rows").count()
         for refused in (
+            lambda: reader.table("rows").drop(),
             lambda: reader.delete("docs"),
             lambda: reader.normalize("docs", store={"norms": "mine"}),
             lambda: connect(server, "x-secret").list(),
@@ -54,10 +57,12 @@ def test_writes_and_refusals_are_logged_and_reads_are_not(tokens):
             with pytest.raises((vecreduce.PermissionDeniedError, vecreduce.UnauthenticatedError)):
                 refused()
         connect(server, "d-secret").delete("docs")
-        assert calls_in(server, 7) == [
+        assert calls_in(server, 9) == [
             ("write", "Put", "OK", "acme", "docs"),
             ("write", "Normalize", "OK", "acme", "norms"),
             ("write", "Normalize", "OK", "acme", "streamed"),
+            ("write", "Upsert", "OK", "acme", "rows"),
+            ("refused", "DropTable", "PERMISSION_DENIED", "acme", "rows"),
             ("refused", "Delete", "PERMISSION_DENIED", "acme", "docs"),
             ("refused", "Normalize", "PERMISSION_DENIED", "acme", "mine"),
             ("refused", "List", "UNAUTHENTICATED", "", ""),

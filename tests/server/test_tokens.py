@@ -265,6 +265,25 @@ def test_a_lowered_quota_loses_nothing_and_lets_deletes_through(tmp_path):
         client.put("large", floats(500))
 
 
+def test_a_quota_covers_tables_and_deleting_rows_makes_room(running, space):
+    running.rewrite(f"a write namespace={space} max_bytes=1MiB")
+    client = running.client("a")
+    table = client.table("docs")
+
+    def add(first, count):
+        table.upsert({"id": np.arange(first, first + count), "v": np.ones((count, 256), "f4")})
+
+    add(0, 700)
+    for refused in (lambda: add(700, 400), lambda: client.put("x", floats(400))):
+        with pytest.raises(vecreduce.ResourceExhaustedError, match="max_bytes=1048576"):
+            refused()
+    running.rewrite(f"a write namespace={space} max_bytes=200KiB")
+    assert table.count() == 700
+    table.delete(np.arange(650))
+    add(700, 50)
+    assert table.count() == 100
+
+
 def test_a_full_server_does_not_say_what_others_hold(tmp_path):
     path = tmp_path / "tokens"
     path.write_text("a write namespace=acme\nb write")
