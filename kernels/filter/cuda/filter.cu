@@ -26,7 +26,7 @@ __device__ uint32_t Transposed(uint32_t bits, int lane) {
   return bits;
 }
 
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kWarps, 4)
     Filter(const FilterTask* tasks, int task_count, int tasks_per_warp, int warps_per_tile) {
   const int64_t warp = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
   const auto lane = static_cast<int>(threadIdx.x % 32);

@@ -146,7 +146,7 @@ absl::Status CheckNumGroups(const Request& request) {
 
 // Keys from a table come back as `key_values`, unless they are to be stored as integers.
 absl::Status ReplyWithKeys(const Request& request, const ops::ReduceByKeyJob& job,
-                           KeyValues values) {
+                           const KeyValues& values) {
   const auto column = std::ranges::find_if(job.keys, [](const auto& keys) { return keys.view; });
   if (column == job.keys.end()) return absl::OkStatus();
   const bool texts =
@@ -177,7 +177,7 @@ Decoded Decode(const Request& request, const DecodeContext& context) {
   KeyValues key_values;
   VR_RETURN_IF_ERROR(ReadGroups(request, reader, *job, key_values));
   VR_RETURN_IF_ERROR(CheckNumGroups(request));
-  VR_RETURN_IF_ERROR(ReplyWithKeys(request, *job, std::move(key_values)));
+  VR_RETURN_IF_ERROR(ReplyWithKeys(request, *job, key_values));
   // So many groups are past every limit, and Finish says which. More could overflow sizes.
   job->num_groups = std::min(request.num_groups(), kMaxElements);
   job->skip_nan = request.skip_nan();

@@ -61,7 +61,7 @@ class Probes final : public Batch {
       const Shape shape = {line.job->width()};
       probe.queries = {.dtype = line.dtype,
                        .shape = shape,
-                       .resident = store::Pin(new store::Version{line.dtype, shape, line.query})};
+                       .resident = std::make_shared<store::Version>(line.dtype, shape, line.query)};
       probe.corpus = line.job->corpus;
       probe.metric = line.job->metric;
       probe.top_k = ranking.k;
