@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -325,3 +326,14 @@ def test_round_robin_over_one_store_takes_only_what_is_durable(client):
         ):
             with pytest.raises(vecreduce.FailedPreconditionError, match="only what is durable"):
                 misuse()
+
+
+def test_a_long_upload_that_fails_leaves_no_rows_and_no_thread(client):
+    rows = np.ones((4000, 1000), np.float32)
+    rows[-1] = 1e30
+    with pytest.raises(ValueError, match="float16 cannot hold"):
+        client.put("x", rows, dtype="float16")
+    with pytest.raises(vecreduce.InvalidArgumentError, match="at_rows"):
+        client.put(client.put("y", rows[:1000]), rows, at_rows=range(1000))
+    assert [tensor.name for tensor in client.list()] == ["y"]
+    wait_until(lambda: "vecreduce-upload" not in [each.name for each in threading.enumerate()])

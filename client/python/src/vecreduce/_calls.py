@@ -5,15 +5,15 @@ The clients and streams turn these into their methods, with the same parameters 
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from vecreduce import _columns
 from vecreduce import _results as results
-from vecreduce._conditions import Where, set_where
+from vecreduce._computing import Store, computing_call
+from vecreduce._conditions import Where
 from vecreduce._connection import Connection, Metadata
 from vecreduce._enums import enum_number
 from vecreduce._errors import not_found
-from vecreduce._group_splitting import between_groups
 from vecreduce._inputs import Labels, Local, is_pandas
 from vecreduce._keys import as_key_columns, read_keys
 from vecreduce._labels import Match, column_names, labels_along
@@ -25,7 +25,6 @@ from vecreduce._operators import (
     set_operators,
 )
 from vecreduce._plan import Call
-from vecreduce._splitting import between_queries, between_vectors, is_search
 from vecreduce._table_calls import column_list
 from vecreduce._tensors import (
     Column,
@@ -38,15 +37,11 @@ from vecreduce._tensors import (
     as_mask,
     as_operand,
     as_row_numbers,
-    decode,
-    encode_duration,
     from_info,
     new_write_id,
 )
 from vecreduce.v1 import reduction_pb2 as pb
-from vecreduce.v1 import table_pb2, tensor_pb2
-
-R = TypeVar("R")
+from vecreduce.v1 import tensor_pb2
 
 Norm: TypeAlias = Literal["l2", "l1", "max"]
 Op: TypeAlias = Literal[
@@ -67,19 +62,11 @@ Op: TypeAlias = Literal[
 Metric: TypeAlias = Literal["cosine", "dot", "euclidean", "squared_euclidean"]
 Pairs: TypeAlias = Literal["all", "row_by_row", "condensed"]
 Linkage: TypeAlias = Literal["average", "single", "complete", "ward"]
-Store: TypeAlias = Mapping[str, str] | None
 
 _CONVERSIONS = dict.fromkeys(["along.offsets", "offsets", "high", "low"], as_integers) | {
     "candidates": as_row_numbers,
     "labels": as_complete,
     "mask": as_mask,
-}
-_SPLITS = {
-    "Normalize": between_vectors,
-    "Reduce": between_vectors,
-    "ReduceByKey": between_groups,
-    "ArgMax": between_vectors,
-    "Similarity": between_queries,
 }
 
 
@@ -113,7 +100,7 @@ def normalize(
     request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    call = _call(
+    call = computing_call(
         results.NormalizeResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
     _name_columns(request, ["normalized"], tensors["input"])
@@ -149,7 +136,7 @@ def reduce(
     matches = _set_along(request, tensors, axis)
     if axis is not None and _is_matrix(tensors["input"]):
         layout = dataclasses.replace(layout, index=_labels(input, tensors["input"], 1 - axis % 2))
-    call = _call(
+    call = computing_call(
         results.ReduceResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
     call.as_times = aggregates_as_times(layout)
@@ -203,7 +190,7 @@ def reduce_by_key(
         columns=_labels(values, tensors["values"], 1),
         levels=[column.level for column in columns],
     )
-    call = _call(
+    call = computing_call(
         results.ReduceByKeyResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
     matrices = [op if layout.listed else "values" for op in layout.ops if op != "quantile"]
@@ -247,7 +234,7 @@ def argmax(
     request = pb.ArgMaxRequest(k=k, smallest=smallest, skip_nan=skip_nan)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
-    call = _call(
+    call = computing_call(
         results.ArgMaxResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
     return dataclasses.replace(call, as_times=extremes_as_times)
@@ -303,7 +290,7 @@ def similarity(
             matches.append(Match("candidates", 0, "queries", 0))
         if request.pairs == pb.PAIRS_ROW_BY_ROW:
             matches.append(Match("corpus", 0, "queries", 0, spare=False))
-    return _call(
+    return computing_call(
         results.SimilarityResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
 
@@ -334,7 +321,9 @@ def cluster(
         max_distance=max_distance,
     )
     tensors = _operands({"input": input})
-    return _call(results.ClusterResult, request, tensors, (), where, store, ttl, timeout, metadata)
+    return computing_call(
+        results.ClusterResult, request, tensors, (), where, store, ttl, timeout, metadata
+    )
 
 
 def score_features(
@@ -359,7 +348,7 @@ def score_features(
     request, tensors = pb.ScoreFeaturesRequest(), _operands(given)
     matches = [Match(field, 0, "samples", 0) for field in ("labels", "weights")]
     matches.append(Match("low", 0, "high", 0, spare=False))
-    return _call(
+    return computing_call(
         results.ScoreFeaturesResult, request, tensors, matches, where, store, ttl, timeout, metadata
     )
 
@@ -465,67 +454,3 @@ def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -
     elif axis != -1:
         request.along.axis = axis
     return _weighing(tensors, "input", axis)
-
-
-def _call(
-    result: type[R],
-    request: Any,
-    tensors: Mapping[str, Operand],
-    matches: Sequence[Match],
-    where: Where,
-    store: Store,
-    ttl: Seconds | None,
-    timeout: float | None,
-    metadata: Metadata,
-) -> Call[R]:
-    request.output.raw = True
-    set_where(request, where)
-    if request.HasField("where") and not any(isinstance(t, Column) for t in tensors.values()):
-        raise ValueError('where picks rows of a table, so it needs an input such as table["year"]')
-    if store:
-        if not isinstance(store, Mapping):
-            example = {next(iter(result.__annotations__)): store}
-            raise TypeError(f"store maps fields of the result to names, as in {example}")
-        request.output.store.update(store)
-        request.output.write_id = new_write_id()
-    if ttl is not None:
-        encode_duration(ttl, request.output.ttl)
-
-    def read(reply: Any, connection: Connection) -> R:
-        fields: dict[str, Any] = dict.fromkeys(reply.DESCRIPTOR.fields_by_name)
-        for field, value in reply.ListFields():
-            fields[field.name] = _read_field(field.name, value, request, reply, connection)
-        fields.pop("key_values", None)
-        return result(**fields)
-
-    method = result.__name__.removesuffix("Result")
-    split = None if store else _SPLITS.get(method)  # each piece would replace what the last stored
-    return Call(
-        method,
-        request,
-        read,
-        tensors,
-        matches,
-        split,
-        writes=bool(store),
-        timeout=timeout,
-        metadata=metadata,
-    )
-
-
-def _read_field(name: str, value: Any, request: Any, reply: Any, connection: Connection) -> Any:
-    if isinstance(value, tensor_pb2.Tensor):
-        return decode(value, connection)
-    if name == "aggregates":
-        return {op: decode(value[op], connection) for op in value}
-    if name == "key_values":
-        return None
-    shape = None
-    if isinstance(reply, pb.ArgMaxResponse):
-        shape = reply.indices.shape
-    elif isinstance(reply, pb.SimilarityResponse) and name != "query_ids" and is_search(request):
-        shape = reply.scores.shape
-    if isinstance(value, table_pb2.Column):
-        return _columns.read(value, shape)
-    names = request.columns if name == "columns" else value
-    return {key: _columns.read(value[key], shape) for key in names}

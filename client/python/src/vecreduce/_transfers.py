@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
@@ -112,7 +113,7 @@ class Upload(Transfer[R]):
     def _attempt(self, connection: Connection, deadline: float) -> R:
         def messages() -> Iterator[bytes]:
             try:
-                yield from self._messages(connection, deadline)
+                yield from _made_ahead(self._messages(connection, deadline))
             except Exception as failure:
                 self._failure = failure
                 raise  # gRPC cancels the call, where a clean end would commit the blocks so far
@@ -133,6 +134,36 @@ class Upload(Transfer[R]):
             return False
         self._block_bytes //= 2
         return True
+
+
+def _made_ahead(messages: Iterator[bytes]) -> Iterator[bytes]:
+    """Once they prove large, makes each on another thread while gRPC sends the one before."""
+    for first in messages:
+        yield first
+        if len(first) > BLOCK_BYTES // 2:
+            break
+    else:
+        return
+    wanted = queue.SimpleQueue[bool]()
+    made = queue.SimpleQueue[bytes | BaseException | None]()
+
+    def make() -> None:
+        while wanted.get():
+            try:
+                made.put(next(messages, None))
+            except BaseException as failure:
+                made.put(failure)
+
+    threading.Thread(target=make, name="vecreduce-upload", daemon=True).start()
+    try:
+        wanted.put(True)
+        while isinstance(message := made.get(), bytes):
+            wanted.put(True)
+            yield message
+    finally:
+        wanted.put(False)
+    if message is not None:
+        raise message
 
 
 class _Put(Upload[Resident]):
