@@ -119,6 +119,18 @@ def test_random_writes_to_tables_reach_every_server(fleet):
         idle.client.table("t").count()
 
 
+def test_a_small_write_reads_little_of_a_large_table(fleet):
+    """Even while PostgreSQL has no statistics of it."""
+    read = (
+        "SELECT sum(idx_tup_fetch + seq_tup_read) FROM pg_stat_user_tables WHERE relname = 'rows'"
+    )
+    with fleet.start() as server:
+        server.client.table("t").upsert({"id": np.arange(5000)})
+        server.client.table("t").upsert({"id": np.arange(50)})
+    wait_until(lambda: fleet.sql(read) != "0")  # sessions report as they end
+    assert int(fleet.sql(read)) <= 200
+
+
 def test_a_retry_on_another_server_changes_nothing(fleet):
     a, b = fleet.start(), fleet.start()
     first = a.send(append("x", 1, "one", if_rows=0))
@@ -235,7 +247,7 @@ def test_what_is_deleted_is_erased(fleet):
     client.put("kept", [5], at_rows=[0])
     client.delete("gone")
     for name in "dropped", "t", "t":
-        client.table(name).upsert({"id": np.arange(3000), "n": np.arange(3000)})
+        client.table(name).upsert({"id": np.arange(9000), "n": np.arange(9000)})
     client.table("t").delete(where={"n": {"$gte": 10}})
     client.table("dropped").drop()
 

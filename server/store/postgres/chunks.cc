@@ -83,6 +83,12 @@ absl::Status Chunks::Overwrite(std::span<const int64_t> at_rows, int64_t row_byt
 
 absl::Status Chunks::Apply(std::vector<Patch>& patches, std::span<const std::byte> bytes,
                            uint64_t version) {
+  // A conflict means that an earlier part of this write has kept the chunk as it was.
+  const std::string take_out =
+      absl::StrCat("WITH was AS (DELETE FROM vecreduce.chunks WHERE ", Numbered("chunks"),
+                   " RETURNING number, data), kept AS (INSERT INTO vecreduce.chunks"
+                   "  SELECT $1, number, $3, data FROM was ON CONFLICT DO NOTHING) SELECT number, "
+                   "data FROM was");
   std::ranges::sort(patches, {}, &Patch::offset);
   for (auto next = patches.begin(); next != patches.end();) {
     const auto first = next;
@@ -94,12 +100,7 @@ absl::Status Chunks::Apply(std::vector<Patch>& patches, std::span<const std::byt
     }
     std::map<int64_t, std::vector<std::byte>> chunks;
     VR_RETURN_IF_ERROR(connection_.Run(
-        "WITH was AS (DELETE FROM vecreduce.chunks"
-        "  WHERE id = $1 AND number = ANY($2) AND died = $3 RETURNING number, data), "
-        "kept AS (INSERT INTO vecreduce.chunks SELECT $1, number, $4, data FROM was"
-        "  ON CONFLICT DO NOTHING) "  // an earlier part of this write has kept it
-        "SELECT number, data FROM was",
-        {tensor_, std::span<const int64_t>(numbers), kAlive, version}, [&](const Row& row) {
+        take_out, {tensor_, std::span<const int64_t>(numbers), version}, [&](const Row& row) {
           chunks[row.Integer(0)].assign(row.Bytes(1).begin(), row.Bytes(1).end());
           return absl::OkStatus();
         }));

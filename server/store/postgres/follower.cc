@@ -128,7 +128,7 @@ absl::StatusOr<bool> Follower::Pass(bool recover) {
   bool done = true;
   for (const auto& [key, item] : items) {
     const Clock::Time began = Now();
-    const absl::Status status = Update(key, item, recover);
+    absl::Status status = Update(key, item, recover);
     if (status.ok()) continue;
     if (!snapshot_.open() && (absl::IsUnavailable(status) || absl::IsAborted(status)))
       return status;

@@ -84,19 +84,27 @@ std::string Deleting(const char* table, const std::string& condition) {
 
 // Nobody reads what has been dropped, so that goes at once, from its last number down.
 std::string DeletingDropped(const char* table, const char* kind) {
-  return absl::Substitute(
-      "WITH next AS (SELECT id, remaining FROM vecreduce.dropped"
-      "  WHERE remaining > 0 AND kind = '$1' ORDER BY id LIMIT 1), "
-      "gone AS (DELETE FROM vecreduce.$0 WHERE id = (SELECT id FROM next) AND number = ANY(ARRAY("
-      "  SELECT number FROM vecreduce.$0"
-      "  WHERE id = (SELECT id FROM next) AND number < (SELECT remaining FROM next)"
-      "  ORDER BY number DESC LIMIT $$1)) RETURNING number) "
-      "UPDATE vecreduce.dropped SET remaining = coalesce((SELECT min(number) FROM gone), 0) "
-      "WHERE id = (SELECT id FROM next) RETURNING $$1",
-      table, kind);
+  return absl::Substitute(R"sql(
+    WITH next AS (SELECT id, remaining FROM vecreduce.dropped
+                  WHERE remaining > 0 AND kind = '$1' ORDER BY id LIMIT 256),
+    gone AS (DELETE FROM vecreduce.$0 WHERE ctid = ANY(ARRAY(
+      SELECT place FROM next, LATERAL (
+        SELECT ctid AS place FROM vecreduce.$0 WHERE id = next.id AND number < remaining
+        ORDER BY number DESC LIMIT $$1) AS found LIMIT $$1)) RETURNING id, number)
+    UPDATE vecreduce.dropped SET remaining = CASE WHEN (SELECT count(*) FROM gone) < $$1 THEN 0
+      ELSE coalesce((SELECT min(number) FROM gone WHERE gone.id = dropped.id), remaining) END
+    WHERE id = ANY(ARRAY(SELECT id FROM next)) RETURNING $$1
+  )sql",
+                          table, kind);
 }
 
 }  // namespace
+
+std::string Numbered(const char* table) {
+  return absl::StrCat("ctid = ANY(ARRAY(SELECT (SELECT ctid FROM vecreduce.", table,
+                      " WHERE id = $1 AND number = wanted AND died = ", kAlive,
+                      ") FROM unnest($2) AS wanted))");
+}
 
 absl::StatusOr<Head> ReadHead(Connection& connection, bool in_transaction) {
   Head head;

@@ -21,6 +21,10 @@ inline constexpr const char* kPlanning =
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; "
     "SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL statement_timeout = 0; ";
 
+// A condition for the live chunks or rows of the id $1 that have one of the numbers $2. Given
+// `number = ANY($2)` and old statistics, PostgreSQL may go through all that the id has.
+std::string Numbered(const char* table);
+
 // The last commit. A restore or a failover may bring a version back, but never with the same tag.
 struct Head {
   uint64_t version = 0;

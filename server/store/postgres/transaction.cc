@@ -147,11 +147,10 @@ absl::Status Transaction::Write(const TableEdit& edit) {
                 {table.name, table.version, table.first_version, BytesOf(table.schema), table.rows,
                  table.text_bytes, table.next_order}));
   }
+  const std::string kill = "UPDATE vecreduce.rows SET died = $3 WHERE " + Numbered("rows");
   for (size_t done = 0; done < edit.died.size(); done += kDeathsAtOnce) {
     const auto part = edit.died.subspan(done, std::min(kDeathsAtOnce, edit.died.size() - done));
-    VR_RETURN_IF_ERROR(
-        connection_.Run("UPDATE vecreduce.rows SET died = $3 WHERE id = $1 AND number = ANY($2)",
-                        {id, part, table.version}));
+    VR_RETURN_IF_ERROR(connection_.Run(kill, {id, part, table.version}));
   }
   if (!edit.born) return absl::OkStatus();
   return connection_.Copy("vecreduce.rows (id, number, hash, data)", [&](Connection::AddRow add) {
@@ -182,7 +181,7 @@ absl::StatusOr<Head> Transaction::Seal(std::span<const Receipt> receipts, uint64
 
 // Once the lock can be had again, the first session's transaction is over, one way or the other.
 absl::Status Transaction::Commit(Head sealed) {
-  const absl::Status reply = connection_.Run("COMMIT");
+  absl::Status reply = connection_.Run("COMMIT");
   locked_ = false;
   if (reply.ok()) return reply;
   const auto deadline = std::chrono::steady_clock::now() + 2 * address_.patience;
