@@ -13,6 +13,7 @@ Usage: ./run bench SET [flags of the set's program]
   cluster  Cluster                                 numpy, scipy, grpcio, protobuf
   serving  Calls through gRPC                      torch, numpy, grpcio, protobuf
   sharing  A quiet namespace beside a flood
+  shards   Two CPU shards against one server       numpy, grpcio, protobuf, pytest
   store    Writes to resident tensors
   upserts  Writes to a table, and a restart        numpy, grpcio, protobuf
   replicas What --database costs, beside psql      numpy, grpcio, protobuf, pytest
@@ -41,7 +42,9 @@ beside() {
 case $set in
   kernels) beside bench/kernels/torch_peer.py $bin/bench-segmented "$@" ;;
   keys) beside 'bench/keys/peers.py pytorch' $bin/bench-keys --backend=cuda "$@" ;;
-  cluster | cpu | replicas | vectordbbench) python3 "bench/$set/run.py" --json "$out.json" "$@" ;;
+  cluster | cpu | replicas | shards | vectordbbench)
+    python3 "bench/$set/run.py" --json "$out.json" "$@"
+    ;;
   shapes) python3 bench/shapes/main.py --json "$out.json" "$@" ;;
   serving) python3 bench/serving/run.py --output "$out.json" "$@" ;;
   sharing) python3 bench/serving/sharing.py "$@" | tee "$out.json" ;;

@@ -6,7 +6,7 @@ set -euo pipefail
 source "$(dirname "$0")/setup.sh"
 cd "$root"
 
-need_daemons haproxy prometheus
+need_daemons haproxy postgresql prometheus
 need_packages buildah debootstrap openssl
 need_tools docker-compose etcd kubernetes-client kubernetes-helm kubernetes-server
 need_python requirements-dev.txt

@@ -109,7 +109,7 @@ need_test_tools() {
 
 need_linters() {
   need_packages git clang-format-22 shellcheck
-  need_daemons haproxy prometheus
+  need_daemons haproxy postgresql prometheus
   need_tools actionlint buf docker-compose kubernetes-helm
   need_python "$root/requirements-dev.txt"
 }

@@ -29,8 +29,8 @@ header_for() {
     *.cu | kernels/*) ;;
     tests/unit/* | tests/gpu_fault/*) echo gtest ;;
     tests/*) echo gtest_protobuf ;;
-    client/* | tools/* | server/grpc/* | server/program/server.cc | bench/serving/*) echo grpc ;;
-    server/api/* | server/service/* | server/ops/*/decode.cc | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
+    client/* | tools/* | server/grpc/* | server/shard/links.cc | server/program/server.cc | bench/serving/*) echo grpc ;;
+    server/api/* | server/service/* | server/shard/* | server/ops/*/decode.cc | server/program/* | examples/* | bench/keys/*) echo protobuf ;;
     *) echo base ;;
   esac
 }

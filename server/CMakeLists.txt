@@ -24,7 +24,7 @@ set_source_files_properties(service/service.cc PROPERTIES
   COMPILE_DEFINITIONS VECREDUCE_VERSION="${PROJECT_VERSION}")
 
 file(GLOB server_sources CONFIGURE_DEPENDS grpc/*.cc http/listener.cc http/tls.cc
-  program/preflight.cc program/server.cc)
+  program/preflight.cc program/server.cc shard/*.cc)
 add_library(vecreduce_server STATIC ${server_sources})
 target_link_libraries(vecreduce_server PUBLIC
   vecreduce_service absl::flat_hash_set absl::synchronization gRPC::grpc++_reflection OpenSSL::SSL

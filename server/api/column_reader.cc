@@ -104,8 +104,7 @@ void ColumnReader::Survey(const Message& message, absl::string_view field) {
   }
 }
 
-absl::StatusOr<ColumnReader::Table*> ColumnReader::Pin(const v1::Tensor& tensor,
-                                                       absl::string_view field) {
+absl::StatusOr<ColumnReader::Table*> ColumnReader::Pin(const v1::Tensor& tensor) {
   if (named_.empty()) {
     Survey(request_, "");
     for (const Named& each : named_) VR_RETURN_IF_ERROR(CheckForm(*each.tensor, each.field));
@@ -124,14 +123,7 @@ absl::StatusOr<ColumnReader::Table*> ColumnReader::Pin(const v1::Tensor& tensor,
     }
     version = std::max(version, own);
   }
-  table::Pin snapshot = context_.pinned;
-  if (snapshot == nullptr || snapshot->name != name) {
-    VR_ASSIGN_OR_RETURN(snapshot, context_.store.tables().Find(name, version));
-  }
-  if (version != 0) {
-    VR_RETURN_IF_ERROR(
-        store::CheckVersion(absl::StrCat(field, ".version"), version, snapshot->version));
-  }
+  VR_ASSIGN_OR_RETURN(table::Pin snapshot, context_.store.tables().Find(name, version));
   return &tables_.emplace_back(Table{name, std::move(snapshot)});
 }
 
@@ -162,7 +154,7 @@ absl::StatusOr<table::View*> ColumnReader::NewView(const Table& table) {
 
 absl::StatusOr<ops::Operand> ColumnReader::Read(const v1::Tensor& tensor, absl::string_view field,
                                                 Takes takes) {
-  VR_ASSIGN_OR_RETURN(Table* const table, Pin(tensor, field));
+  VR_ASSIGN_OR_RETURN(Table* const table, Pin(tensor));
   VR_ASSIGN_OR_RETURN(ops::Operand operand, OperandOf(tensor, *table->snapshot, field, takes));
   if (table->counted == nullptr) {
     VR_ASSIGN_OR_RETURN(table::View* const view, NewView(*table));
@@ -190,7 +182,7 @@ absl::StatusOr<ops::Operand> ColumnReader::Read(const v1::Tensor& tensor, absl::
 absl::StatusOr<ops::Operand> ColumnReader::ReadWhole(const v1::Tensor& tensor,
                                                      absl::string_view field,
                                                      const v1::Tensor* mask) {
-  VR_ASSIGN_OR_RETURN(const Table* const table, Pin(tensor, field));
+  VR_ASSIGN_OR_RETURN(const Table* const table, Pin(tensor));
   const table::Snapshot& snapshot = *table->snapshot;
   VR_ASSIGN_OR_RETURN(ops::Operand operand, OperandOf(tensor, snapshot, field, Takes::kNumbers));
   VR_ASSIGN_OR_RETURN(operand.view, NewView(*table));

@@ -53,7 +53,7 @@ class ColumnReader {
   };
 
   void Survey(const google::protobuf::Message& message, absl::string_view field);
-  absl::StatusOr<Table*> Pin(const v1::Tensor& tensor, absl::string_view field);
+  absl::StatusOr<Table*> Pin(const v1::Tensor& tensor);
   absl::StatusOr<table::View*> NewView(const Table& table);
 
   const DecodeContext& context_;

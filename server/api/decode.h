@@ -13,10 +13,6 @@ namespace vecreduce::store {
 class Store;
 }
 
-namespace vecreduce::table {
-struct Snapshot;
-}
-
 namespace vecreduce::api {
 
 struct DecodeContext {
@@ -25,8 +21,6 @@ struct DecodeContext {
   int64_t max_reply_bytes;  // --max_message_bytes, or a stream's own limit
   bool may_write = true;    // whether the caller may use Output.store
   bool may_block = true;    // whether this thread may wait for the device, or work for long
-  // If set, a request that names this table reads this snapshot of it.
-  std::shared_ptr<const table::Snapshot> pinned;
 };
 
 // What a decoder gives if it would have to block and may not. Decode again on a thread that may.

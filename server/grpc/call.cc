@@ -86,9 +86,11 @@ void* Call::AwaitWrite() {
 }
 
 void Call::Listen(const Route& route, CallLoop& loop) {
-  Call& call = *(route.method.decode != nullptr ? NewOperationCall(loop)
-                 : route.method.open != nullptr ? NewSessionCall(loop)
-                                                : NewStreamCall(loop));
+  Call& call =
+      *(route.method.decode != nullptr ? NewOperationCall(loop)
+        : route.method.open != nullptr ? NewSessionCall(loop)
+        : route.method.request_type == &v1::StreamRequest::default_instance() ? NewStreamCall(loop)
+                                                                              : NewPeerCall(loop));
   call.route_ = &route;
   call.context_.AsyncNotifyWhenDone(&call.done_);
   route.service.Request(route.index, call.context_, call.stream_, loop.events().queue(),

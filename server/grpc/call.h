@@ -171,6 +171,7 @@ class Call {
 
 // One for each kind of service::Method.
 Call* NewOperationCall(CallLoop& loop);
+Call* NewPeerCall(CallLoop& loop);
 Call* NewSessionCall(CallLoop& loop);
 Call* NewStreamCall(CallLoop& loop);
 

@@ -10,6 +10,9 @@
 
 namespace vecreduce::ops {
 
+// What such a job fails with.
+absl::Status Overflowed();
+
 class OverflowCheck {
  public:
   // Watch may be called this many times.

@@ -130,6 +130,13 @@ ABSL_FLAG(Interval, max_staleness, {},
           "With --database: how old a state reads may see, also while the database is away.");
 ABSL_FLAG(Path, copy_from, {}, "Do not serve: copy this data folder into an empty --database.");
 
+ABSL_FLAG(Path, shard, {}, "I/N, from 0/N: hold only this share of the tables of --database.");
+ABSL_FLAG(Path, peers, {}, "HOST:PORT of each of the N shards, in order and joined by commas.");
+ABSL_FLAG(Path, peer_ca, {},
+          "With TLS: the authorities of peers' certificates, if not the system's.");
+ABSL_FLAG(Path, peer_name, {},
+          "With TLS: the name in peers' certificates, if not each one's host.");
+
 ABSL_FLAG(Path, tls_cert, {}, "The server's certificate chain, in PEM. Reloaded on change.");
 ABSL_FLAG(Path, tls_key, {}, "Its private key, in PEM. Reloaded on change.");
 ABSL_FLAG(Path, tls_client_ca, {}, "Require client certificates from these authorities.");
@@ -169,11 +176,12 @@ or the CPU. It stops cleanly on SIGTERM or Ctrl-C.
 
 // Abseil's own help sorts by source file and name, and exits with 1.
 void PrintHelp() {
-  constexpr std::array<std::pair<const char*, const char*>, 7> kSections = {{
+  constexpr std::array<std::pair<const char*, const char*>, 8> kSections = {{
       {"Addresses", "listen http_listen metrics_listen health_listen"},
       {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
       {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
       {"Tensors", "data_dir in_memory preload_dir database max_staleness copy_from"},
+      {"Shards", "shard peers peer_ca peer_name"},
       {"Access", "tls_cert tls_key tls_client_ca token_file"},
       {"Timeouts", "stall_timeout launch_timeout shutdown_delay shutdown_grace"},
       {"Other", "log_format log_level access_log stop_with_stdin probe"},
@@ -248,6 +256,46 @@ std::string Database() {
   return url;
 }
 
+struct Sharding {
+  uint32_t index = 0;
+  std::vector<std::string> peers;
+};
+
+// Peers are not looked up, since a shard starts without them.
+Sharding ShardingFromFlags() {
+  const std::string shard = PathOf(FLAGS_shard);
+  const std::string peers = PathOf(FLAGS_peers);
+  for (const auto* flag : {&FLAGS_peer_ca, &FLAGS_peer_name}) {
+    if (PathOf(*flag).empty() || !(shard.empty() || PathOf(FLAGS_tls_cert).empty())) continue;
+    Refuse("--", absl::GetFlagReflectionHandle(*flag).Name(), " needs --shard and --tls_cert");
+  }
+  if (shard.empty() && peers.empty()) return {};
+  if (shard.empty()) Refuse("--peers needs --shard");
+  Sharding sharding = {.peers = absl::StrSplit(peers, ',', absl::SkipWhitespace())};
+  const std::pair<std::string, std::string> parts = absl::StrSplit(shard, absl::MaxSplits('/', 1));
+  uint32_t count = 0;
+  if (!absl::SimpleAtoi(parts.first, &sharding.index) || !absl::SimpleAtoi(parts.second, &count) ||
+      sharding.index >= count) {
+    RefuseValue(FLAGS_shard, "I/N with I from 0 to N - 1, such as 0/2 or 1/2");
+  }
+  if (PathOf(FLAGS_database).empty()) Refuse("--shard needs --database");
+  if (sharding.peers.size() != count) {
+    Refuse("--shard=", shard, " needs ", count,
+           " addresses in --peers, this server's own among them");
+  }
+  for (std::string& peer : sharding.peers) absl::StripAsciiWhitespace(&peer);
+  for (const std::string& peer : sharding.peers) {
+    const size_t colon = peer.rfind(':');
+    int port = 0;
+    if (colon == 0 || colon == std::string::npos || absl::StrContains(peer, '/') ||
+        !absl::SimpleAtoi(peer.substr(colon + 1), &port) || port < 1 || port > 65'535) {
+      RefuseValue(FLAGS_peers, "HOST:PORT for each shard, joined by commas");
+    }
+    if (std::ranges::count(sharding.peers, peer) > 1) Refuse("--peers has ", peer, " twice");
+  }
+  return sharding;
+}
+
 // As the XDG Base Directory Specification has it.
 std::string DataHome() {
   const char* data = std::getenv("XDG_DATA_HOME");
@@ -276,6 +324,7 @@ ServerOptions OptionsFromFlags() {
   using namespace std::chrono_literals;
   constexpr int64_t kMaxInt = std::numeric_limits<int32_t>::max();
   constexpr ByteCount kMaxBytes = {int64_t{1} << 50};
+  const Sharding sharding = ShardingFromFlags();
   return {.listen = GetFlag(FLAGS_listen),
           .metrics_listen = GetFlag(FLAGS_metrics_listen),
           .health_listen = GetFlag(FLAGS_health_listen),
@@ -293,6 +342,10 @@ ServerOptions OptionsFromFlags() {
           .preload_dir = PathOf(FLAGS_preload_dir),
           .database = Database(),
           .max_staleness = Within(FLAGS_max_staleness, {}, {24h * 365}).length,
+          .shard = sharding.index,
+          .peers = sharding.peers,
+          .peer_ca = PathOf(FLAGS_peer_ca),
+          .peer_name = PathOf(FLAGS_peer_name),
           .tls_cert = PathOf(FLAGS_tls_cert),
           .tls_key = PathOf(FLAGS_tls_key),
           .tls_client_ca = PathOf(FLAGS_tls_client_ca),

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "server/engine/limits.h"
 
@@ -26,6 +27,10 @@ struct ServerOptions {
   std::string preload_dir;
   std::string database;  // in place of `data_dir`. It may hold a password
   std::chrono::nanoseconds max_staleness{0};
+  uint32_t shard = 0;              // the I of --shard=I/N
+  std::vector<std::string> peers;  // N of them; none if the server is no shard
+  std::string peer_ca;
+  std::string peer_name;
 
   std::string tls_cert;
   std::string tls_key;

@@ -136,10 +136,12 @@ absl::Status CheckTls(const ServerOptions& options) {
     return Bad("tls_cert", cert, "not a usable certificate in PEM form");
   }
   if (SSL_CTX_check_private_key(tls) != 1) return Bad("tls_key", key, "not the key of --tls_cert");
-  if (ca.empty()) return absl::OkStatus();
-  VR_RETURN_IF_ERROR(ReadFile("tls_client_ca", ca).status());
-  if (SSL_CTX_load_verify_locations(tls, ca.c_str(), nullptr) != 1) {
-    return Bad("tls_client_ca", ca, "not a list of certificates in PEM form");
+  for (const auto& [flag, path] : {std::pair{"tls_client_ca", ca}, {"peer_ca", options.peer_ca}}) {
+    if (path.empty()) continue;
+    VR_RETURN_IF_ERROR(ReadFile(flag, path).status());
+    if (SSL_CTX_load_verify_locations(tls, path.c_str(), nullptr) != 1) {
+      return Bad(flag, path, "not a list of certificates in PEM form");
+    }
   }
   return absl::OkStatus();
 }

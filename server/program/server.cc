@@ -1,5 +1,6 @@
 #include "server/program/server.h"
 
+#include <algorithm>
 #include <thread>
 #include <utility>
 
@@ -10,6 +11,8 @@
 #include "server/http/listener.h"
 #include "server/program/preflight.h"
 #include "server/service/options.h"
+#include "server/service/shards.h"
+#include "server/shard/options.h"
 #include "spdlog/spdlog.h"
 
 namespace vecreduce {
@@ -59,7 +62,8 @@ absl::Status Server::OpenService() {
       .store = {.data_dir = options_.data_dir,
                 .preload_dir = options_.preload_dir,
                 .database_url = options_.database,
-                .max_staleness = options_.max_staleness},
+                .max_staleness = options_.max_staleness,
+                .share = {options_.shard, std::max<uint32_t>(options_.peers.size(), 1)}},
       .engine = {.max_batch_requests = options_.max_batch_requests,
                  .max_batch_delay = options_.max_batch_delay,
                  .on_device_lost = [this](const std::string& why) { OnDeviceLost(why); }},
@@ -71,6 +75,11 @@ absl::Status Server::OpenService() {
     return absl::InvalidArgumentError(absl::StrCat("--backend=", options_.backend, ": ", error));
   }
   VR_ASSIGN_OR_RETURN(service_, service::Service::Open(std::move(options)));
+  if (options_.peers.size() > 1) {
+    shards_ = shard::Join(*service_, {options_.shard, options_.peers, options_.tls_cert,
+                                      options_.tls_key, options_.peer_ca, options_.peer_name});
+    service_->set_shards(shards_.get());
+  }
   return absl::OkStatus();
 }
 

@@ -62,6 +62,7 @@ class Server {
   std::unique_ptr<rpc::Frontend> frontend_;  // Stop destroys it before the service
   std::unique_ptr<http::Listener> http_;     // likewise; or null
   std::unique_ptr<service::Service> service_;
+  std::unique_ptr<service::Shards> shards_;  // or null
 };
 
 }  // namespace vecreduce

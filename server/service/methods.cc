@@ -8,6 +8,7 @@
 #include "server/api/table_calls.h"
 #include "server/store/store.h"
 #include "vecreduce/v1/admin.pb.h"
+#include "vecreduce/v1/peer.pb.h"
 
 namespace vecreduce::api {
 
@@ -136,6 +137,7 @@ std::vector<Method> AllMethods(metrics::Metrics& metrics) {
       Answered(api::DropTable, {.writes = true, .blocks = true}),
       Taking<v1::BackupRequest>(
           {.administers = true, .stored = false, .open = api::OpenBackup, .blocks = true}),
+      Taking<v1::AskRequest>({.stream_calls = &metrics.AddStreamCalls("Part")}),
   };
   for (Method& method : methods) {
     const google::protobuf::MethodDescriptor& rpc = *method.descriptor;

@@ -13,8 +13,8 @@
 
 namespace vecreduce::service {
 
-// An operation has `decode`, and most other methods have `open`. Stream has neither: it only
-// carries calls of operations, so its transport does all its work.
+// An operation has `decode`, and most other methods have `open`. Stream and Ask have neither: they
+// only carry other calls, or parts of them, so their transport does all their work.
 struct Method {
   // Whether Service::Call can make it.
   bool HasOneReply() const {
@@ -27,10 +27,9 @@ struct Method {
   const google::protobuf::Message* response_type = nullptr;
   bool writes = false;       // so it needs a write token
   bool administers = false;  // it reaches every namespace, so it needs an admin token
-  // With a shared database, its sessions need what other servers have written; and with `fresh`, as
-  // with `writes`, all of that whatever --max_staleness allows.
+  // With a shared database, its sessions need what other servers have written; and with `writes`,
+  // all of that whatever --max_staleness allows.
   bool stored = true;
-  bool fresh = false;
 
   api::Decoded (*decode)(const google::protobuf::Message&, const api::DecodeContext&) = nullptr;
   // The operation's fields in StreamRequest and StreamResponse, if they have one for it.

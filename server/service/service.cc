@@ -15,6 +15,7 @@
 #include "server/device/error.h"
 #include "server/service/call_log.h"
 #include "server/service/options.h"
+#include "server/service/shards.h"
 #include "server/service/tokens.h"
 #include "server/table/tables.h"
 
@@ -299,7 +300,7 @@ absl::StatusOr<batch::Ticket> Service::Admit(const Caller& caller, int64_t bytes
 bool Service::MustCatchUp(const Method& method, const Message* request) const {
   const store::SharedDatabase* database = namespaces_->shared_database();
   if (database == nullptr || !method.stored) return false;
-  if (!method.writes && !method.fresh && database->IsFreshEnough()) return false;
+  if (!method.writes && database->IsFreshEnough()) return false;
   return method.decode == nullptr || NamesStoredData(*request);
 }
 
@@ -312,6 +313,17 @@ api::Decoded Service::Decode(const Method& method, const Message& request,
                              const Caller& caller, batch::Ticket& ticket, bool may_block) {
   VR_RETURN_IF_ERROR(caller.Wanted());
   if (!cost.known) VR_RETURN_IF_ERROR(api::CheckKnown(request));
+  if (shards_ != nullptr) {
+    api::Decoded spread = shards_->Decode(request, caller, may_block, ticket);
+    if (!spread.ok()) return Counted(spread.status());
+    if (*spread != nullptr) return spread;
+  }
+  return DecodeOwn(method, request, cost, max_reply_bytes, caller, ticket, may_block);
+}
+
+api::Decoded Service::DecodeOwn(const Method& method, const Message& request,
+                                const api::ParseCost& cost, int64_t max_reply_bytes,
+                                const Caller& caller, batch::Ticket& ticket, bool may_block) {
   api::Decoded decoded =
       method.decode(request, {store(caller), limits_, max_reply_bytes,
                               caller.identity.access >= Access::kWrite, may_block});
@@ -329,12 +341,16 @@ api::Decoded Service::Decode(const Method& method, const Message& request,
 }
 
 void Service::Submit(ops::Job& job, const ops::Submission& submission) {
-  engine_->Submit(job, submission);
+  auto* const spread = shards_ != nullptr ? dynamic_cast<SpreadJob*>(&job) : nullptr;
+  spread != nullptr ? spread->Start(submission) : engine_->Submit(job, submission);
 }
 
 absl::Status Service::Encode(const ops::Job& job, const Caller& caller, Message& response) {
   VR_RETURN_IF_ERROR(job.status);
   VR_RETURN_IF_ERROR(caller.Wanted());
+  if (const auto* spread = job.results.empty() ? dynamic_cast<const SpreadJob*>(&job) : nullptr) {
+    spread->TakeReply(response);
+  }
   for (const ops::Result& result : job.results) {
     v1::Tensor& tensor = api::TensorNamed(response, result.field);
     api::EncodeTensor(result.dtype, result.shape, result.host.get(), job.output.raw, tensor);
@@ -354,8 +370,9 @@ std::unique_ptr<api::Session> Service::OpenSession(const Method& method, const C
   if (method.writes && access < Access::kWrite) {
     return std::make_unique<Refusal>("this call needs a write token, not a read token");
   }
-  return method.open(
-      {{store(caller), limits_, limits_.max_message_bytes}, info_, caller.cancelled});
+  const api::SessionContext context = {
+      {store(caller), limits_, limits_.max_message_bytes}, info_, caller.cancelled};
+  return shards_ != nullptr ? shards_->Open(method, context, caller) : method.open(context);
 }
 
 void Service::NoteSubject(const Message& request, Subject& subject) const {

@@ -28,6 +28,7 @@ class Namespaces;
 namespace vecreduce::service {
 
 class CallLog;
+class Shards;
 class Tokens;
 struct Options;
 
@@ -83,6 +84,10 @@ class Service {
   api::Decoded Decode(const Method& method, const Message& request, const api::ParseCost& cost,
                       int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket,
                       bool may_block = true);
+  // The same, from the rows that this server holds even if it is a shard.
+  api::Decoded DecodeOwn(const Method& method, const Message& request, const api::ParseCost& cost,
+                         int64_t max_reply_bytes, const Caller& caller, batch::Ticket& ticket,
+                         bool may_block);
   // Until the receiver gets the tag, leave the job and the ticket alone, but for job.cancelled.
   void Submit(ops::Job& job, const ops::Submission& submission);
   // Then fills `response`, or says why not. A result without its `host` gets only dtype and shape.
@@ -107,6 +112,10 @@ class Service {
   void StopEngine();
   // UNAVAILABLE, saying why, once calls are refused.
   absl::Status Serving() const;
+
+  // Before the first call of a server that holds a share of each table.
+  void set_shards(Shards* shards) { shards_ = shards; }
+  Shards* shards() const { return shards_; }  // or null
 
   // Reads --token_file now, as the service does by itself when the file changes.
   void ReloadTokens();
@@ -135,6 +144,7 @@ class Service {
   const Limits limits_;
   v1::GetInfoResponse info_;
   std::atomic<Phase> phase_ = Phase::kServing;
+  Shards* shards_ = nullptr;
 
   // Each uses those before it.
   const std::unique_ptr<device::Device> device_;

@@ -250,3 +250,19 @@ tests:
             exp_annotations:
               summary: A server lacks 2 of its database's tensors and tables.
               description: Its log names them. Delete data, or raise --max_resident_bytes.
+
+  - name: an unreachable shard, but not one that restarted
+    interval: 15s
+    input_series:
+      - series: vecreduce_peer_failures_total{job="vecreduce",instance="a",shard="1"}
+        values: 0+5x20
+      - series: vecreduce_peer_failures_total{job="vecreduce",instance="a",shard="2"}
+        values: 0x15 90x5
+    alert_rule_test:
+      - alertname: VecreduceShardUnreachable
+        eval_time: 270s
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, shard: "1"}
+            exp_annotations:
+              summary: A server cannot ask shard 1, so its calls on tables fail.
+              description: The calls' errors give the cause.

@@ -9,6 +9,7 @@ import pytest
 import yaml
 from deployment import CHART, DATABASE, DEPLOY, EVERY_OPTION, SHARDS, compose, render, server_pod
 
+from postgres import storage_flag
 from support import ROOT, Server, run
 
 
@@ -203,9 +204,11 @@ def test_compose_mounts_files_that_exist():
     assert [file for file in files if not file.is_file()] == []
 
 
-def test_metrics_are_well_formed_and_include_all_that_rules_and_panels_read():
+def test_metrics_are_well_formed_and_include_all_that_rules_and_panels_read(tmp_path):
+    (tmp_path / "tokens").write_text(f"{'t' * 32} write namespace=acme max_bytes=1GiB\n")
+    shard = [storage_flag("postgres", None), "--shard=0/2", "--peers=127.0.0.1:1,127.0.0.1:2"]
     with (
-        Server() as server,
+        Server(*shard, f"--token_file={tmp_path}/tokens") as server,
         urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as r,
     ):
         page = r.read().decode()

@@ -13,6 +13,7 @@ import pytest
 from deployment import (
     DEPLOY,
     EVERY_OPTION,
+    SHARDS,
     daemon,
     free_port,
     local_flags,
@@ -22,6 +23,7 @@ from deployment import (
 )
 
 import vecreduce
+from postgres import shared
 from support import SERVER, Server, run, wait_until
 
 CORPUS = np.random.default_rng(1).standard_normal((2000, 64), np.float32)
@@ -225,3 +227,21 @@ def test_the_charts_flags_and_proxy_work_with_mutual_tls_and_tokens(stack, start
         pytest.raises(vecreduce.UnavailableError),
     ):
         client.list()
+
+
+def test_the_charts_shards_find_their_database_and_each_other(stack, tmp_path, monkeypatch):
+    objects = render(EVERY_OPTION, SHARDS)
+    tls, token = write_secrets(tmp_path)
+    monkeypatch.setenv("FLAGS_database", shared().url(shared().create()))
+    addresses = {f"r-vecreduce-{index}of2": f"127.0.0.1:{free_port()}" for index in range(2)}
+    for name, address in addresses.items():
+        flags = local_flags(server_pod(objects, name), tmp_path, free_port())
+        flags = [re.sub(r"([\w-]+of2):50051", lambda m: addresses[m[1]], flag) for flag in flags]
+        stack.enter_context(Server(*flags, f"--listen={address}"))
+    first, second = (
+        stack.enter_context(vecreduce.Client(address, tls=vecreduce.Tls(**tls), token=token))
+        for address in addresses.values()
+    )
+    first.table("docs").upsert({"id": np.arange(len(CORPUS)), "vector": CORPUS})
+    found = second.similarity(CORPUS[:20], second.table("docs")["vector"], top_k=1)
+    assert found.ids.ravel().tolist() == list(range(20))

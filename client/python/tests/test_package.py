@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 
 from support import PACKAGE, ROOT, need, run
-from vecreduce.v1 import admin_pb2, reduction_pb2, table_pb2, tensor_pb2
+from vecreduce.v1 import admin_pb2, peer_pb2, reduction_pb2, table_pb2, tensor_pb2
 
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 # The floors in pyproject.toml, which have no wheels for later Pythons.
@@ -97,7 +97,7 @@ def test_generated_code_matches_the_proto_files(tmp_path):
         drop_json_names(file.message_type)
     committed = {
         module.DESCRIPTOR.serialized_pb
-        for module in (admin_pb2, reduction_pb2, table_pb2, tensor_pb2)
+        for module in (admin_pb2, peer_pb2, reduction_pb2, table_pb2, tensor_pb2)
     }
     assert {file.SerializeToString() for file in files} == committed, (
         "run client/python/generate.sh"

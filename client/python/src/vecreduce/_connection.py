@@ -32,9 +32,10 @@ _ATTEMPTS = 6
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-# How gRPC words a call that it never sent.
+# How gRPC words a call that it never sent. A server may quote that of its call to a shard.
 _NOT_CONNECTED = re.compile(
-    r"failed to connect|errors resolving|DNS resolution failed|address lookup failed", re.IGNORECASE
+    r"^(?!shard \d).*(failed to connect|errors resolving|(DNS resolution|address lookup) failed)",
+    re.IGNORECASE | re.DOTALL,
 )
 
 

@@ -124,3 +124,12 @@ groups:
         annotations:
           summary: A server lacks {{ $value }} of its database's tensors and tables.
           description: Its log names them. Delete data, or raise --max_resident_bytes.
+
+      - alert: VecreduceShardUnreachable
+        expr: |
+          sum by (instance, shard) (rate(vecreduce_peer_failures_total{job="vecreduce"}[1m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A server cannot ask shard {{ $labels.shard }}, so its calls on tables fail.
+          description: The calls' errors give the cause.

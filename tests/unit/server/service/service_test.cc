@@ -48,7 +48,9 @@ class ServiceTest : public testing::Test {
 
 TEST_F(ServiceTest, TheTableHasEveryMethodOfTheProtoAndEveryCallOfAStream) {
   std::vector<const google::protobuf::MethodDescriptor*> expected;
-  for (const auto* file : {v1::Tensor::descriptor()->file(), v1::Along::descriptor()->file()}) {
+  for (const std::string name : {"admin", "peer", "reduction", "table", "tensor"}) {
+    const auto* file = google::protobuf::DescriptorPool::generated_pool()->FindFileByName(
+        "vecreduce/v1/" + name + ".proto");
     for (int i = 0; i < file->service(0)->method_count(); ++i) {
       expected.push_back(file->service(0)->method(i));
     }
