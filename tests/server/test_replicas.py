@@ -1,12 +1,17 @@
 """Servers on one PostgreSQL database answer as one server would."""
 
+import contextlib
+import http.client
+import json
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 from fleet import append, fleet_fixture  # noqa: F401
+from http_support import JSON, path_of
 from numpy.testing import assert_array_equal
 
 import vecreduce
@@ -140,6 +145,16 @@ def test_a_retry_on_another_server_changes_nothing(fleet):
         assert server.send(append("x", 1, "one", if_rows=0)) == first
         server.send(tensor_pb2.DeleteRequest(name="y", write_id="two"))
         assert (server.client.get("x").tolist(), server.client.get("y").tolist()) == ([1], [2])
+
+
+def test_calls_over_http_see_the_latest_write(fleet):
+    a, b = fleet.start(), fleet.start("--http_listen=127.0.0.1:0")
+    address = re.search(r"http_listen=(\S+)", b.log())[1]
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=30)) as door:
+        for n in range(1, 10):
+            a.client.put("x", [1.0], append=True)
+            door.request("POST", path_of("Reduce"), '{"input": {"name": "x"}}', JSON)
+            assert json.load(door.getresponse())["values"]["doubles"] == [n]
 
 
 def test_a_name_is_durable_everywhere_or_local(fleet):
