@@ -250,3 +250,20 @@ def test_a_large_write_that_fails_late_leaves_nothing_and_a_sound_one_outlives_a
         table.upsert(rows)
     with serving(stored) as (_, client):
         np.testing.assert_array_equal(client.table("t").get()["v"], vectors.astype(np.float32))
+
+
+def test_a_stalled_download_keeps_its_rows_and_the_room_comes_back_after_it():
+    vectors = np.arange(20, dtype=np.float32).repeat(2**18).reshape(20, -1)
+    with serving("--in_memory", "--max_resident_bytes=21MiB") as (server, client):
+        table, other = client.table("t"), client.table("other")
+        table.upsert({"id": np.arange(20), "v": vectors})
+        with Calls(server) as call:
+            replies = call.stream("GetRows", [{"table": "t", "raw": True}])
+            blocks = [next(replies)]
+            assert table.delete([0, 1, 2]) == 3
+            with contextlib.suppress(vecreduce.ResourceExhaustedError):
+                other.upsert({"id": [0, 1], "v": vectors[:2]})
+            blocks += replies
+        assert b"".join(block.columns["v"].tensor.data for block in blocks) == vectors.tobytes()
+        assert other.upsert({"id": [0, 1], "v": vectors[:2]}).rows == 2
+        np.testing.assert_array_equal(table.get()["v"], vectors[3:])
