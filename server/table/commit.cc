@@ -178,8 +178,7 @@ absl::StatusOr<Outcome> Registry::TryClaimed(Attempt& attempt) {
     if (edit.kind == Kind::kCreate) record.first_version = record.version;
     return record;
   };
-  const absl::Status status =
-      Change(table, edit, persistent, /*despite_quota=*/false, reserve, commit);
+  absl::Status status = Change(table, edit, persistent, /*despite_quota=*/false, reserve, commit);
   if (status.ok()) return outcome;
   if (absl::IsResourceExhausted(status) && !attempt.reached_database) attempt.room_wanted = wanted;
   return status;

@@ -30,7 +30,9 @@ constexpr std::chrono::seconds kPatienceWithHolds{1};
 void Registry::Touch(const TablePtr& table) {
   const std::lock_guard lock(mutex_);
   touched_.insert(table);
-  if (!std::exchange(tending_, true)) tender_.Wake();
+  if (std::exchange(tending_, true)) return;
+  if (!tender_) tender_.emplace([this] { return Tend(); });
+  tender_->Wake();
 }
 
 int64_t Registry::Room() const {

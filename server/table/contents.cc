@@ -291,15 +291,15 @@ Pin Contents::MakeSnapshot(std::shared_ptr<const void> token) const {
     return store::Pin(parts,
                       &parts->arrays.emplace_back(array.storage, array.rows, record_.version));
   };
-  const auto snapshot = std::make_shared<Snapshot>(Snapshot{.name = record_.name,
-                                                            .version = record_.version,
-                                                            .first_version = record_.first_version,
-                                                            .persistent = persistent_,
-                                                            .rows = rows(),
-                                                            .live_rows = live_rows(),
-                                                            .died = pin(died_),
-                                                            .order = pin(order_),
-                                                            .ledger = {parts, ledger_.get()}});
+  auto snapshot = std::make_shared<Snapshot>(Snapshot{.name = record_.name,
+                                                      .version = record_.version,
+                                                      .first_version = record_.first_version,
+                                                      .persistent = persistent_,
+                                                      .rows = rows(),
+                                                      .live_rows = live_rows(),
+                                                      .died = pin(died_),
+                                                      .order = pin(order_),
+                                                      .ledger = {parts, ledger_.get()}});
   snapshot->columns.reserve(columns_.size());
   for (const ColumnArrays& column : columns_) {
     snapshot->columns.push_back({column.field, pin(column.values),

@@ -21,7 +21,7 @@ std::unique_ptr<store::TableSet> Tables::Make(store::Store& store) {
   return std::make_unique<Registry>(store);
 }
 
-Registry::Registry(store::Store& store) : store_(store), tender_([this] { return Tend(); }) {}
+Registry::Registry(store::Store& store) : store_(store) {}
 
 Registry::~Registry() { stopping_ = true; }
 

@@ -126,8 +126,8 @@ class Registry final : public Tables {
   std::map<std::string, std::vector<Waiting*>> waiting_;  // for each table with a group under way
   std::condition_variable group_done_;
 
-  std::mutex compacting_;  // taken before any claim
-  store::Chore tender_;
+  std::mutex compacting_;               // taken before any claim
+  std::optional<store::Chore> tender_;  // started under `mutex_`, by the first change to a table
 };
 
 }  // namespace vecreduce::table
