@@ -19,7 +19,7 @@ DRAW = {
     "year": lambda rng: rng.choice([2019, 2020, 2021, 2022, -(2**40)]),
     "price": lambda rng: rng.randint(-6, 6) + 0.5,
     "open": lambda rng: rng.random() < 0.5,
-    "seen": lambda rng: np.datetime64("1969-12-30", "us") + rng.randint(0, 4) * 86_400_000_001,
+    "seen": lambda rng: np.datetime64(rng.randint(-2, 2) * 86_400_000_001, "us"),
     "tags": lambda rng: rng.choices(WORDS, k=rng.randint(0, 3)),
 }
 COMPARISONS = {

@@ -13,6 +13,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "server/store/sqlite/batched_io.h"
 
 namespace vecreduce::store {
 
@@ -34,9 +35,9 @@ Sqlite::Sqlite(std::string path, sqlite3* handle)
 
 absl::StatusOr<std::unique_ptr<Sqlite>> Sqlite::Open(const std::string& path) {
   sqlite3* handle = nullptr;
-  const int code =
-      sqlite3_open_v2(path.c_str(), &handle,
-                      SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
+  const int code = sqlite3_open_v2(path.c_str(), &handle,
+                                   SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX,
+                                   BatchedIoVfs());
   auto sqlite = absl::WrapUnique(new Sqlite(path, handle));
   VR_RETURN_IF_ERROR(sqlite->Check(code));
   return sqlite;
