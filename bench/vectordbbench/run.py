@@ -7,6 +7,7 @@ with pgvector, such as conda-forge's. It starts both servers, and both keep thei
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -80,27 +81,31 @@ def postgres(programs: Path) -> Iterator[str]:
             shutil.chown(folder, user)
 
         def run(program: str, *flags: str) -> None:
-            command = [str(programs / program), "-D", f"{folder}/data", *flags]
+            command = [str(programs / program), *flags]
             subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
 
-        run("initdb", "-U", "postgres", "-A", "trust")
-        run("pg_ctl", "-l", "log", "-o", f"-h '' -k {folder} -c shared_buffers=2GB", "start")
+        run("initdb", "-D", "data", "-U", "postgres", "-A", "trust")
+        settings = f"-h '' -k {folder} -c shared_buffers=2GB"
+        run("pg_ctl", "-D", "data", "-l", "log", "-o", settings, "start")
         try:
+            run("psql", "-X", "-h", folder, "-U", "postgres", "-c", "CREATE EXTENSION vector")
             yield folder
         finally:
-            run("pg_ctl", "-m", "immediate", "stop")
+            run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+
+class Ours(CaseRunner):  # type: ignore[misc]
+    """Runs pgvector's task on vecreduce, since VectorDBBench's list of databases is closed."""
+
+    def init_db(self, drop_old: bool = True) -> None:
+        server, case = {"address": self.config.db_config.host}, self.config.db_case_config
+        self.db = Vecreduce(self.ca.dataset.data.dim, server, case, drop_old=drop_old)
 
 
 def measure(
     dataset: dict[str, Any], args: argparse.Namespace, address: str, ef_search: int | None
 ) -> Iterator[dict[str, Any]]:
     """The filtered case and then the plain one. Without `ef_search`, of vecreduce."""
-
-    class Ours(CaseRunner):  # type: ignore[misc] # its list of databases cannot be added to
-        def init_db(self, drop_old: bool = True) -> None:
-            case = self.config.db_case_config
-            self.db = Vecreduce(dataset["dim"], {"address": address}, case, drop_old=drop_old)
-
     callers = {"num_concurrency": args.callers, "concurrency_duration": args.seconds}
     for filtered in (True, False):
         case = {"name": "custom", "description": "", "load_timeout": 86400}
@@ -145,6 +150,7 @@ def main() -> None:
     add("--json", type=Path)
     args = parser.parse_args()
 
+    multiprocessing.set_start_method("spawn")  # gRPC does not survive a fork
     os.environ["VECREDUCE_SERVER"] = str(args.server)
     with tempfile.TemporaryDirectory() as folder:
         dataset = write_dataset(Path(folder), args)
