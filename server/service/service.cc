@@ -223,7 +223,8 @@ absl::Status Service::Answer(const Method& method, const Message& request, Messa
   const api::ParseCost cost{3 * static_cast<int64_t>(request.SpaceUsedLong()), /*known=*/false};
   VR_RETURN_IF_ERROR(Counted(Resize(ticket, kCallBytes + cost.bytes)));
   if (MustCatchUp(method, &request)) {
-    VR_RETURN_IF_ERROR(namespaces_->shared_database()->AwaitCatchUp());
+    VR_RETURN_IF_ERROR(
+        namespaces_->shared_database()->AwaitCatchUp([&] { return caller.Wanted(); }));
   }
 
   if (method.open != nullptr) {

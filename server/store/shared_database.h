@@ -44,11 +44,14 @@ class SharedDatabase : public Database {
   // UNAVAILABLE. It never waits. `done` runs on any thread, perhaps this one, and must not wait.
   virtual void CatchUp(std::function<void(const absl::Status&)> done) = 0;
 
-  // The same, waiting.
-  absl::Status AwaitCatchUp() {
+  // The same, waiting for as long as `wanted` is OK.
+  absl::Status AwaitCatchUp(const std::function<absl::Status()>& wanted) {
     const auto outcome = std::make_shared<std::promise<absl::Status>>();
     std::future<absl::Status> ready = outcome->get_future();
     CatchUp([outcome](const absl::Status& status) { outcome->set_value(status); });
+    while (ready.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      if (absl::Status status = wanted(); !status.ok()) return status;
+    }
     return ready.get();
   }
 

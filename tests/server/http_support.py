@@ -55,27 +55,30 @@ def is_closed(connection):
         return True
 
 
+def address_of(server):
+    return re.search(r"http_listen=(\S+)", server.log())[1]
+
+
+def call(server, method, body=b"", headers=JSON, verb="POST", tls=None):
+    if tls:
+        connection = http.client.HTTPSConnection(address_of(server), timeout=30, context=tls)
+    else:
+        connection = http.client.HTTPConnection(address_of(server), timeout=30)
+    try:
+        sent = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(verb, path_of(method), sent, headers)
+        response = connection.getresponse()
+        return Reply(response.status, response.headers, response.read())
+    finally:
+        connection.close()
+
+
 class HttpServer(Server):
     def __init__(self, *flags):
         super().__init__("--in_memory", "--http_listen=127.0.0.1:0", *flags)
+        self.http_address = address_of(self)
 
-    def _await_ready(self, log):
-        ready = super()._await_ready(log)
-        self.http_address = re.search(r"http_listen=(\S+)", log.read_text())[1]
-        return ready
-
-    def call(self, method, body=b"", headers=JSON, verb="POST", tls=None):
-        if tls:
-            connection = http.client.HTTPSConnection(self.http_address, timeout=30, context=tls)
-        else:
-            connection = http.client.HTTPConnection(self.http_address, timeout=30)
-        try:
-            sent = json.dumps(body) if isinstance(body, dict) else body
-            connection.request(verb, path_of(method), sent, headers)
-            response = connection.getresponse()
-            return Reply(response.status, response.headers, response.read())
-        finally:
-            connection.close()
+    call = call
 
     def connect(self):
         host, port = self.http_address.split(":")

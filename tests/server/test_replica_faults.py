@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import http_support
 import numpy as np
 import pytest
 from fleet import append, fleet_fixture, run_server  # noqa: F401
@@ -124,6 +125,18 @@ def test_silent_connections_are_replaced(fleet):
     b.wire.silence()
     a.client.put("x", [2])
     assert b.client.get("x").tolist() == [2]
+
+
+def test_a_call_over_http_catches_up_within_its_deadline(fleet):
+    a, b = fleet.start(), fleet.start("--http_listen=127.0.0.1:0")
+    a.client.put("x", [1])
+    assert http_support.call(b, "Get", {"name": "x"}).json["rows"]["ints"] == ["1"]
+    b.wire.silence()
+    late = http_support.call(
+        b, "Get", {"name": "x"}, http_support.JSON | {"Connect-Timeout-Ms": "50"}
+    )
+    assert late.error == (504, "deadline_exceeded")
+    assert b.metric("grpc_server_handling_seconds_sum", grpc_method="Get") < 1.5
 
 
 def test_servers_load_anew_after_a_restore(fleet):
