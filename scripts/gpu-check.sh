@@ -28,7 +28,7 @@ small_conformance=(
   TensorServiceTest.RowsOfAnySizeAreOverwrittenAndTaken
   TensorViewTest.{ShapeAndOrderReadTheStoredElementsAnew,TakeMayBeResidentNestedOrEmpty}
 )
-small_unit=(SketchTest.{EveryDType,ZerosInfinitiesAndNans})
+small_unit=(PairwiseTest.FewPairsOfLongVectors SketchTest.{EveryDType,ZerosInfinitiesAndNans})
 filter() { IFS=: && echo "--gtest_filter=$*"; }
 
 logs=$root/build/gpu-check

@@ -2,8 +2,8 @@
 //
 // On each backend a pair's score depends on the two vectors' values and the metric alone. It has
 // the same bits under every pairing and window, with the two vectors swapped, with or without
-// `stats`, and whichever dtype holds the values. Other kernels get those bits from ScoreByTeam in
-// cuda/pair_score.cuh and from Scorer in cpu/scorer.h.
+// `stats`, and whichever dtype holds the values. Other kernels get those bits from ScoreList in
+// cuda/list_score.cuh and from Scorer in cpu/scorer.h.
 #pragma once
 
 #include <algorithm>
@@ -22,6 +22,14 @@ namespace vecreduce::kernels {
 // FLOAT64 for the dtypes whose values FLOAT32 cannot hold.
 constexpr DType ScoreDTypeFor(DType corpus) {
   return corpus != DType::kFloat32 && SizeOf(corpus) >= 4 ? DType::kFloat64 : DType::kFloat32;
+}
+
+// Whether a GPU's tensor cores can give such scores, which is many times faster.
+VR_HOST_DEVICE constexpr bool AreByteProducts(Metric metric, DType queries, DType corpus,
+                                              int64_t width) {
+  const Metric term = TraitsOf(metric).adds_as;
+  return queries == corpus && SizeOf(corpus) == 1 && width < 1 << 17 &&
+         (term == Metric::kDot || term == Metric::kSquaredEuclidean);
 }
 
 // A row-major matrix of VectorRefs.

@@ -60,27 +60,6 @@ struct CandidateBitsTask {
   }
 };
 
-// Counts the bits of each word. Then, given the running sums of those counts and `rows`, lists the
-// rows whose bits are set, in order.
-struct ListBitsTask {
-  Bitmap bitmap;
-  int64_t* counts;
-  int64_t* rows = nullptr;
-
-  int64_t items() const { return Bitmap::WordsFor(bitmap.rows); }
-
-  VR_HOST_DEVICE void Do(int64_t word) const {
-    const uint32_t bits = bitmap.words[word];
-    int64_t next = rows == nullptr || word == 0 ? 0 : counts[word - 1];
-    for (int i = 0; i < 32; ++i) {
-      if ((bits >> i & 1) == 0) continue;
-      if (rows != nullptr) rows[next] = word * 32 + i;
-      ++next;
-    }
-    if (rows == nullptr) counts[word] = next;
-  }
-};
-
 // Copies each query's candidates to `rows`, with -1 for those that it may not match and for all
 // but one of those that it lists several times.
 struct DistinctCandidatesTask {

@@ -137,6 +137,13 @@ VR_HOST_DEVICE int64_t BestColumn(const Cells& cells, int64_t slot, float first)
   return tile * kTileRows + (std::bit_cast<uint32_t>(first) & 0xffU);
 }
 
+// What stands for the bound of a column that has been scored already. It keeps the place.
+VR_HOST_DEVICE float Taken(float bound) {
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(0x1p120F) |
+                              (std::bit_cast<uint32_t>(bound) & 0xffU));
+}
+VR_HOST_DEVICE bool IsTaken(float bound) { return bound >= 0x1p120F; }
+
 // The columns of a cell that may reach `bar`: none, its best, or, as it knows no more, all.
 VR_HOST_DEVICE Interval Hopefuls(const Cells& cells, int64_t slot, Cell cell, float bar,
                                  int64_t columns) {

@@ -28,8 +28,11 @@ struct ListSeedsTask : SurvivorLists {
   VR_HOST_DEVICE void Do(int64_t item) const {
     const int64_t line = item / groups;
     const auto group = static_cast<int>(item - line * groups);
-    rows[line * room + group] =
-        args.HasBounds(line) ? args.SeedOf(args.queries[line], line, group, groups).row : -1;
+    const Query query = args.queries[line];
+    const Resolve::Seed seed = args.SeedOf(line, group, groups);
+    const bool may_match =
+        args.HasBounds(line) && seed.bound >= args.BarFor(line, query.search.threshold);
+    rows[line * room + group] = may_match ? args.Take(query, line, seed) : -1;
     if (group == 0) filled[line] = groups;
   }
 };
@@ -51,8 +54,8 @@ struct ListSurvivorsTask : SurvivorLists {
       if (Reaches(TraitsOf(args.metric).less_is_closer, last, score)) score = last;
     }
     int64_t* list = rows + line * room;
-    const auto visit = [&, bar = args.BarFor(line, score), seed = list[group]](const auto& each) {
-      args.VisitSurvivors(query, line, group, groups, bar, seed, each);
+    const auto visit = [&, bar = args.BarFor(line, score)](const auto& each) {
+      args.VisitSurvivors(query, line, group, groups, bar, each);
     };
     // Counting first leaves one update of `filled` for each group.
     uint32_t count = 0;

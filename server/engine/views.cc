@@ -8,9 +8,9 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/core/for_each.h"
-#include "kernels/core/running_sums.h"
 #include "kernels/filter/steps.h"
 #include "kernels/search/allowed.h"
+#include "kernels/search/list_rows.h"
 #include "server/table/view.h"
 
 namespace vecreduce::engine {
@@ -247,18 +247,14 @@ void ListViews(std::span<ops::Job* const> jobs, device::Workspace& workspace) {
   }
   if (views.empty()) return;
   table::MakeBitmaps(workspace, bitmaps);
-  std::vector<kernels::ListBitsTask> tasks;
-  tasks.reserve(bitmaps.size());
-  for (const table::WantedBitmap& bitmap : bitmaps) {
-    tasks.push_back({{bitmap.bits, bitmap.rows},
-                     workspace.Scratch<int64_t>(kernels::Bitmap::WordsFor(bitmap.rows))});
-  }
-  workspace.Launch(kernels::ForEach<kernels::ListBitsTask>{tasks});
   for (size_t i = 0; i < views.size(); ++i) {
-    workspace.Launch(kernels::RunningSums{tasks[i].counts, tasks[i].items()});
-    views[i]->rows = tasks[i].rows = workspace.Scratch<int64_t>(*views[i]->count + 1);
+    const kernels::Bitmap bitmap = {bitmaps[i].bits, bitmaps[i].rows};
+    const int64_t count = *views[i]->count;
+    auto* rows = workspace.Scratch<int64_t>(count + 1);
+    workspace.Launch(kernels::ListRows{bitmap.allowed(), kernels::Bitmap::WordsFor(bitmap.rows) / 2,
+                                       rows + count, rows, count});
+    views[i]->rows = rows;
   }
-  workspace.Launch(kernels::ForEach<kernels::ListBitsTask>{tasks});
 }
 
 }  // namespace

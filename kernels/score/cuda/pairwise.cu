@@ -16,16 +16,20 @@ namespace vecreduce::kernels {
 namespace cuda {
 namespace {
 
-// By rising number of held vectors. The first two are bound by memory, and the last by arithmetic.
+// By rising number of pairs. The first two are bound by memory, and the last by arithmetic.
 using FloatTiles = std::tuple<Tile<float, 1, 32, 1, 1, 64, 16>, Tile<float, 1, 64, 4, 2, 32, 8>,
-                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 16, 4, 8, 32, 3>>;
-using DoubleTiles = std::tuple<Tile<double, 1, 32, 1, 1, 32, 16>, Tile<double, 1, 64, 4, 1, 32, 8>,
-                               Tile<double, 8, 16, 4, 4, 16, 3>>;
+                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 4, 4, 8, 32, 3, 4>,
+                              Tile<float, 8, 16, 4, 8, 32, 3>>;
+using DoubleTiles =
+    std::tuple<Tile<double, 1, 32, 1, 1, 32, 16>, Tile<double, 1, 64, 4, 1, 32, 8>,
+               Tile<double, 8, 4, 4, 4, 16, 3, 4>, Tile<double, 8, 16, 4, 4, 16, 3>>;
 
 struct TileSize {
   int held;
   int swept;
   int bytes = 0;
+  bool splits_vectors = false;
+  bool multiplies_bytes = false;
 };
 
 constexpr int kTeamThreads = 128;
@@ -125,10 +129,28 @@ void LaunchTeams(std::span<const PairwiseTask> tasks, Context& context) {
   context.Start(TeamKernel<T>, blocks.items, kTeamThreads, 0, blocks);
 }
 
+// Whether a tile is worth its padding and fits the card, and the launch's `pairs` fill the card.
+bool Suits(const TileSize& size, const PairwiseTask& task, const Sweep& sweep, int64_t pairs,
+           const Context& context) {
+  if (size.bytes > context.max_shared_bytes || 2 * sweep.swept.size() < size.swept) return false;
+  const int64_t width = task.corpus.width;
+  if (size.multiplies_bytes && sweep.held.size() > 8 && width >= 64 &&
+      AreByteProducts(task.metric, task.queries.dtype, task.corpus.dtype, width)) {
+    return true;
+  }
+  if (sweep.held.size() <= (size.held > 4 ? size.held / 2 : 1)) return false;
+  // Long vectors are split unless a tile of more pairs fills the card twice.
+  const bool is_long = width > 2 * kRunTerms;
+  if (size.splits_vectors) return is_long;
+  const int rounds = is_long && size.held >= 32 ? 2 : 1;
+  return pairs >= int64_t{context.multiprocessors} * size.held * size.swept * rounds;
+}
+
 template <typename T, typename... Tiles>
 void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
                    std::type_identity<std::tuple<Tiles...>>) {
-  constexpr TileSize kSizes[] = {{Tiles::kHeld, Tiles::kSwept, sizeof(Tiles)}...};
+  constexpr TileSize kSizes[] = {{Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors,
+                                  Tiles::kMultipliesBytes}...};
   int64_t pairs = 0;
   for (const PairwiseTask& task : tasks) pairs += PairsOf(task);
 
@@ -142,14 +164,9 @@ void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
       by_teams.push_back(task);
       continue;
     }
-    // The largest tile that is worth its padding, fits the card, and leaves work for all of it.
     size_t way = 0;
     for (size_t next = 1; next < by_tiles.size() && task.SharesRows(); ++next) {
-      const auto [held, swept, bytes] = kSizes[next];
-      if (sweep.held.size() > (next == 1 ? 1 : held / 2) && 2 * sweep.swept.size() >= swept &&
-          bytes <= context.max_shared_bytes && pairs >= context.multiprocessors * held * swept) {
-        way = next;
-      }
+      if (Suits(kSizes[next], task, sweep, pairs, context)) way = next;
     }
     by_tiles[way].push_back(task);
   }

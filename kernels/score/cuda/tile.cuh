@@ -12,36 +12,43 @@
 #include <limits>
 #include <tuple>
 
+#include "kernels/score/cuda/byte_products.cuh"
 #include "kernels/score/cuda/pair_score.cuh"
 #include "kernels/score/pairwise.h"
 
 namespace vecreduce::kernels::cuda {
 
 // A thread scores kHeldEach by kSweptEach pairs, and a stage is kStageTerms elements of each
-// vector: whole chunks, and a part of a run. No score depends on these numbers.
+// vector: whole chunks, and a part of a run. With kGroups, that many warps each have all the
+// pairs and take the runs in turn, which keeps the card busy with few, long vectors. No score
+// depends on these numbers.
 //
 // A tile lives in shared memory, and every thread of the block calls each method.
 template <typename T, int kHeldThreads, int kSweptThreads, int kHeldEach, int kSweptEach,
-          int kStageTerms, int kResident>
+          int kStageTerms, int kResident, int kGroups = 1>
 class Tile {
  public:
-  static constexpr int kThreads = kHeldThreads * kSweptThreads;
+  static constexpr int kMembers = kHeldThreads * kSweptThreads;  // of a group
+  static constexpr int kThreads = kGroups * kMembers;
   static constexpr int kHeld = kHeldThreads * kHeldEach;
   static constexpr int kSwept = kSweptThreads * kSweptEach;
   static constexpr int kBlocksPerMultiprocessor = kResident;
+  static constexpr bool kSplitsVectors = kGroups > 1;
+  static constexpr bool kMultipliesBytes =
+      sizeof(T) == 4 && kHeld == ByteTile::kHeld && kSwept == ByteTile::kSwept;
 
   // The queries share their rows, and are the held side unless `holds_rows`. Neither is empty.
   __device__ __forceinline__ void Score(const PairwiseTask& task, Interval queries,
                                         Interval columns, bool holds_rows) {
     const Part part{queries, columns, holds_rows};
     const bool aligned = FindVectors(task, part);
-    Sum(task, part, aligned);
+    if (!SumBytes(task, part)) Sum(task, part, aligned);
     if (__syncthreads_or(Finish(task, part)) != 0) Settle(task, part);
   }
 
  private:
   static constexpr int kVectors = kSwept + kHeld;  // numbered with the swept ones first
-  static constexpr int kVectorsEach = CeilDiv(kVectors, kThreads);
+  static constexpr int kVectorsEach = CeilDiv(kVectors, kMembers);
   static constexpr int kPacketTerms = 16 / sizeof(T);
   static constexpr int kChunkPackets = kChunkTerms / kPacketTerms;
   static constexpr int kStagePackets = kStageTerms / kPacketTerms;
@@ -49,7 +56,8 @@ class Tile {
   // neighbouring vectors, which lets the compiler keep an FMA's operands in different register
   // banks. One that is bound by memory stages vector by vector, in fewer instructions.
   static constexpr bool kByTerm = kHeldThreads > 1;
-  static_assert(kThreads % kStagePackets == 0 && kRunTerms % kStageTerms == 0);
+  static_assert(kMembers % kStagePackets == 0 && kRunTerms % kStageTerms == 0);
+  static_assert(kGroups == 1 || kMembers == 32);
 
   // Neighbouring terms, which one instruction moves.
   struct alignas(16) Packet : std::array<T, kPacketTerms> {};
@@ -69,24 +77,32 @@ class Tile {
 
   using Sums = T[kHeldEach][kSweptEach];
 
+  static __device__ __forceinline__ int Group() { return kGroups > 1 ? threadIdx.x / kMembers : 0; }
+  static __device__ __forceinline__ unsigned Member() {
+    return kGroups > 1 ? threadIdx.x % kMembers : threadIdx.x;
+  }
+  static __device__ __forceinline__ void SyncGroup() {
+    kGroups > 1 ? __syncwarp() : __syncthreads();
+  }
+
   // A thread's i-th held vector, and its j-th swept one. Pairs of lanes share the swept ones, which
   // halves the time of reading them.
   static __device__ __forceinline__ int OwnHeld(int i) {
     if (!kByTerm) return i;
-    const int own = threadIdx.x % 2 + threadIdx.x / (2 * kSweptThreads) * 2;
+    const int own = Member() % 2 + Member() / (2 * kSweptThreads) * 2;
     return (own + i / kPacketTerms * kHeldThreads) * kPacketTerms + i % kPacketTerms;
   }
   static __device__ __forceinline__ int OwnSwept(int j) {
-    if (!kByTerm) return threadIdx.x + j * kThreads;
-    const int own = threadIdx.x / 2 % kSweptThreads;
+    if (!kByTerm) return Member() + j * kMembers;
+    const int own = Member() / 2 % kSweptThreads;
     return (own + j / kPacketTerms * kSweptThreads) * kPacketTerms + j % kPacketTerms;
   }
 
   // Term t of a vector's p-th packet in the stage. This, and the next, are laid out so that a
   // warp's accesses spread over the banks.
   __device__ __forceinline__ T& Staged(int vector, int p, int t) {
-    if (!kByTerm) return stage_[vector * (kStagePackets + 1) + p][t];
-    return reinterpret_cast<T*>(stage_)[(t * kStagePackets + p) * kTermPitch + vector];
+    if (!kByTerm) return stage_[Group()][vector * (kStagePackets + 1) + p][t];
+    return reinterpret_cast<T*>(stage_[Group()])[(t * kStagePackets + p) * kTermPitch + vector];
   }
   __device__ __forceinline__ Total<T>& TotalOf(unsigned held, unsigned swept) {
     return totals_[held * kTotalPitch + swept + (kByTerm ? held / 4 * 2 + swept / 16 : 0)];
@@ -132,10 +148,10 @@ class Tile {
   // packet of every kStep-th vector.
   template <int kFirst, int kCount>
   __device__ __forceinline__ void Stage(DType dtype, int64_t begin, int64_t width, bool aligned) {
-    constexpr int kStep = kThreads / kStagePackets;
+    constexpr int kStep = kMembers / kStagePackets;
     constexpr int kEach = CeilDiv(kCount, kStep);
-    const int packet = threadIdx.x % kStagePackets;
-    const int own = kFirst + threadIdx.x / kStagePackets;
+    const int packet = Member() % kStagePackets;
+    const int own = kFirst + Member() / kStagePackets;
     if (kCount < kStep && own >= kFirst + kCount) return;
     const int64_t first = begin + packet * kPacketTerms;
     const int count = std::min<int64_t>(width - first, int{kPacketTerms});
@@ -175,7 +191,7 @@ class Tile {
               [](Words words, int t) { return Cast<T>(std::bit_cast<Elements>(words)[t]); });
         }
       }
-      copy.template operator()<std::min(kEach, kCommon ? 8 : 1)>(
+      copy.template operator()<std::min(kEach, kCommon ? 8 : 2)>(
           [&](const Element* from) {
             Elements elements;
 #pragma unroll
@@ -240,20 +256,22 @@ class Tile {
     const DType swept_dtype = part.holds_rows ? task.queries.dtype : task.corpus.dtype;
     // These vectors' squares come nearly free, since the thread reads their terms anyway.
     constexpr int kFree = kByTerm ? 0 : kSweptEach;
-    int64_t begin = 0;
+    int64_t round = 0;
     do {
-      const bool first_run = begin == 0;
+      const int64_t first = round + Group() * kRunTerms;
       Sums runs = {};
       T squares[kVectorsEach] = {};
-      do {
+#pragma unroll 1
+      for (int64_t begin = first; begin < width && begin < first + kRunTerms;
+           begin += kStageTerms) {
         Stage<0, kSwept>(swept_dtype, begin, width, aligned);
         Stage<kSwept, kHeld>(held_dtype, begin, width, aligned);
-        __syncthreads();
-        if (needs_norms && (threadIdx.x & ~31) + kFree * kThreads < kVectors) {
+        SyncGroup();
+        if (needs_norms && (Member() & ~31) + kFree * kMembers < kVectors) {
 #pragma unroll
           for (int i = 0; i < (kVectorsEach - kFree) * (kStageTerms / kChunkTerms); ++i) {
             const int k = kFree + i % (kVectorsEach - kFree);
-            squares[k] += SquaresOfChunk(std::min<int>(threadIdx.x + k * kThreads, kVectors - 1),
+            squares[k] += SquaresOfChunk(std::min<int>(Member() + k * kMembers, kVectors - 1),
                                          i / (kVectorsEach - kFree));
           }
         }
@@ -266,25 +284,59 @@ class Tile {
             for (int k = 0; k < kFree; ++k) squares[k] += SquaresOfChunk(OwnSwept(k), chunk);
           });
         }
-        __syncthreads();
-        begin += kStageTerms;
-      } while (begin < width && begin % kRunTerms != 0);
-
-      ForEachSum([&](int i, int j) {
-        Total<T>& kept = TotalOf(OwnHeld(i), OwnSwept(j));
-        Total<T> total = first_run ? Total<T>() : kept;
-        total.Add(runs[i][j]);
-        kept = total;
-      });
-#pragma unroll
-      for (int k = 0; k < kVectorsEach; ++k) {
-        const int v = threadIdx.x + k * kThreads;
-        if (!needs_norms || v >= kVectors) continue;
-        squares_[v].Add(squares[k]);
-        if (begin >= width) squares_[v].sum = InverseNorm<T>(sqrt(squares_[v].value()));
+        SyncGroup();
       }
-    } while (begin < width);
+
+#pragma unroll 1
+      for (int turn = 0; turn < kGroups; ++turn) {
+        if (turn == Group() && (first == 0 || first < width)) {
+          AddRuns(runs, squares, first == 0, first + kRunTerms >= width, needs_norms);
+        }
+        if (kGroups > 1) __syncthreads();
+      }
+      round += kGroups * kRunTerms;
+    } while (round < width);
     __syncthreads();
+  }
+
+  __device__ __forceinline__ void AddRuns(const Sums& runs, const T (&squares)[kVectorsEach],
+                                          bool first, bool last, bool needs_norms) {
+    ForEachSum([&](int i, int j) {
+      Total<T>& kept = TotalOf(OwnHeld(i), OwnSwept(j));
+      Total<T> total = first ? Total<T>() : kept;
+      total.Add(runs[i][j]);
+      kept = total;
+    });
+#pragma unroll
+    for (int k = 0; k < kVectorsEach; ++k) {
+      const int v = Member() + k * kMembers;
+      if (!needs_norms || v >= kVectors) continue;
+      squares_[v].Add(squares[k]);
+      if (last) squares_[v].sum = InverseNorm<T>(sqrt(squares_[v].value()));
+    }
+  }
+
+  // Does the work of Sum on tensor cores, if that can be done.
+  __device__ __forceinline__ bool SumBytes(const PairwiseTask& task, const Part& part) {
+    if constexpr (kMultipliesBytes) {
+      static_assert(sizeof(ByteTile) <= sizeof(stage_) && kThreads == ByteTile::kThreads);
+      if (!AreByteProducts(task.metric, task.queries.dtype, task.corpus.dtype, task.corpus.width)) {
+        return false;
+      }
+      const std::byte* of_rows = task.corpus.row(task.corpus.count);
+      const std::byte* of_queries =
+          task.query_vectors ? nullptr : task.queries.row(task.query_window.end);
+      const bool distance = TraitsOf(task.metric).adds_as == Metric::kSquaredEuclidean;
+      reinterpret_cast<ByteTile*>(stage_)->Multiply(
+          vectors_,
+          {part.holds_rows ? of_queries : of_rows, part.holds_rows ? of_rows : of_queries},
+          static_cast<int>(task.corpus.width), task.corpus.dtype == DType::kUint8,
+          [&](int held, int swept, double product, double squares) {
+            TotalOf(held, swept).sum = distance ? squares - 2 * product : product;
+          },
+          [&](int v, double squares) { squares_[v].sum = InverseNorm<T>(sqrt(squares)); });
+    }
+    return kMultipliesBytes;
   }
 
   // Calls `visit(query, row, tried, score)` for this thread's share of the pairs, with the two
@@ -362,7 +414,7 @@ class Tile {
   static constexpr int kTotalPitch = kSwept + kSwept / 16 + 1;
   static constexpr int kTermPitch = RoundUp(kVectors, 32) + kPacketTerms;
 
-  Packet stage_[kByTerm ? kStagePackets * kTermPitch : (kStagePackets + 1) * kVectors];
+  Packet stage_[kGroups][kByTerm ? kStagePackets * kTermPitch : (kStagePackets + 1) * kVectors];
   Total<T> totals_[kHeld * (kTotalPitch + 1)];
   Total<T> squares_[kVectors];  // after the last run, `sum` is the InverseNorm
   const std::byte* vectors_[kVectors];

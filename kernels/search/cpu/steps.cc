@@ -1,15 +1,17 @@
 #include "kernels/search/steps.h"
 
+#include <bit>
+
 #include "kernels/core/cpu/for_each.h"
 #include "kernels/search/allowed.h"
 #include "kernels/search/centre.h"
+#include "kernels/search/list_rows.h"
 #include "kernels/search/resolve_in_memory.h"
 
 namespace vecreduce::kernels {
 
 template void Launch(const ForEach<MaskBitsTask>&, cpu::Context&);
 template void Launch(const ForEach<CandidateBitsTask>&, cpu::Context&);
-template void Launch(const ForEach<ListBitsTask>&, cpu::Context&);
 template void Launch(const ForEach<DistinctCandidatesTask>&, cpu::Context&);
 template void Launch(const ForEach<PointAtQueriesTask>&, cpu::Context&);
 template void Launch(const ForEach<SiftTask>&, cpu::Context&);
@@ -21,6 +23,19 @@ template void Launch(const ForEach<ListSurvivorsTask>&, cpu::Context&);
 template void Launch(const ForEach<DeclineTask>&, cpu::Context&);
 
 void Launch(const FindCentre& args, cpu::Context& context) { LaunchFindCentre(args, context); }
+
+void Launch(const ListRows& args, cpu::Context& context) {
+  context.runner.BeginLaunch();
+  int64_t listed = 0;
+  for (int64_t word = 0; word < args.words; ++word) {
+    uint64_t bits = args.bits[word];
+    for (; bits != 0 && listed < args.room; bits &= bits - 1) {
+      args.rows[listed++] = word * 64 + std::countr_zero(bits);
+    }
+    listed += std::popcount(bits);
+  }
+  *args.count = listed;
+}
 
 void Launch(const Resolve& args, cpu::Context& context) { ResolveInMemory(args, context); }
 

@@ -9,7 +9,6 @@ namespace vecreduce::kernels {
 
 template void Launch(const ForEach<MaskBitsTask>&, cuda::Context&);
 template void Launch(const ForEach<CandidateBitsTask>&, cuda::Context&);
-template void Launch(const ForEach<ListBitsTask>&, cuda::Context&);
 template void Launch(const ForEach<DistinctCandidatesTask>&, cuda::Context&);
 template void Launch(const ForEach<PointAtQueriesTask>&, cuda::Context&);
 template void Launch(const ForEach<SiftTask>&, cuda::Context&);

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/score/cuda/byte_products.cuh"
 #include "kernels/search/sketch.h"
 
 namespace vecreduce::kernels::cuda {
@@ -44,8 +45,8 @@ struct WarpProducts {
       for (int first = 0; first < kTileRows; first += 16) {
         const int line = first + lane / 16 * 8 + lane % 8;
         const uint4 b = LoadMatrices(rows + PlaceOf<kPackets>(line, packet + lane / 8 % 2));
-        Multiply(&products[first / 2], a, b.x, b.y);
-        Multiply(&products[first / 2 + 4], a, b.z, b.w);
+        MultiplyBytes(&products[first / 2], a, b.x, b.y);
+        MultiplyBytes(&products[first / 2 + 4], a, b.z, b.w);
       }
     }
   }
@@ -58,21 +59,6 @@ struct WarpProducts {
                  : "r"(SharedAddress(packet))
                  : "memory");
     return registers;
-  }
-
-  // 16 queries by 8 rows, over two packets.
-  __device__ __forceinline__ static void Multiply(int* d, uint4 a, uint32_t b0, uint32_t b1) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7},"
-        "{%8, %9}, {%0, %1, %2, %3};"
-#else
-    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%4}, {%8}, {%0, %1};"
-        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2, %3}, {%5}, {%8}, {%2, %3};"
-        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%6}, {%9}, {%0, %1};"
-        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%2, %3}, {%7}, {%9}, {%2, %3};"
-#endif
-        : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
   }
 };
 

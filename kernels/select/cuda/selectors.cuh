@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "kernels/select/cuda/keep_lowest.cuh"
 #include "kernels/select/cuda/words.cuh"
 
 namespace vecreduce::kernels::select {
@@ -111,13 +112,11 @@ class WarpSelector {
   Word bound_ = NoWord<Word>();  // words from this one on can no longer be among the best
 };
 
-// Collects words in shared memory. When that is full, histograms of one digit after another find a
-// bound that a few more than k meet, and the rest are dropped. Only the last k are ever sorted.
+// Collects words in shared memory, and keeps a few more than k of them whenever that is full. Only
+// the last k are ever sorted.
 template <typename Word>
 class BlockSelector {
  public:
-  static constexpr int kBinsPerThread = 4;
-
   static constexpr int SharedBytes(int capacity, int threads) {
     return capacity * static_cast<int>(sizeof(Word)) + threads * kBinsPerThread * 4;
   }
@@ -131,7 +130,7 @@ class BlockSelector {
         words_{static_cast<Word*>(shared)},
         bins_(reinterpret_cast<int*>(words_.words + capacity)) {
     __syncthreads();  // an earlier selector may still be reading
-    if (threadIdx.x == 0) Common().count = 0;
+    if (threadIdx.x == 0) Counter() = 0;
     __syncthreads();
   }
 
@@ -164,13 +163,13 @@ class BlockSelector {
         Shrink(capacity_, k_ + (capacity_ - k_) / 8);
       }
     }
-    count_ = Common().count;
+    count_ = Counter();
   }
 
   // Calls `write(rank, word)` for each rank below `ranks`, on some thread. Unless `sorted`, the
   // best k come in any order.
   __device__ void Finish(int64_t ranks, bool sorted, const auto& write) {
-    const int most = sorted ? min(1 << CeilLog2(k_), k_ + k_ / 8 + kPerWarp) : k_;
+    const int most = sorted ? MostToSort(k_) : k_;
     if (count_ > most) Shrink(count_, most);
     if (sorted) SortInBlock(words_, count_);
     for (int64_t rank = threadIdx.x; rank < ranks; rank += blockDim.x) {
@@ -179,82 +178,25 @@ class BlockSelector {
   }
 
  private:
-  struct Shared {
-    int count;  // which passes the capacity when there is no room
-    // Of the bin that holds the k-th word: its number, and the words before it and up to its end.
-    int bin;
-    int before;
-    int through;
-  };
-
-  static __device__ Shared& Common() {
-    __shared__ Shared shared;
-    return shared;
+  // Of the words. It passes the capacity when there is no room.
+  static __device__ int& Counter() {
+    __shared__ int counter;
+    return counter;
   }
 
   // False if there is no room.
   __device__ bool Offer(Word word) {
     if (word > bound_) return true;
-    const int place = atomicAdd(&Common().count, 1);
+    const int place = atomicAdd(&Counter(), 1);
     if (place < capacity_) words_[place] = word;
     return place < capacity_;
   }
 
   // Keeps from k to `most` of `count` words.
   __device__ void Shrink(int count, int most) {
-    const int thread = static_cast<int>(threadIdx.x);
-    const int threads = static_cast<int>(blockDim.x);
-    Word low = 0;  // the k-th word is less than 2^shift above this
-    int shift = bits_;
-    int before = 0;
-    for (count_ = count; count_ > most && shift > 0;) {
-      const Word span = NoWord<Word>() >> (2 * kHalfBits<Word> - shift);
-      shift = max(shift - CeilLog2(threads * kBinsPerThread), 0);
-      reinterpret_cast<int4*>(bins_)[thread] = {};
-      __syncthreads();
-#pragma unroll 4
-      for (int i = thread; i < count; i += threads) {
-        const Word above = words_[i] - low;
-        if (above <= span) atomicAdd(bins_ + static_cast<int>(above >> shift), 1);
-      }
-      __syncthreads();
-      const int4 own = reinterpret_cast<const int4*>(bins_)[thread];
-      const int counts[] = {own.x, own.y, own.z, own.w};
-      before += SumBefore(own.x + own.y + own.z + own.w);
-#pragma unroll
-      for (int i = 0; i < kBinsPerThread; ++i) {
-        if (before < k_ && before + counts[i] >= k_) {
-          Common() = {0, thread * kBinsPerThread + i, before, before + counts[i]};
-        }
-        before += counts[i];
-      }
-      __syncthreads();
-      low += static_cast<Word>(Common().bin) << shift;
-      before = Common().before;
-      count_ = Common().through;
-    }
-    bound_ = low + ((Word{1} << shift) - 1);
-    if (bound_ == NoWord<Word>()) --bound_;
-
-    // A word moves only to a place that has been read.
-    for (int base = 0; base < count; base += threads * kPerThread / 2) {
-      Word held[kPerThread / 2];
-#pragma unroll
-      for (int i = 0; i < kPerThread / 2; ++i) {
-        const int at = base + i * threads + thread;
-        held[i] = at < count ? words_[at] : NoWord<Word>();
-      }
-      __syncthreads();
-      int kept = 0;
-#pragma unroll
-      for (int i = 0; i < kPerThread / 2; ++i) kept += held[i] <= bound_ ? 1 : 0;
-      int place = kept > 0 ? atomicAdd(&Common().count, kept) : 0;
-#pragma unroll
-      for (int i = 0; i < kPerThread / 2; ++i) {
-        if (held[i] <= bound_) words_[place++] = held[i];
-      }
-    }
-    __syncthreads();
+    const Kept<Word> kept = KeepLowest(words_, count, k_, most, bits_, bins_, Counter());
+    count_ = kept.count;
+    bound_ = kept.bound;
   }
 
   const int k_;

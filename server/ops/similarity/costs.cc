@@ -14,11 +14,17 @@ using kernels::CeilDiv;
 // Measured on an H100. Except for products of bytes, a CPU has about the same ratios.
 constexpr double kFloat32TermCost = 0.3;
 constexpr double kFloat64TermCost = 0.5;
+constexpr double kByteTermCost = 0.02;
 constexpr double kRankingCost = 36;    // writing a score, sifting it and selecting among such
 constexpr double kSurvivorCost = 700;  // listing and ranking it
 constexpr double kCellCost = 48;
 constexpr double kQueryCost = 6000;
+constexpr double kListedCost = 150;  // for a row that a block scores, besides reading it
 constexpr double kLaunchCost = 5e7;
+
+// It takes about this many blocks to keep a GPU busy.
+constexpr double kBlocks = 132;
+constexpr double kCacheBytes = 30e6;
 
 // Queries that share one reading of a row in the exact kernels, and in a scan.
 constexpr int64_t kTileQueries = 64;
@@ -31,12 +37,19 @@ double LoneRowCost(const Pairs& pairs) {
   return 200 + std::max(pairs.row_bytes(), 3 * Real(pairs.width));
 }
 
+// The same by the query's own block, if the card has `queries` of those.
+double ListedRowCost(const Pairs& pairs, int64_t queries) {
+  const bool cached = pairs.shares_rows && Real(pairs.columns) * pairs.row_bytes() < kCacheBytes;
+  return (kListedCost + std::max(pairs.row_bytes(), Real(pairs.width)) * (cached ? 0.9 : 1.1)) *
+         std::max(1.0, kBlocks / Real(queries));
+}
+
 }  // namespace
 
 ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
   const int score_bytes = SizeOf(kernels::ScoreDTypeFor(pairs.dtype));
-  const double terms =
-      Real(pairs.width) * (score_bytes == sizeof(float) ? kFloat32TermCost : kFloat64TermCost);
+  const double term = score_bytes == sizeof(float) ? kFloat32TermCost : kFloat64TermCost;
+  const double terms = Real(pairs.width) * (pairs.byte_products ? kByteTermCost : term);
   const double reading =
       pairs.shares_rows
           ? pairs.row_bytes() / Real(std::clamp<int64_t>(pairs.queries, 1, kTileQueries))
@@ -64,6 +77,29 @@ ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
   scratch_bytes = height * (across * pair_bytes + kept * 96);
 }
 
+std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone) {
+  constexpr int64_t kMostColumns = 1 << 14;
+  if (pairs.count() == 0 || pairs.columns > kMostColumns || pairs.width == 0 ||
+      pairs.width > kernels::Resolve::kMostDirectWidth ||
+      std::min(k, pairs.columns) > kernels::Resolve::kMostDirectK) {
+    return std::nullopt;
+  }
+  const double cost = kQueryCost / 2 + Real(pairs.columns) * ListedRowCost(pairs, pairs.queries);
+  const double exact = pairs.count() * ExactPlan(pairs, k).pair_cost;
+  if (cost * Real(pairs.queries) >= exact + (alone ? 2 * kLaunchCost : -kLaunchCost)) {
+    return std::nullopt;
+  }
+  return cost;
+}
+
+bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone) {
+  const double least = Real(pairs.columns) * pairs.row_bytes() / 2 +
+                       pairs.count() * (2 + pairs.row_bytes() / 200) +
+                       Real(pairs.queries) * kQueryCost;
+  if (!on_gpu) return least >= kLaunchCost / 50;
+  return least >= (alone ? kLaunchCost / 10 : 2 * kLaunchCost);
+}
+
 int64_t PrunePlan::LikelySurvivors(const Pairs& pairs, int64_t k) {
   // Bounds are as wide as this many deviations of the scores, and the k-th best lies `far` out.
   const double wide = 0.0145 * std::sqrt(Real(pairs.width));
@@ -79,13 +115,22 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric
     return std::nullopt;
   }
   const double columns = Real(pairs.columns);
-  const double survivor_cost = LoneRowCost(pairs) + kSurvivorCost;
   const int64_t pitch = kernels::SketchPitch(pairs.width);
 
-  // Wide cells are fewer to write and to read, but all the columns of a cell survive if two do.
+  // Without blocks, the steps take a dozen launches.
   PrunePlan plan{};
+  const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
+  const double listed_cost = ListedRowCost(pairs, pairs.queries);
+  plan.in_blocks = setting.on_gpu && k <= kernels::Resolve::kMostBlockK &&
+                   pairs.width <= kernels::Resolve::kMostBlockWidth &&
+                   Real(pairs.queries * survivors) * (listed_cost - spread_cost) < 6 * kLaunchCost;
+  const double survivor_cost = plan.in_blocks ? listed_cost : spread_cost;
+
+  // Wide cells are fewer to write and to read, but all the columns of a cell survive if two do.
   const double crowding = Real(survivors) * Real(survivors) / (2 * columns);
-  const double best = std::cbrt(kCellCost * columns / (2 * crowding * survivor_cost));
+  double best = std::cbrt(kCellCost * columns / (2 * crowding * survivor_cost));
+  // A few blocks all wait for the one with the most crowded cells.
+  if (plan.in_blocks && Real(pairs.queries) < 16 * kBlocks && columns < 16'384 * best) best *= 0.6;
   plan.cell_columns = static_cast<int>(std::bit_floor(static_cast<unsigned>(
       std::clamp<double>(best * 1.3, kernels::Cells::kMinColumns, kernels::kTileRows))));
   plan.survivors =
@@ -97,13 +142,14 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric
   plan.query_cost = kQueryCost + Real(cells) * kCellCost + Real(plan.survivors) * survivor_cost;
   plan.bytes_per_query = kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width) +
                          cells * int64_t{sizeof(kernels::Cell)} +
-                         kernels::Resolve::BytesPerQuery(k, plan.survivors, setting.on_gpu);
+                         kernels::Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
   plan.height = std::max<int64_t>(
       std::min(kPassBytes / plan.bytes_per_query,
                std::max(static_cast<int64_t>(kSliceBytes / plan.query_cost), 2 * kScanQueries)),
       1);
   if (plan.height > kScanQueries) plan.height -= plan.height % kScanQueries;
-  plan.height = std::clamp<int64_t>(pairs.queries, 1, plan.height);
+  // A little more scratch is better than reading the sketch again for a few queries.
+  if (4 * pairs.queries <= 5 * plan.height) plan.height = pairs.queries;
 
   const double launch_cost = setting.on_gpu ? kLaunchCost : kLaunchCost / 150;
   double cost = Real(CeilDiv(pairs.queries, plan.height)) *

@@ -46,8 +46,9 @@ struct Pairs {
   int64_t queries;
   int64_t columns;
   int64_t width;
-  DType dtype;       // of the corpus
-  bool shares_rows;  // whether a column is the same row for every query
+  DType dtype;                 // of the corpus
+  bool shares_rows;            // whether a column is the same row for every query
+  bool byte_products = false;  // whether tensor cores can score them
 
   double count() const { return static_cast<double>(queries) * static_cast<double>(columns); }
   double row_bytes() const { return static_cast<double>(width * SizeOf(dtype)); }
@@ -63,6 +64,14 @@ struct ExactPlan {
   int64_t across;
   int64_t scratch_bytes;  // of a part
 };
+
+// The cost of a query if a GPU's block scores all its columns and ranks them, in one launch.
+// Nothing if it cannot, or if the several launches of an ExactPlan are faster. `alone` says that no
+// other scan would share those.
+std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone);
+
+// Whether it is worth waiting to learn which rows a mask keeps, so as to look at those alone.
+bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone);
 
 // A scan of a sketch, and exact scores for the survivors.
 struct PrunePlan {
@@ -80,6 +89,7 @@ struct PrunePlan {
                                            int64_t survivors, Setting setting);
 
   int64_t survivors;  // expected for each query, with the neighbours that cells bring along
+  bool in_blocks;     // as in kernels::Resolve
   int cell_columns;
   int64_t height;  // the queries of a pass
   int64_t bytes_per_query;

@@ -1,7 +1,9 @@
 // Searches by scoring every column: Pairwise, a step that drops what does not match, and Select.
+// For a few columns or candidates, a GPU does all three in one kernel.
 #include <utility>
 
 #include "kernels/search/allowed.h"
+#include "kernels/search/resolve.h"
 #include "kernels/search/steps.h"
 #include "kernels/select/select.h"
 #include "server/ops/similarity/scan.h"
@@ -174,12 +176,35 @@ void RunInWindows(device::Workspace& workspace, Pacer& pacer, const Scan& scan,
   LaunchOne(workspace, kernels::DeliverTask{queries, scan.k, merging, scan.columns.list, matched});
 }
 
+// False if the other way is faster.
+bool RunDirectly(device::Workspace& workspace, Pacer& pacer, const Scan& scan, bool alone) {
+  if (!scan.on_gpu || scan.corpus.count > kernels::kMaxSketchRows) return false;
+  const std::optional<double> cost = DirectCost(scan.pairs(), scan.k, alone);
+  if (!cost) return false;
+  const int64_t height = std::max(static_cast<int64_t>(2 * kSliceBytes / *cost), int64_t{512});
+  for (int64_t first = 0; first < scan.queries.count() && scan.Wanted(); first += height) {
+    const Queries some = scan.queries.Part(first, std::min(height, scan.queries.count() - first));
+    if (!pacer.Spend(*cost * static_cast<double>(some.count()))) break;
+    const device::Workspace::ScratchScope scope(workspace);
+    workspace.Launch(kernels::Resolve{.metric = scan.metric,
+                                      .corpus = scan.corpus,
+                                      .queries = some,
+                                      .k = scan.k,
+                                      .survivors = scan.columns.count,
+                                      .in_blocks = true,
+                                      .columns = scan.columns,
+                                      .listed = scan.listed});
+  }
+  return true;
+}
+
 }  // namespace
 
 void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Scan> scans) {
   std::vector<Part> waiting;
   int64_t waiting_bytes = 0;
   for (const Scan& scan : scans) {
+    if (RunDirectly(workspace, pacer, scan, scans.size() == 1)) continue;
     const ExactPlan plan(scan.pairs(), scan.k);
     for (int64_t first = 0; first < scan.queries.count() && scan.Wanted(); first += plan.height) {
       const Queries some =

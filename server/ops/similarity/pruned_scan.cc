@@ -146,15 +146,19 @@ bool Pass(device::Workspace& workspace, Pacer& pacer, const Scan& scan, const Pr
 void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sketches& sketches) {
   device::Workspace& workspace = batch.workspace();
   const int64_t count = scan.queries.count();
+  // These zeros go up in one copy with the searches.
+  const device::Workspace::Mirror zeros = workspace.Stage(sizeof(kernels::PruneTally));
+  new (zeros.host) kernels::PruneTally{};
   kernels::Resolve resolve = {.metric = scan.metric,
                               .corpus = scan.corpus,
                               .query_dtype = scan.query_dtype(),
                               .thresholds = scan.HasThresholds(),
                               .k = scan.k,
                               .survivors = plan.survivors,
+                              .in_blocks = plan.in_blocks,
                               .columns = scan.columns,
                               .declined = workspace.Scratch<int64_t>(count),
-                              .tally = workspace.ZeroedScratch<kernels::PruneTally>(1)};
+                              .tally = reinterpret_cast<kernels::PruneTally*>(zeros.device)};
   sketches.Prepare();
   for (int64_t first = 0; first < count; first += plan.height) {
     resolve.queries = scan.queries.Part(first, std::min(plan.height, count - first));

@@ -23,6 +23,7 @@ struct Scan {
   // The row behind each column. With `listed`, each query has that many candidates instead.
   kernels::Numbers columns;
   bool listed;
+  bool on_gpu;
 
   std::span<const kernels::Search> searches;  // on the host
   std::span<SimilarityJob* const> jobs;       // one for each of them
@@ -30,7 +31,13 @@ struct Scan {
   int64_t k;                                  // none of them has more results
 
   Pairs pairs() const {
-    return {queries.count(), columns.count, corpus.width, corpus.dtype, !listed};
+    return {queries.count(),
+            columns.count,
+            corpus.width,
+            corpus.dtype,
+            !listed,
+            on_gpu && !listed &&
+                kernels::AreByteProducts(metric, query_dtype(), corpus.dtype, corpus.width)};
   }
   DType query_dtype() const { return searches.front().queries.dtype; }
   bool HasThresholds() const {

@@ -15,6 +15,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "kernels/core/running_sums.h"
 #include "kernels/search/allowed.h"
+#include "kernels/search/list_rows.h"
 #include "kernels/search/steps.h"
 #include "server/ops/similarity/scan.h"
 #include "server/table/filter.h"
@@ -63,7 +64,7 @@ class Plan {
     std::vector<Group> groups = Gather(loaded);
     std::vector<Scan> scans;
     scans.reserve(groups.size());
-    for (Group& group : groups) scans.push_back(ScanOf(group));
+    for (Group& group : groups) scans.push_back(ScanOf(group, groups.size() == 1));
     Answer(scans);
     FinishThresholds(scans);
   }
@@ -230,13 +231,14 @@ class Plan {
     return groups;
   }
 
-  Scan ScanOf(Group& group) {
+  Scan ScanOf(Group& group, bool alone) {
     const auto& [job, corpus, search, mask, allowed, stored] = *group.first;
     Scan scan = {.metric = job->metric,
                  .corpus = corpus,
                  .stored = stored,
                  .columns = {.count = job->Listed() ? job->columns() : corpus.count},
                  .listed = job->Listed(),
+                 .on_gpu = workspace_.on_gpu(),
                  .searches = group.searches,
                  .jobs = group.jobs};
     for (Search& each : group.searches) {
@@ -250,7 +252,8 @@ class Plan {
     // Compaction keeps the dead rows of a table few.
     const bool selective = job->filter == nullptr || !job->filter->steps.empty();
     if (allowed.words && selective && !scan.listed &&
-        std::ranges::all_of(group.searches, same_rows) && SkipRows(allowed, scan)) {
+        std::ranges::all_of(group.searches, same_rows) &&
+        ShouldListRows(scan.pairs(), scan.on_gpu, alone) && SkipRows(allowed, scan)) {
       for (Search& each : group.searches) each.allowed = nullptr;
     }
     scan.queries.searches = workspace_.Upload(group.searches);
@@ -258,21 +261,22 @@ class Plan {
     return scan;
   }
 
-  // Makes the allowed rows the scan's only columns, if that is worth waiting for their count.
+  // Makes the allowed rows the scan's only columns, unless they are nearly all. Waits for the
+  // device.
   bool SkipRows(const Bitmap& allowed, Scan& scan) {
-    const Pairs pairs = scan.pairs();
-    const double least_cost = static_cast<double>(pairs.columns) * pairs.row_bytes() / 2 +
-                              pairs.count() * (2 + pairs.row_bytes() / 200);
-    if (least_cost < (workspace_.on_gpu() ? kSliceBytes / 30 : kSliceBytes / 3000)) return false;
-    const int64_t words = Bitmap::WordsFor(allowed.rows);
-    kernels::ListBitsTask task = {allowed, workspace_.Scratch<int64_t>(words)};
-    LaunchOne(workspace_, task);
-    workspace_.Launch(kernels::RunningSums{task.counts, words});
-    const std::span<const int64_t> kept = workspace_.Read(task.counts + words - 1, 1);
+    kernels::ListRows list = {allowed.allowed(), Bitmap::WordsFor(allowed.rows) / 2,
+                              workspace_.Scratch<int64_t>(1)};
+    const auto launch = [&](int64_t room) {
+      list.room = room;
+      list.rows = workspace_.Scratch<int64_t>(room);
+      workspace_.Launch(list);
+    };
+    launch(allowed.rows / 32 + 4096);
+    const std::span<const int64_t> kept = workspace_.Read(list.count, 1);
     workspace_.Wait();
-    task.rows = workspace_.Scratch<int64_t>(kept[0] + 1);
-    LaunchOne(workspace_, task);
-    scan.columns = {.count = kept[0], .list = task.rows};
+    if (kept[0] > allowed.rows - allowed.rows / 16) return false;
+    if (kept[0] > list.room) launch(kept[0]);
+    scan.columns = {.count = kept[0], .list = list.rows};
     return true;
   }
 

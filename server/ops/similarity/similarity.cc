@@ -149,8 +149,10 @@ int64_t SimilarityJob::MatchLimit() const {
 
 int64_t SimilarityJob::FirstScanK() const {
   if (!threshold) return top_k;
-  constexpr int64_t kRoom = 1 << 20;
-  const int64_t room = std::clamp<int64_t>(kRoom / std::max<int64_t>(query_count(), 1), 16, 128);
+  // More in a shared scan would slow the searches for a few rows.
+  constexpr int64_t kRoom = 1 << 21;
+  const int64_t room = std::clamp<int64_t>(kRoom / std::max<int64_t>(query_count(), 1), 16,
+                                           SharesScan() ? 256 : 2048);
   return std::clamp<int64_t>(MatchLimit(), 1, room);
 }
 

@@ -152,6 +152,26 @@ TEST_F(PairwiseTest, EveryShapeDTypeAndWidthIsRight) {
   }
 }
 
+// A GPU shares these among a block's warps, or gives them to its tensor cores if they are bytes.
+TEST_F(PairwiseTest, FewPairsOfLongVectors) {
+  int turn = 0;
+  for (const DType dtype : {DType::kUint8, DType::kInt8, DType::kFloat16, DType::kFloat64}) {
+    for (const Metric metric : {Metric::kCosine, Metric::kEuclidean}) {
+      const int64_t width = ++turn % 3 == 0 ? 384 : 657;
+      SCOPED_TRACE(turn);
+      const Matrix queries = Random(dtype, 101, width);
+      const Matrix corpus = Random(dtype, 171, width);
+      const auto scores = RunBothWays(AllOf(metric, queries, corpus));
+      for (const int64_t query : Some(101)) {
+        for (const int64_t row : Some(171)) {
+          ExpectScore(scores, query * 171 + row, metric, queries, query, corpus, row);
+        }
+      }
+      workspace_.Reset();
+    }
+  }
+}
+
 TEST_F(PairwiseTest, CondensedScoresLieAsSciPysDo) {
   for (const int64_t n : {131, 1101}) {
     const Matrix rows = Random(DType::kFloat32, n, 19);
