@@ -221,8 +221,8 @@ absl::StatusOr<Array> ArrayIn(const v1::PartAnswer& answer, const std::string& n
   const auto found = answer.results().find(name);
   if (found == answer.results().end()) return Garbled();
   const v1::Tensor& tensor = found->second;
-  const Array array = {static_cast<DType>(tensor.dtype()),
-                       Shape(tensor.shape().begin(), tensor.shape().end()), tensor.data()};
+  Array array = {static_cast<DType>(tensor.dtype()),
+                 Shape(tensor.shape().begin(), tensor.shape().end()), tensor.data()};
   constexpr DType kDTypes[] = {DType::kFloat32, DType::kFloat64, DType::kInt32, DType::kInt64};
   if (std::ranges::count(kDTypes, array.dtype) == 0 || array.shape.empty() ||
       std::ssize(array.data) != array.size() * SizeOf(array.dtype) ||

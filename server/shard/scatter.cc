@@ -91,12 +91,15 @@ class Scatter::Wait : public std::enable_shared_from_this<Wait> {
 
   void Begin() {
     const std::lock_guard lock(mutex_);
-    for (int shard = 0; shard < std::ssize(round_) && !over_; ++shard) {
+    if (over_) return;
+    // This shard comes last: its own work may take the core that would send the others theirs.
+    for (size_t i = 1; i <= round_.size(); ++i) {
+      const auto shard = static_cast<int>((scatter_.cluster_.options_.index + i) % round_.size());
       if (round_[shard] == nullptr) continue;
       ++missing_;
       Ask(shard, /*again=*/false);
     }
-    if (missing_ == 0 && !over_) End(absl::OkStatus());
+    if (missing_ == 0) End(absl::OkStatus());
   }
 
   void Fail(const absl::Status& why) {

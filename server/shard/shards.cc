@@ -153,7 +153,7 @@ class Finder final : public api::RowFinder {
     service::Service& service = cluster_.service();
     VR_ASSIGN_OR_RETURN(ticket_, service.Admit(caller_, service::kCallBytes));
     if (!scatter_) scatter_.emplace(cluster_, caller_, caller_.cancelled, ticket_);
-    const absl::Status status = Await([&](auto done) { scatter_->Run(merge, done); });
+    const absl::Status status = Await([&](const auto& done) { scatter_->Run(merge, done); });
     ticket_ = {};
     return absl::IsAborted(status) ? FallsBehind() : status;
   }
@@ -177,7 +177,7 @@ class Restarting final : public api::Session {
       if (status.ok() || status != FallsBehind() || attempt == kMostAttempts) return status;
       session_.reset();
       cluster_.CountRestart();
-      VR_RETURN_IF_ERROR(Await([&](auto done) { cluster_.service().CatchUp(done); }));
+      VR_RETURN_IF_ERROR(Await([&](const auto& done) { cluster_.service().CatchUp(done); }));
     }
   }
 

@@ -1,17 +1,21 @@
 """Shards that are missing, slow, misconfigured, guarded, busy or being written to."""
 
+import contextlib
+import http.client
+import json
 import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 from sharding import Shards, column
 
 import vecreduce
-from postgres import Wire, shared
+from postgres import Wire, free_port, shared
 from support import SERVER, Server, need, run, wait_until
 from vecreduce.v1 import peer_pb2
 
@@ -298,3 +302,65 @@ def test_calls_see_one_version_while_every_shard_is_full_of_reads_and_writes(url
             done.set()
         for caller in callers:
             caller.result()
+
+
+def test_a_shard_is_replaced_by_its_replica_and_no_call_fails(url):
+    """Its address in --peers is a balancer's, as in Kubernetes."""
+    with Shards(url, 2, start=[1]) as old, Shards(url, 2, start=[1]) as new:
+        ports = [int(shards.addresses[1].split(":")[1]) for shards in (old, new)]
+        with Wire(ports[0]) as balancer, ThreadPoolExecutor(4) as pool:
+            first = old.start(0, f"--peers={old.addresses[0]},127.0.0.1:{balancer.port}")
+            fill(first.address)
+            door, done = old.door(0), threading.Event()
+
+            def search():
+                while not done.is_set():
+                    assert found_ids(door) == list(range(ROWS))
+
+            def await_parts(server):
+                wait_until(lambda: server.metric("vecreduce_stream_calls_total") > 20)
+
+            callers = [pool.submit(search) for _ in range(4)]
+            try:
+                await_parts(old.servers[1])
+                balancer.target = ports[1]
+                old.servers[1].process.terminate()
+                assert old.servers[1].process.wait(20) == 0
+                await_parts(new.servers[1])
+                restarted = old.start(1)
+                balancer.target = ports[0]
+                new.servers[1].kill()
+                await_parts(restarted)
+            finally:
+                done.set()
+            for caller in callers:
+                caller.result()
+
+
+def test_full_shards_refuse_calls_and_recover(url):
+    with Shards(url, 2, "--max_queue_bytes=256KiB", "--max_batch_delay=300ms") as shards:
+        fill(shards.addresses[0])
+        doors = [shards.door(0), shards.door(1)]
+        calls = [door.replies("Similarity", SEARCH) for _ in range(60) for door in doors]
+        for call in calls:
+            with contextlib.suppress(grpc.RpcError):
+                assert [list(reply.ids.integers) for reply in call] == [list(range(ROWS))]
+        assert {call.code().name for call in calls} - {"OK"} == {"UNAVAILABLE"}
+        for server, door in zip(shards.servers, doors, strict=True):
+            wait_until(lambda server=server: server.metric("vecreduce_queue_bytes") <= 16 << 10)
+            assert found_ids(door) == list(range(ROWS))
+
+
+def test_streams_and_http_reach_all_shards(url):
+    with Shards(url, 2, start=[1]) as shards:
+        port = free_port()
+        first = shards.start(0, f"--http_listen=127.0.0.1:{port}")
+        fill(first.address)
+        with vecreduce.Client(first.address) as client, client.stream() as stream:
+            found = [stream.similarity(row, client.table("docs")["vector"], top_k=1) for row in EYE]
+            assert [each.result().ids[0] for each in found] == list(range(ROWS))
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as web:
+            path = "/vecreduce.v1.ReductionService/Similarity"
+            web.request("POST", path, json.dumps(SEARCH), {"content-type": "application/json"})
+            ids = json.load(web.getresponse())["ids"]["integers"]
+        assert ids == [str(number) for number in range(ROWS)]

@@ -137,7 +137,7 @@ class Wire:
     def __init__(self, port):
         self.refusing = False
         self.bytes = 0
-        self._target = port
+        self.target = port
         self._trap = None
         self._links = []
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -170,7 +170,7 @@ class Wire:
                 with contextlib.suppress(OSError), contextlib.ExitStack() as unused:
                     unused.enter_context(client)
                     if not self.refusing:
-                        server = socket.create_connection(("127.0.0.1", self._target))
+                        server = socket.create_connection(("127.0.0.1", self.target))
                         unused.pop_all()
                         self._pass_on(_Link(client, server))
 

@@ -48,9 +48,9 @@ class ServiceTest : public testing::Test {
 
 TEST_F(ServiceTest, TheTableHasEveryMethodOfTheProtoAndEveryCallOfAStream) {
   std::vector<const google::protobuf::MethodDescriptor*> expected;
-  for (const std::string name : {"admin", "peer", "reduction", "table", "tensor"}) {
+  for (const char* name : {"admin", "peer", "reduction", "table", "tensor"}) {
     const auto* file = google::protobuf::DescriptorPool::generated_pool()->FindFileByName(
-        "vecreduce/v1/" + name + ".proto");
+        std::string("vecreduce/v1/").append(name).append(".proto"));
     for (int i = 0; i < file->service(0)->method_count(); ++i) {
       expected.push_back(file->service(0)->method(i));
     }
