@@ -1,9 +1,11 @@
 #include "server/grpc/grpc_settings.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <fstream>
 #include <thread>
 #include <utility>
 
@@ -19,6 +21,13 @@ namespace {
 void KeepFreeMemory(bool keep) {
   mallopt(M_TRIM_THRESHOLD, keep ? 64 << 20 : 0);
   mallopt(M_TOP_PAD, keep ? 4 << 20 : 0);
+}
+
+int64_t ResidentBytes() {
+  int64_t all_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> all_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGE_SIZE);
 }
 
 }  // namespace
@@ -72,14 +81,25 @@ void TuneProcess() {
 }
 
 // glibc gives each thread a heap, and each heap keeps every page of its own busiest moment. Their
-// sum would rise for hours, although the process holds no more. malloc_trim returns the gaps within
-// all heaps, but the end of the first alone. The others cut their ends as their threads free
-// something, if for a moment they are told to keep nothing.
-void TrimHeaps() {
-  KeepFreeMemory(false);
-  std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  KeepFreeMemory(true);
-  malloc_trim(0);
+// sum would rise for hours, although the process holds no more. Fewer heaps would stop that too,
+// but threads then wait for each other's allocations.
+void TrimHeapsAsTheyGrow() {
+  constexpr auto kPeriod = std::chrono::seconds(5);
+  constexpr int64_t kSlackBytes = 8 << 20;
+  while (true) {
+    std::this_thread::sleep_for(kPeriod);  // the pages that the load needs come back meanwhile
+    int64_t least = ResidentBytes();
+    for (int64_t now = least; now <= least + kSlackBytes; now = ResidentBytes()) {
+      least = std::min(least, now);
+      std::this_thread::sleep_for(kPeriod);
+    }
+    // malloc_trim returns the gaps within all heaps, but the end of the first alone. The others cut
+    // their ends as their threads free something, if for a moment they are told to keep nothing.
+    KeepFreeMemory(false);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    KeepFreeMemory(true);
+    malloc_trim(0);
+  }
 }
 
 }  // namespace vecreduce::rpc

@@ -40,7 +40,8 @@ int DefaultRpcThreads(int cores);
 // Settings of the whole process, for a program's first lines.
 void TuneProcess();
 
-// Gives back to the system the free memory that those settings keep. It takes some 20 ms.
-void TrimHeaps();
+// Gives back the free memory that those settings keep, whenever the process has grown. It is the
+// whole life of a thread.
+[[noreturn]] void TrimHeapsAsTheyGrow();
 
 }  // namespace vecreduce::rpc

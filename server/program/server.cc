@@ -24,14 +24,7 @@ constexpr auto kLinger = std::chrono::milliseconds(250);
 // Once for a process, however many servers it has had. By now it has blocked its signals.
 void KeepHeapsTrim() {
   static std::once_flag started;
-  std::call_once(started, [] {
-    std::thread([] {
-      while (true) {
-        std::this_thread::sleep_for(std::chrono::seconds(5));
-        rpc::TrimHeaps();
-      }
-    }).detach();
-  });
+  std::call_once(started, [] { std::thread(rpc::TrimHeapsAsTheyGrow).detach(); });
 }
 
 }  // namespace

@@ -214,6 +214,7 @@ TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
   const TempFolder folder;
   ServerOptions options = TestServer::DefaultOptions();
   options.data_dir = folder.path();
+  options.rpc_threads = 0;  // each has a heap, so have as many as a real server
   TestServer server(options);
   soaked = &server;
   const std::vector<Repeat> repeats = Repeats();
@@ -257,10 +258,16 @@ TEST(SoakTest, NoWrongAnswerAndFlatMemory) {
     std::cout << "Skipped the check for flat memory, which needs --calls=300000 or more.\n";
     return;
   }
-  // The first third is for the pools and the heap to find their size.
-  const Memory warm = samples[kSamples / 3];
-  EXPECT_LE(samples.back().host_mib, warm.host_mib + 8);
-  EXPECT_LE(samples.back().device_mib, warm.device_mib + 8);
+  // The pools and the heaps find their size in the first half. The process swings by some MiB as
+  // its heaps are trimmed, so peaks are compared.
+  const auto growth = [&](double Memory::* part) {
+    const auto middle = samples.begin() + (kSamples / 2);
+    return (*std::ranges::max_element(middle, samples.end(), {}, part)).*part -
+           (*std::ranges::max_element(samples.begin(), middle, {}, part)).*part;
+  };
+  EXPECT_LE(growth(&Memory::host_mib), 16);
+  EXPECT_LE(growth(&Memory::heap_mib), 8);
+  EXPECT_LE(growth(&Memory::device_mib), 8);
 }
 
 }  // namespace
