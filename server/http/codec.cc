@@ -20,6 +20,9 @@ using google::protobuf::Message;
 // Of objects and lists. Protobuf's own limit is 100 messages.
 constexpr size_t kMaxDepth = 100;
 
+// More than any message has fields. Protobuf itself refuses a map's key that comes twice.
+constexpr size_t kKeysCompared = 32;
+
 // Protobuf turns JSON into its binary form, and parses that. These cover both steps.
 constexpr int64_t kObjectBytes = 512;
 constexpr int64_t kStringBytes = 96;
@@ -38,12 +41,24 @@ size_t EndOfString(absl::string_view text, size_t at) {
   return std::min(at, text.size());
 }
 
-// Protobuf flattens a list of lists, and drops a null from a list. Either would give an answer to
-// another question than the one asked.
+struct Bracket {
+  bool is_list = false;
+  std::vector<absl::string_view> keys;
+
+  // False if the object has had it before.
+  bool AddKey(absl::string_view key) {
+    if (std::ranges::find(keys, key) != keys.end()) return false;
+    if (keys.size() < kKeysCompared) keys.push_back(key);
+    return true;
+  }
+};
+
+// Protobuf flattens a list of lists, drops a null from a list, and merges a field that comes twice.
+// Each would give an answer to another question than the one asked.
 absl::StatusOr<int64_t> JsonParseCost(const std::string& body, const Message& /*type*/) {
   const absl::string_view text = WithoutByteOrderMark(body);
   int64_t bytes = 0;
-  std::vector<bool> is_list;  // of each bracket that is open
+  std::vector<Bracket> open;
   absl::string_view last_string;
   absl::string_view field = "the body";
   const auto refuse = [&](absl::string_view why) {
@@ -51,7 +66,7 @@ absl::StatusOr<int64_t> JsonParseCost(const std::string& body, const Message& /*
   };
   for (size_t at = 0; at < text.size(); ++at) {
     const char letter = text[at];
-    const bool in_list = !is_list.empty() && is_list.back();
+    const bool in_list = !open.empty() && open.back().is_list;
     if (letter == ',') {
       bytes += kElementBytes;
     } else if (letter == '"') {
@@ -61,16 +76,19 @@ absl::StatusOr<int64_t> JsonParseCost(const std::string& body, const Message& /*
       at = end;
     } else if (letter == ':') {
       field = last_string;
+      if (!open.empty() && !open.back().AddKey(field)) {
+        return refuse("comes twice in one object; give it once, and join conditions with `all`");
+      }
     } else if (letter == '[' && in_list) {
       return refuse("has a list within a list; send one flat list, and give a matrix a `shape`");
     } else if (letter == '[' || letter == '{') {
-      is_list.push_back(letter == '[');
+      open.push_back({letter == '[', {}});
       bytes += kObjectBytes;
-      if (is_list.size() > kMaxDepth) {
+      if (open.size() > kMaxDepth) {
         return refuse(absl::StrCat("lies within more than ", kMaxDepth, " objects and lists"));
       }
-    } else if ((letter == ']' || letter == '}') && !is_list.empty()) {
-      is_list.pop_back();
+    } else if ((letter == ']' || letter == '}') && !open.empty()) {
+      open.pop_back();
     } else if (letter == 'n' && in_list && absl::StartsWith(text.substr(at), "null")) {
       return refuse(R"(has null in a list; write "NaN", or use a column's `missing`)");
     } else if (letter == '\'') {

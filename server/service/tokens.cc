@@ -37,7 +37,16 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-Digest DigestOf(absl::string_view token) {
+absl::string_view Bare(absl::string_view value) {
+  absl::ConsumeSuffix(&value, ",");
+  const bool quoted =
+      value.size() > 1 && value.front() == value.back() && (value[0] == '"' || value[0] == '\'');
+  return quoted ? value.substr(1, value.size() - 2) : value;
+}
+
+// Quotes count neither in the file nor in a header, so a token works however it was copied.
+Digest DigestOf(absl::string_view written) {
+  const absl::string_view token = Bare(written);
   Digest digest{};
   SHA256(reinterpret_cast<const uint8_t*>(token.data()), token.size(), digest.data());
   return digest;
@@ -55,13 +64,6 @@ Words WordsOf(absl::string_view line) {
   words.erase(std::ranges::find_if(words, [](absl::string_view word) { return word[0] == '#'; }),
               words.end());
   return words;
-}
-
-absl::string_view Bare(absl::string_view value) {
-  absl::ConsumeSuffix(&value, ",");
-  const bool quoted =
-      value.size() > 1 && value.front() == value.back() && (value[0] == '"' || value[0] == '\'');
-  return quoted ? value.substr(1, value.size() - 2) : value;
 }
 
 struct Line {
@@ -98,6 +100,7 @@ absl::StatusOr<Line> ReadLine(const Words& words) {
   }
   Line line{words.size() < 2 ? Access::kNone : AccessNamed(absl::StripSuffix(words[1], ","))};
   if (line.access == Access::kNone) return Invalid("does not begin with ", kForm);
+  if (Bare(words[0]).empty()) return Invalid("has an empty token");
 
   // A value runs up to the word before the next "=", so "max_bytes = 2 GiB" is one setting.
   const std::string settings =

@@ -123,6 +123,8 @@ def test_rows_of_several_blocks_keep_their_missing_values(web):
         ('{"input": {"floats": [1]}, "op": "OP_SUMM"}', "OP_SUMM"),
         ('{"input": {"floats": [[1, 2], [3, 4]]}}', '"floats" has a list within a list'),
         ('{"input": {"floats": [1, null]}}', '"floats" has null'),
+        ('{"input": {"floats": [1], "floats": [2]}}', '"floats" comes twice'),
+        ('{"where": {"column": "a", "eq": {"text": ":"}, "column": "b"}}', '"column" comes twice'),
         ("{'input': {}}", "single quotes"),
         ('{"input": {"floats": [1, 2', "not the JSON"),
         ('{"input": {"floats": [1]}} {}', "not the JSON"),
