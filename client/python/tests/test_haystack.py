@@ -120,3 +120,12 @@ def test_a_saved_pipeline_works_and_holds_no_token(tmp_path, monkeypatch):
         VecreduceDocumentStore(token="top-secret")
     data = VecreduceDocumentStore(tls=vecreduce.Tls(server_name="search.test")).to_dict()
     assert VecreduceDocumentStore.from_dict(data).to_dict() == data
+
+
+@pytest.mark.usefixtures("client")
+def test_an_empty_embedding_is_none_and_gives_its_column_no_type(server):
+    store = VecreduceDocumentStore(server.address)
+    store.write_documents([Document(id="a", content="a", embedding=[])])
+    store.write_documents([Document(id="b", content="b", embedding=[1.0, 0.0])])
+    assert [document.id for document in store.embedding_retrieval([1.0, 0.0])] == ["b"]
+    assert store.count_documents() == 2

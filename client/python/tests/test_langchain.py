@@ -163,3 +163,23 @@ def test_a_key_that_is_first_written_during_a_search_is_not_passed_over(make, cl
 
     monkeypatch.setattr(client, "similarity", after_a_write)
     assert ids_of(store.similarity_search("b", filter={"secret": {"$ne": True}})) == ["a"]
+
+
+def test_ids_that_are_not_text_find_what_they_added(make):
+    store, ids = make(), [7, uuid.UUID(int=1)]
+    names = store.add_texts(["a", "b"], [None, {"n": 1}], ids=ids)
+    assert ids_of(store.get_by_ids(ids)) == names
+    store.delete(ids[:1])
+    assert ids_of(store.get_by_ids(ids)) == names[1:]
+
+
+def test_a_k_past_the_servers_limit_gives_all(make):
+    store = make(TEXTS)
+    assert store.similarity_search("query", 10**6) == store.similarity_search("query", len(TEXTS))
+
+
+def test_common_slips_are_named(make):
+    with pytest.raises(TypeError, match="one string"):
+        make().add_texts("a text")
+    with pytest.raises(TypeError, match="HOST:PORT"):
+        VecreduceVectorStore(EMBEDDING, client="127.0.0.1:1")

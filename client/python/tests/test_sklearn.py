@@ -101,3 +101,15 @@ def test_without_a_client_it_starts_a_server(monkeypatch):
 def test_other_metrics_are_refused(options):
     with pytest.raises(ValueError, match="choose one of"):
         KNeighborsTransformer(**options).fit(BLOBS)
+
+
+def test_it_takes_the_tuning_arguments_of_scikit_learns(client):
+    tuning = {"algorithm": "kd_tree", "leaf_size": 5, "n_jobs": 1}
+    got = KNeighborsTransformer(client=client, **tuning).fit_transform(BLOBS)
+    expected = neighbors.KNeighborsTransformer(**tuning).fit_transform(BLOBS)
+    np.testing.assert_allclose(got.toarray(), expected.toarray())
+
+
+def test_an_address_is_not_taken_for_a_client(server):
+    with pytest.raises(TypeError, match="HOST:PORT"):
+        KNeighborsTransformer(client=server.address).fit(BLOBS)

@@ -128,3 +128,12 @@ class Stream:
             raise
         future.add_done_callback(lambda _: self._room.release())
         return future
+
+
+def check_client(client: object) -> None:
+    """For the adapters, which are often handed an address or an AsyncClient."""
+    if not isinstance(client, Client):
+        raise TypeError(
+            f"client is of type {type(client).__name__}; "
+            'pass vecreduce.Client("HOST:PORT") or vecreduce.local()'
+        )

@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from vecreduce import _metadata
-from vecreduce._client import Client
+from vecreduce._client import Client, check_client
 from vecreduce._conditions import Where
-from vecreduce._errors import NotFoundError
+from vecreduce._errors import NotFoundError, ResourceExhaustedError
 
 T = TypeVar("T")
 Metric: TypeAlias = Literal["cosine", "dot", "euclidean"]
@@ -41,6 +41,7 @@ class Documents:
     ) -> None:
         if metric not in ("cosine", "dot", "euclidean"):
             raise ValueError(f"metric is {metric!r}; choose cosine, dot or euclidean")
+        check_client(client)
         if isinstance(filterable, str):
             raise TypeError(f"filterable is a list of keys; write [{filterable!r}]")
         self.table = client.table(table)
@@ -57,7 +58,7 @@ class Documents:
             row.update(id=record.id, text=record.text, metadata=_metadata.dump(record.metadata))
             if record.extra:
                 row["extra"] = _metadata.dump(record.extra)
-            if record.embedding is not None:
+            if record.embedding is not None and len(record.embedding):
                 row["embedding"] = np.asarray(record.embedding, np.float64)
             rows.append(row)
         if rows:
@@ -93,7 +94,12 @@ class Documents:
                 record.score = score
             return records
 
-        return self._matching(where, closest, [])
+        try:
+            return self._matching(where, closest, [])
+        except ResourceExhaustedError:  # a huge k is how these frameworks' users ask for all
+            if (matches := self.count(where)) >= k:
+                raise
+            return self.search(query, matches, where, embeddings=embeddings)
 
     def count(self, where: Where = None) -> int:
         return self._matching(where, lambda _, where: self.table.count(where), 0)

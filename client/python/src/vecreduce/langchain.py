@@ -74,13 +74,16 @@ class VecreduceVectorStore(VectorStore):
         **kwargs: Any,
     ) -> list[str]:
         """Adds all or none, each in place of any document with its id."""
+        if isinstance(texts, str):
+            raise TypeError("texts is one string, whose letters would be added; pass [text]")
         texts = list(texts)
         for name, given in ("metadatas", metadatas), ("ids", ids):
             if given and len(given) != len(texts):
                 raise ValueError(f"there are {len(texts)} texts, but {len(given)} {name}")
         names = [str(uuid.uuid4() if name is None else name) for name in ids or [None] * len(texts)]
         vectors = self._embedding.embed_documents(texts) if texts else []
-        rows = zip(names, texts, metadatas or [{}] * len(texts), vectors, strict=True)
+        metadatas = [metadata or {} for metadata in metadatas or [{}] * len(texts)]
+        rows = zip(names, texts, metadatas, vectors, strict=True)
         self._documents.write([Record(*row) for row in rows])
         return names
 
@@ -88,11 +91,11 @@ class VecreduceVectorStore(VectorStore):
         """Deletes the documents that have one of `ids` and match `filter`. One must be given."""
         if ids is None and not filter:
             raise ValueError("delete needs ids or a filter; client.table(NAME).drop() deletes all")
-        self._documents.delete(ids, filter or None)
+        self._documents.delete(None if ids is None else _names(ids), filter or None)
         return True
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
-        return [_document(record) for record in self._documents.read(ids)]
+        return [_document(record) for record in self._documents.read(_names(ids))]
 
     # These take no other keywords, since a misspelt filter must not be passed over.
 
@@ -138,6 +141,11 @@ class VecreduceVectorStore(VectorStore):
         if self._documents.metric == "euclidean":
             return lambda distance: 1 / (1 + distance)
         return lambda similarity: min(max(similarity, 0.0), 1.0)
+
+
+def _names(ids: Iterable[object]) -> list[str]:
+    """As `add_texts` stored them."""
+    return [ids] if isinstance(ids, str) else [str(name) for name in ids]
 
 
 def _document(record: Record) -> Document:

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from vecreduce._arrays import Array
 from vecreduce._calls import Metric
-from vecreduce._client import Client
+from vecreduce._client import Client, check_client
 from vecreduce._errors import ResourceExhaustedError, UnavailableError, is_too_large
 from vecreduce._local import _LocalClient, local
 from vecreduce._results import SimilarityResult
@@ -50,6 +50,7 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         mode: "distance", which gives each sample one neighbour more, or "connectivity".
         n_neighbors: Neighbours for each sample.
         metric: "minkowski" with p=2, "euclidean", "l2", "sqeuclidean" or "cosine".
+        algorithm, leaf_size, n_jobs: Ignored. They only tune scikit-learn's own search.
         client: By default, one private server is started for the process. A clone shares the
             client. A pickle holds its address but no token, which then comes from VECREDUCE_TOKEN.
     """
@@ -61,18 +62,26 @@ class KNeighborsTransformer(neighbors.KNeighborsTransformer):  # type: ignore[mi
         n_neighbors: int = 5,
         metric: str = "minkowski",
         p: float = 2,
+        algorithm: str = "auto",
+        leaf_size: int = 30,
+        n_jobs: int | None = None,
         client: Client | None = None,
     ) -> None:
         self.mode = mode
         self.n_neighbors = n_neighbors
         self.metric = metric
         self.p = p
+        self.algorithm = algorithm
+        self.leaf_size = leaf_size
+        self.n_jobs = n_jobs
         self.client = client
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keeps the samples among which neighbours are sought."""
         self._validate_params()
         self._server_metric()
+        if self.client is not None:
+            check_client(self.client)
         self._fit_X = validate_data(self, X, dtype=[np.float64, np.float32], order="C")
         self.n_samples_fit_ = self._n_features_out = len(self._fit_X)
         self.effective_metric_ = "euclidean" if self.metric == "minkowski" else self.metric
