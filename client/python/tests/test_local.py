@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import vecreduce
+from postgres import STORAGES, storage_flag
 from support import PACKAGE, SERVER, wait_until
 
 BACKEND = os.environ.get("VECREDUCE_TEST_BACKEND", "cpu")
@@ -194,3 +195,33 @@ def test_the_client_alone_says_how_to_get_a_server(monkeypatch, capsys):
         vecreduce.local()
     assert main(["serve"]) == 1
     assert "./run wheel" in capsys.readouterr().err
+
+
+def test_arguments_are_read_as_python_users_write_them(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with local("~/kept", token_file=None, max_k=None) as client:
+        assert client.put("x", [1.0]).persistent
+    assert (tmp_path / "kept").is_dir()
+    assert not (tmp_path / "~").exists()
+
+
+def test_serve_takes_flags_with_hyphens_like_the_other_commands(tmp_path):
+    flags = [
+        "--listen=127.0.0.1:0",
+        "--metrics-listen=",
+        "--in-memory",
+        f"--token-file={tmp_path}/a-b",
+    ]
+    command = [sys.executable, "-m", "vecreduce", "serve", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert f"--token_file={tmp_path}/a-b: No such file" in done.stderr
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_either_storage_outlasts_its_local_server(storage, tmp_path):
+    name, value = storage_flag(storage, tmp_path / "data").removeprefix("--").split("=", 1)
+    with local(**{name: value}) as client:
+        client.put("x", [1.0])
+    with local(**{name: value}) as client:
+        assert client.get("x").tolist() == [1.0]

@@ -57,8 +57,12 @@ def local(
     """
     if "listen" in flags:
         raise TypeError("local() chooses its own socket; to choose an address, use vecreduce serve")
-    storage = {"in_memory": True} if data_dir is None else {"data_dir": os.fspath(data_dir)}
-    return _LocalClient(_Server({"metrics_listen": "", **storage, **flags}), timeout)
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if data_dir is not None:
+        flags["data_dir"] = os.path.expanduser(data_dir)  # noqa: PTH111 (Path makes "" into ".")
+    elif "database" not in flags:
+        flags.setdefault("in_memory", True)
+    return _LocalClient(_Server({"metrics_listen": "", **flags}), timeout)
 
 
 class _LocalClient(Client):

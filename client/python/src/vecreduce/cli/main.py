@@ -53,12 +53,27 @@ def _serve(flags: Sequence[str]) -> int:
     """Becomes the server, which reads its own flags and gets this process's signals."""
     try:
         program = server_program()
-        os.execv(program, [program, *flags])
+        os.execv(program, [program, *map(_server_flag, flags)])
     except Error as error:
         say(str(error))
     except OSError as error:
         say(f"{program}: {error.strerror}")
     return 1
+
+
+def _server_flag(word: str) -> str:
+    """The server writes --data_dir where the other commands would write --data-dir."""
+    name, equals, value = word.partition("=")
+    return "--" + name[2:].replace("-", "_") + equals + value if name.startswith("--") else word
+
+
+def _token_in(path: str) -> str:
+    """The file has a token alone, or its line of the server's token file."""
+    lines = map(str.split, Path(path).read_text("utf-8-sig").splitlines())
+    tokens = [words[0] for words in lines if words and not words[0].startswith("#")]
+    if len(tokens) != 1:
+        raise ValueError(f"{path} has {len(tokens)} tokens; --token-file takes a file with one")
+    return tokens[0]
 
 
 def _run(args: Namespace) -> None:
@@ -78,7 +93,7 @@ def _connect(args: Namespace) -> Client:
     tls = Tls(args.tls_ca, args.tls_cert, args.tls_key, args.tls_server_name)
     token = os.environ.get("VECREDUCE_TOKEN")
     if args.token_file is not None:
-        token = Path(args.token_file).read_text("utf-8-sig")
+        token = _token_in(args.token_file)
     return Client(
         args.server,
         tls=tls if args.tls or tls != Tls() else False,
