@@ -11,6 +11,7 @@ import pytest
 
 import vecreduce
 from support import SERVER, Server, wait_until
+from vecreduce.cli.main import main
 from vecreduce.v1 import reduction_pb2, tensor_pb2
 
 KIB = 1 << 10
@@ -80,6 +81,8 @@ def block(name, kib):
         "other read\rsecret= write namespace=typed max_bytes=2Mi\r",
         "\ufeffsecret= write namespace=typed max_bytes=2MiB\n",
         "# café\n\n  secret=\tWRITE  Namespace=Typed\tMAX_BYTES=2mib  # a=b\n \n#x write",
+        '"secret=" write namespace=typed max_bytes=2MiB',
+        "'secret=', write, namespace=typed, max_bytes=2MiB",
         "secret= write namespace = typed max_bytes = 2 MiB",
         "secret= write, namespace=\"typed\", max-bytes='2 MiB'",
         "secret= write namespace=typed\nother read namespace=typed max_bytes=2MiB",
@@ -101,6 +104,7 @@ def test_a_file_reads_as_people_type_it(running, text):
     ("line", "cause"),
     [
         ("secret", "`TOKEN read`"),
+        ('"" write', "empty token"),
         ("read secret", "`TOKEN read`"),
         ("secret,read", "`TOKEN read`"),
         ("secret read write", "namespace=NAME"),
@@ -305,3 +309,47 @@ def test_earlier_data_and_plain_lines_are_in_the_default_namespace(tmp_path):
     path.write_text("a read\nb admin namespace=default\nc admin namespace=acme")
     with Server(folder, f"--token_file={path}") as server:
         assert [len(Shared(server, path).client(token).list()) for token in "abc"] == [1, 1, 0]
+
+
+def test_a_handle_stays_in_its_namespace(running):
+    running.rewrite("a write namespace=ha\nreader read namespace=ha\nb write namespace=hb")
+    ours, reader, theirs = map(running.client, ["a", "reader", "b"])
+    handle = ours.put("x", [1.0])
+    theirs.put("x", [2.0])
+    for client in ours, theirs:
+        client.table("t").upsert({"id": [1], "n": [5]})
+    assert reader.get(handle).tolist() == [1.0]
+    assert theirs.get(theirs.put("copy", handle)).tolist() == [1.0]
+    borrowed = reader.with_options(metadata={"authorization": "Bearer b"})
+    for use in theirs.get, theirs.delete, theirs.reduce, borrowed.get:
+        with pytest.raises(vecreduce.FailedPreconditionError, match="another token"):
+            use(handle)
+    with pytest.raises(vecreduce.FailedPreconditionError, match="another token"):
+        theirs.reduce(ours.table("t")["n"])
+
+    running.rewrite("rotated write namespace=ha\nb write namespace=hb")
+    for _ in "revoked", "closed":
+        assert running.client("rotated").get(handle).tolist() == [1.0]
+        with pytest.raises(vecreduce.FailedPreconditionError, match="another token"):
+            theirs.delete(handle)
+        ours.close()
+    assert theirs.get("x").tolist() == [2.0]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\ufeffsecret\r\n", ""),
+        ('# ours\n\n"secret" read namespace=a  # for dashboards\n', ""),
+        ("secret read\nsecret2 write\n", "has 2 tokens"),
+        ("\n", "has 0 tokens"),
+    ],
+)
+def test_the_command_takes_a_token_or_its_line(running, tmp_path, capsys, text, cause):
+    running.rewrite("secret read namespace=a")
+    (tmp_path / "token").write_bytes(text.encode())
+    status = main(["list", f"--server={running.server.address}", f"--token-file={tmp_path}/token"])
+    said = capsys.readouterr().err
+    assert status == bool(cause)
+    assert cause in said
+    assert "secret" not in said

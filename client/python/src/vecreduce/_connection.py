@@ -8,13 +8,13 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
 from vecreduce._channel import Tls, methods_of, open_channel
-from vecreduce._errors import Error, make_error
+from vecreduce._errors import Error, UnauthenticatedError, make_error
 from vecreduce._plan import Progress, Steps, Writes
 from vecreduce._replicas import Replicas
 from vecreduce._tensors import Column, Handle, Origin, Resident
@@ -93,7 +93,7 @@ class Connection:
         self._methods = methods_of(self._channel)
         self._replicas = Replicas(address, security) if round_robin else None
         # Pairs of ways, such as "localhost" and "127.0.0.1", to one store or to one tensor in it.
-        self._aliases: set[tuple[str, str, str]] = set()
+        self._aliases: set[Hashable] = set()
 
     def with_options(
         self,
@@ -162,15 +162,19 @@ class Connection:
         for handle in handles:
             if not self._is_here(handle, deadline):
                 advice = (
-                    f"use this client's table({handle.table!r}) to mean this server's own"
+                    f"use this client's table({handle.table!r}) to mean its own"
                     if isinstance(handle, Column)
                     else "copy the tensor with put while both clients are open, or pass its name "
-                    "to mean this server's own"
+                    "to mean this client's own"
+                )
+                source = (
+                    "another token, whose namespace may have other data under that name"
+                    if handle._origin == self._origin
+                    else f"the server at {handle._origin}, not {self._origin}"
                 )
                 raise make_error(
                     grpc.StatusCode.FAILED_PRECONDITION,
-                    f"this handle on {handle.name!r} is from the server at {handle._origin}, not "
-                    f"{self._origin}; {advice}",
+                    f"this handle on {handle.name!r} is from {source}; {advice}",
                 )
         attempts = 0
         while self._replicas and (handles or writes):
@@ -184,7 +188,17 @@ class Connection:
 
     def _is_surely_here(self, handle: Handle) -> bool:
         theirs, ours = handle._origin, self._origin
-        return theirs is None or theirs == ours or self._alias(handle) in self._aliases
+        if theirs is None or (theirs == ours and self._token_of(handle) == self._token):
+            return True
+        return self._alias(handle) in self._aliases
+
+    @property
+    def _token(self) -> str | bytes | None:
+        return self._headers.get("authorization")
+
+    def _token_of(self, handle: Handle) -> str | bytes | None:
+        """A token chooses a namespace. A pickled handle has none, so it takes this client's."""
+        return ((handle._origin and handle._origin.connection) or self)._token
 
     def _is_here(self, handle: Handle, deadline: float) -> bool:
         if self._is_surely_here(handle):
@@ -194,8 +208,8 @@ class Connection:
         request = reduction_pb2.GetInfoRequest()
         try:
             theirs = source._send("GetInfo", request, deadline).store_id
-        except ValueError:  # its channel is closed
-            return False
+        except (ValueError, UnauthenticatedError):  # its channel is closed, or its token revoked
+            return handle._origin == self._origin and self._has_version_of(handle, deadline)
         if not theirs or theirs != self._send("GetInfo", request, deadline).store_id:
             return False
         if _may_be_fleeting(handle):  # replicas share only what is durable
@@ -209,9 +223,16 @@ class Connection:
         self._aliases.add(self._alias(handle))
         return True
 
-    def _alias(self, handle: Handle) -> tuple[str, str, str]:
+    def _has_version_of(self, handle: Handle, deadline: float) -> bool:
+        """No two writes to a server get the same version, whatever their namespaces."""
+        if not isinstance(handle, Resident):
+            return False
+        listed = self._send("List", tensor_pb2.ListRequest(names=[handle.name]), deadline)
+        return any(tensor.version == handle.version for tensor in listed.tensors)
+
+    def _alias(self, handle: Handle) -> Hashable:
         name = handle.name if _may_be_fleeting(handle) else ""
-        return str(handle._origin), str(self._origin), name
+        return str(handle._origin), self._token_of(handle), str(self._origin), self._token, name
 
     def _follow(self, steps: Steps[R], deadline: float) -> R:
         """Makes each request of `steps`, blocking."""
