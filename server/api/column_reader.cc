@@ -45,6 +45,12 @@ absl::StatusOr<ops::Operand> OperandOf(const v1::Tensor& tensor, const table::Sn
   const Takes least = table::HasText(column->type)       ? Takes::kAnything
                       : column->type == Type::kTimestamp ? Takes::kTimestampsToo
                                                          : Takes::kNumbers;
+  if (takes < least && column->provisional) {
+    return Invalid(
+        "%s is the column \"%s\", which has never had a value; upsert one, or declare its type "
+        "with an upsert of no rows, such as vectors shaped [0, width]",
+        field, column->name);
+  }
   if (takes < least) {
     return Invalid("%s is the column \"%s\", which holds %s; it must hold numbers or vectors",
                    field, column->name, table::Describe(*column));

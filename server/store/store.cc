@@ -112,10 +112,10 @@ absl::Status Store::Afford(Charge& charge, int64_t bytes, int64_t overdraft,
                        ", are in use; Delete tensors or tables, or have the quota raised");
   } else if (wanted > max_resident_bytes()) {
     why = absl::StrCat(own, " of --max_resident_bytes=", max_resident_bytes(),
-                       " are in use; Delete tensors or raise the flag");
+                       " are in use besides; Delete tensors or tables, or raise the flag");
   } else {
     why = absl::StrCat("the server has no room for them within --max_resident_bytes=",
-                       max_resident_bytes(), "; Delete tensors or raise the flag");
+                       max_resident_bytes(), "; Delete tensors or tables, or raise the flag");
   }
   return absl::ResourceExhaustedError(absl::StrCat(what(), " needs ", bytes, " bytes, and ", why));
 }

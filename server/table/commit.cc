@@ -169,7 +169,11 @@ absl::StatusOr<Outcome> Registry::TryClaimed(Attempt& attempt) {
     const int64_t rows = plan.born_rows() / parts;
     const int64_t text = plan.born_text_bytes() / parts;
     wanted = rows * RowCost(plan.fields()) + text - freed;
-    return contents.Afford(write.table, plan.fields(), rows, text, allowance);
+    absl::Status room = contents.Afford(write.table, plan.fields(), rows, text, allowance);
+    if (room.ok() || (freed == 0 && contents.waste() <= 0)) return room;
+    return absl::Status(room.code(),
+                        absl::StrCat(room.message(), "; without its dead rows, the table needs ",
+                                     outcome.info.size_bytes, " bytes"));
   };
   const auto commit = [&]() -> absl::StatusOr<store::TableRecord> {
     VR_RETURN_IF_ERROR(MakeDurable(attempt, edit, outcome));

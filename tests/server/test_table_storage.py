@@ -182,6 +182,16 @@ def test_a_full_server_takes_replacements_and_deletes(stored):
         assert client.table("other").upsert(rows(range(80), 0)).rows == 80
 
 
+def test_a_refusal_says_what_the_live_rows_need():
+    with serving("--in_memory", "--max_resident_bytes=1MiB") as (_, client):
+        table = client.table("t")
+        table.upsert({"id": range(10_000)})
+        # The table and its column, and for each row 80 bytes and an id.
+        needed = 2 * 2048 + 20_000 * (80 + 9)
+        with pytest.raises(vecreduce.ResourceExhaustedError, match=f"table needs {needed} bytes"):
+            table.upsert({"id": range(20_000)})
+
+
 def test_searches_go_on_while_a_table_with_no_room_for_a_copy_is_compacted():
     rng = np.random.default_rng(5)
     count, width = 3000, 4096

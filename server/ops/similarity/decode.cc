@@ -40,6 +40,12 @@ absl::Status ReadVectors(const v1::SimilarityRequest& request, RequestReader& re
     VR_ASSIGN_OR_RETURN(job.corpus, reader.Tensor(request.corpus(), "corpus"));
   }
   if (job.corpus->rank() == 2 && job.corpus->shape[1] == job.width()) return absl::OkStatus();
+  // A column's shape would count dead rows, and those that `where` leaves out.
+  if (IsColumn(request.corpus()) && job.corpus->rank() == 2) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "corpus is the column \"", request.corpus().column(), "\", whose vectors have the width ",
+        job.corpus->shape[1], ", but queries has the shape ", ToString(job.queries.shape)));
+  }
   return WrongShape(*job.corpus,
                     absl::StrCat("[n, ", job.width(), "], since queries has the shape ",
                                  ToString(job.queries.shape)));
