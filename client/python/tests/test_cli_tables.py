@@ -190,3 +190,50 @@ def test_listing_and_dropping(run, docs):
     assert "embedding,vector,float64,2" in run("tables docs").split()
     run("drop docs")
     assert len(run("tables").splitlines()) == 1
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv"])
+def test_text_that_is_kept_from_running_as_a_formula_comes_back_unchanged(run, client, suffix):
+    texts = ["- a point", "@ann", "=1+1", "'=1", "''@x", "'tis", "-5", "'-5", "plain"]
+    table = client.table("t")
+    table.upsert({"id": texts, "body": texts[::-1]})
+    run(f"get t -o copy.{suffix}")
+    assert "\n'@ann" in Path(f"copy.{suffix}").read_text()
+    run(f"upsert t copy.{suffix}")
+    rows = table.get()
+    assert (rows["id"].tolist(), rows["body"].tolist()) == (texts, texts[::-1])
+    run(f"delete t --ids-from copy.{suffix}")
+    assert table.count() == 0
+
+
+@pytest.mark.parametrize(("text", "noted"), [("", True), ("a\n", True), ("a b", False)])
+def test_get_says_when_delimited_text_cannot_hold_a_text(cli, client, text, noted):
+    client.table("t").upsert({"id": [1, 2], "body": [text, None]})
+    assert ("Parquet" in cli(["get", "t"])[2]) == noted
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"),
+    [
+        ("tenant!=acme and", "no condition after it"),
+        ("tenant!=\u201cacme\u201d", "quotes"),
+        ('tenant!="acme', "quotes"),
+        ("tenant!=acme,bolt", "not in"),
+        ("tenant not in (acme, bolt", "bracket"),
+        ("tenant!=NULL", "is missing"),
+        ("(year=1 or year=2) and ok=true", "as JSON"),
+        ("not tenant=acme", "as JSON"),
+    ],
+)
+def test_a_slip_in_a_condition_deletes_nothing(cli, client, docs, where, cause):
+    status, _, err = cli(["delete", "docs", "--where", where])
+    assert status != 0
+    assert cause in err
+    assert client.table("docs").count() == 3
+
+
+def test_text_that_looks_like_a_slip_matches_in_quotes(cli, client):
+    texts = ["a,b", "null", "this and", "(x", "'tis"]
+    client.table("t").upsert({"id": texts})
+    for text in texts:
+        assert cli(["count", "t", "--where", f'id="{text}"'])[1] == "1\n"

@@ -22,6 +22,7 @@ from vecreduce.cli.layout import find_record_layout
 from vecreduce.cli.read import read_file, reading, source_name
 from vecreduce.cli.roles import Kind, find_columns, fold, kind_of
 from vecreduce.cli.table import check_last_label, locating, to_table
+from vecreduce.cli.write import needs_guard
 
 Schema = Mapping[str, ColumnInfo]
 
@@ -146,8 +147,22 @@ def _find_ids(frame: Frame, wanted: str | None) -> int | None:
     return None
 
 
-def _read_ids(frame: Frame, column: int, kind: str | None, *, forced: bool) -> Cells:
+def _unguarded(frame: Frame, column: int) -> Field:
+    """Without the ' that `get` puts before text that a spreadsheet would run as a formula."""
     field = frame.fields[column]
+    if not (frame.delimiter and is_string(field.cells.type)):
+        return field
+    marked = pc.starts_with(field.cells, "'").fill_null(False)
+    texts = field.cells.filter(marked).to_pylist()
+    if not any(map(needs_guard, texts)):
+        return field
+    note(f"{frame.source}: removed the ' that keeps cells of {frame.title(column)} from running")
+    bare = pa.array([text[1:] if needs_guard(text) else text for text in texts], field.cells.type)
+    return dataclasses.replace(field, cells=pc.replace_with_mask(field.cells, marked, bare))
+
+
+def _read_ids(frame: Frame, column: int, kind: str | None, *, forced: bool) -> Cells:
+    field = _unguarded(frame, column)
     with locating(frame, [column]):
         if is_string(field.cells.type) and (not field.typed or (forced and kind == "integer")):
             return column_types.read_ids(field.cells, kind)
@@ -162,7 +177,7 @@ def _read_ids(frame: Frame, column: int, kind: str | None, *, forced: bool) -> C
 def _read_column(
     frame: Frame, column: int, forced: str | None, known: Mapping[str, str], options: ReadOptions
 ) -> Cells:
-    field = frame.fields[column]
+    field = _unguarded(frame, column)
     cells, kind = field.cells, forced or known.get(fold(field.name))
     with locating(frame, [column]) as place:
         if not is_string(cells.type):

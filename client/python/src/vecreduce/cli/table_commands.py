@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from vecreduce import Client, NotFoundError, TableInfo
-from vecreduce.cli.console import UsageError, note
+from vecreduce.cli.console import UsageError, note, quoted
 from vecreduce.cli.records import read_id_list, read_rows
 from vecreduce.cli.where import find_columns, parse_where, read_values
 from vecreduce.cli.write import Column, Sheet, from_table
@@ -41,6 +41,10 @@ def get(client: Client, args: Namespace) -> Sheet:
     lacking = len(set(ids or ()).difference(rows["id"].tolist()))
     if lacking and not (args.where or rows.next_page_token):
         note(f"{args.name} lacks {lacking} of the ids")
+    for name, cells in rows.items() if args.format in ("csv", "tsv") else ():
+        is_text = info.columns[name].type == "text"
+        if is_text and any(text == "" or (text and text != text.strip()) for text in cells):
+            note(f"{quoted(name)} has empty or padded texts, which upsert keeps only from Parquet")
     vectors = [array for array in rows.values() if array.ndim == 2]
     if args.format == "npy" and len(vectors) > 1:
         raise UsageError(".npy holds one array; choose the vectors with --columns")

@@ -39,6 +39,12 @@ _TERM = re.compile(
     rf"(?P<value>({_QUOTED}|.)*?)(?P<join>\sand\s|\sor\s|$)",
     re.IGNORECASE | re.DOTALL,
 )
+_SLIPS = {
+    r"\s(and|or)$": "with no condition after it",
+    "^['\"`\u2018\u201c\u201e]": "whose quotes are not a pair of plain ones",
+    r"^\([^)]*$|^\[[^]]*$": "whose bracket is not closed",
+    ",": "but several values need `in` or `not in`",
+}
 _ADVICE = "write conditions like tenant=acme or 'year>=2020', with text in quotes if need be"
 
 
@@ -111,7 +117,10 @@ def _typed(text: str, table: TableInfo) -> dict[str, Any]:
     while join:
         if not (term := _TERM.match(text, start)):
             raise UsageError(f"--where cannot read {quoted(text[start:])}; {_ADVICE}")
-        column = find_column(_unquoted(term["column"]), table)
+        column = _unquoted(term["column"])
+        if column not in table.columns and re.match(r"\(|not\s", column, re.IGNORECASE):
+            raise UsageError("--where groups and negates conditions only as JSON: $and, $or, $not")
+        column = find_column(column, table)
         tests = _tests(column, term["operator"].lower(), term["value"].strip(), table)
         choices[-1].append({column: tests})
         start, join = term.end(), term["join"].strip().lower()
@@ -132,10 +141,24 @@ def _tests(column: str, operator: str, value: str, table: TableInfo) -> dict[str
     if several := name in ("$in", "$nin"):
         inner = re.sub(r"^\((.*)\)$|^\[(.*)\]$", r"\1\2", value)
         items = re.findall(rf"(?:{_QUOTED}|[^,])+", inner)
+    if table.columns[column].type in ("text", "text_list"):
+        for item in items:
+            _check_text(item.strip(), column)
     values = read_values([_unquoted(item) for item in items], column, table)
     if table.columns[column].type == "text_list" and name in ("$eq", "$ne"):
         return {"$contains": values[0]} if name == "$eq" else {"$not": {"$contains": values[0]}}
     return {name: values if several else values[0]}
+
+
+def _check_text(text: str, column: str) -> None:
+    """Taken as it stands, such a slip would make != match, and so delete, every row."""
+    if re.fullmatch(_QUOTED, text):
+        return
+    if text.lower() == "null":
+        raise UsageError(f"write '{column} is missing', or put the text {text} in quotes")
+    for pattern, slip in _SLIPS.items():
+        if re.search(pattern, text, re.IGNORECASE):
+            raise UsageError(f"--where has {quoted(text)}, {slip}; if it is one text, quote it")
 
 
 def _unquoted(text: str) -> str:

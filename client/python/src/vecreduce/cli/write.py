@@ -114,10 +114,15 @@ def _destination(path: str | None) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
 
 
+def needs_guard(text: str) -> bool:
+    """Whether a spreadsheet would run it as a formula, or it looks as if guarded from that."""
+    bare = text.lstrip("'")
+    risky = bare.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r"))
+    return risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", bare)
+
+
 def _as_text(text: str) -> str:
-    """Keeps a spreadsheet from running the text as a formula."""
-    risky = text.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{text}" if risky and not re.fullmatch(r"[-+]?[\d.]*(e[-+]?\d+)?", text) else text
+    return f"'{text}" if needs_guard(text) else text
 
 
 def _format(cells: Array | Sequence[str]) -> list[str]:
