@@ -199,9 +199,14 @@ def test_update_and_delete(docs):
         docs.update({"id": ["a", "z"], "year": [1, 2]})
     with pytest.raises(vecreduce.AlreadyExistsError):
         docs.upsert({"id": ["a"]}, only_new=True)
-    for where in (None, {}, {"$and": []}, {"$or": [{}]}, {"$not": {"$or": []}}):
+    for where in (None, {}, {"$and": []}, {"$not": {"$or": []}}):
         with pytest.raises(ValueError, match="delete needs ids"):
             docs.delete(where=where)
+    for where in ({"$or": [{}]}, {"$or": [{"year": 0}, {}]}, {"$and": [{"$or": [{"$and": []}]}]}):
+        with pytest.raises(ValueError, match="would delete all rows"):
+            docs.delete(where=where)
+    with pytest.raises(ValueError, match="by ids alone"):
+        docs.delete(["a"], where={})
     assert [docs.delete([]), docs.delete(where={"$or": []}), docs.delete("abc")] == [0, 0, 0]
     assert [docs.delete({"a", "z"}), docs.delete(where={"tenant": "acme"})] == [1, 1]
     assert docs.get(columns=[])["id"].tolist() == ["c", "d"]
@@ -265,7 +270,7 @@ def test_conditions(docs, where, ids):
         ({"$or": {"year": 1}}, "list of conditions"),
         ("year > 1", "a condition is a dict"),
         ({"tenat": "acme"}, "tenat"),
-        ({"$or": [{}, {"tenat": {"$in": []}}]}, "tenat"),
+        ({"$or": [{"year": 1}, {"tenat": {"$in": []}}]}, "tenat"),
     ],
 )
 def test_bad_conditions_delete_nothing(docs, where, message):
@@ -361,3 +366,47 @@ def test_asyncio(client):
             assert await awaited.tables() == []
 
     asyncio.run(main())
+
+
+def test_a_delete_may_negate_what_matches_nothing(docs):
+    everything = {"$or": [{"year": 0}, {"$and": [{"$not": {"$or": []}}]}]}
+    assert docs.delete(where={"tenant": "acme", **everything}) == 2
+
+
+def test_an_empty_batch_of_records_changes_nothing(docs):
+    assert docs.upsert(pd.DataFrame([])).rows == docs.update(pd.DataFrame([])).rows == 4
+
+
+@pytest.mark.parametrize("wrap", [pd.DataFrame, lambda rows: pa.table(pd.DataFrame(rows))])
+def test_periods_are_not_stored_as_their_ordinals(client, wrap):
+    months = pd.period_range("2024-01", periods=2, freq="M")
+    with pytest.raises(TypeError, match="'month' has periods"):
+        client.table("t").upsert(wrap({"id": [1, 2], "month": months}))
+
+
+def test_slips_get_errors_in_the_callers_terms(client, docs):
+    with pytest.raises(ValueError, match="width 1 for id 8,"):
+        client.table("t").upsert({"id": [7, 8], "v": [[1, 2], [3]]})
+    with pytest.raises(TypeError, match=r"flat list, but has shape \(2, 1\)"):
+        docs.get(np.array([[1], [2]]))
+    for option in ("columns", "group_by"):
+        with pytest.raises(TypeError, match=f"{option} names a column by text"):
+            client.similarity([1, 0], docs["v"], top_k=1, **{option: docs["tenant"]})
+    with pytest.raises(vecreduce.InvalidArgumentError, match="tenat"):
+        docs.count({"$or": [{}, {"tenat": "acme"}]})
+    where = {"year": 1}
+    for _ in range(39):
+        where = {"$not": where, "year": 1}
+    with pytest.raises(ValueError, match="nested too deeply"):
+        docs.count(where)
+
+
+def test_a_search_says_what_is_wrong_with_its_column(client, docs):
+    with pytest.raises(vecreduce.InvalidArgumentError, match='"v", whose vectors have the width 2'):
+        client.similarity([1, 0, 0], docs["v"], top_k=1)
+    table = client.table("t")
+    table.upsert({"id": [], "v": []})
+    with pytest.raises(vecreduce.InvalidArgumentError, match="never had a value"):
+        client.similarity([1, 0], table["v"], top_k=1)
+    table.upsert({"id": [], "v": np.empty((0, 2), np.float32)})
+    assert client.similarity([1, 0], table["v"], top_k=1).ids.tolist() == [None]

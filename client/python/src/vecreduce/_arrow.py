@@ -85,6 +85,8 @@ def to_values(value: Any, field: str) -> Array | list[Any]:
         raise TypeError(f"{field} has records; pass each of their fields as a column")
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
+    if getattr(column.type, "extension_name", "") == "pandas.period":  # NumPy would get ordinals
+        raise TypeError(f"{field} has periods; convert them with to_timestamp() or astype(str)")
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return np.asarray(column)
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):

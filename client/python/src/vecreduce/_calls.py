@@ -25,7 +25,7 @@ from vecreduce._operators import (
     set_operators,
 )
 from vecreduce._plan import Call
-from vecreduce._table_calls import column_list
+from vecreduce._table_calls import column_list, column_name
 from vecreduce._tensors import (
     Column,
     Operand,
@@ -273,7 +273,7 @@ def similarity(
         top_k=top_k,
         threshold=threshold,
         columns=() if columns is None else column_list(columns),
-        group_by=group_by,
+        group_by=None if group_by is None else column_name(group_by, "group_by"),
     )
     given = {"queries": queries, "corpus": corpus, "mask": mask, "candidates": candidates}
     tensors = _operands(given)

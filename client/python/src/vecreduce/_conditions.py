@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from vecreduce import _columns
 from vecreduce._values import (
@@ -30,15 +31,20 @@ _OPERATORS = (*_COMPARISONS, "$in", "$nin", "$exists", "$not")
 _KINDS = {TEXT: "text", INTEGER: "integer", NUMBER: "number", BOOLEAN: "boolean"}
 # Past the server's own limit. Protobuf could not even parse much more, and would not say why.
 _MAX_DEPTH = 40
+_TOO_DEEP = "where is nested too deeply; join many conditions in one $and or $or"
 _NOTHING = pb.Condition(column="id", is_in=pb.Column())
 
 
 def set_where(request: Any, where: Where) -> None:
-    if where is not None and (condition := _condition(where, 0)).ByteSize():
-        request.where.CopyFrom(condition)
+    deletes = isinstance(request, pb.DeleteRowsRequest)
+    try:
+        if where is not None and (condition := _condition(where, 0, deletes)).ByteSize():
+            request.where.CopyFrom(condition)
+    except DecodeError:  # one dict may make several levels
+        raise ValueError(_TOO_DEEP) from None
 
 
-def _condition(where: Any, depth: int) -> pb.Condition:
+def _condition(where: Any, depth: int, deletes: bool) -> pb.Condition:
     if not isinstance(where, Mapping):
         raise TypeError(f'a condition is a dict, such as {{"year": 2020}}, not {where!r:.60}')
     _check_depth(depth)
@@ -49,15 +55,25 @@ def _condition(where: Any, depth: int) -> pb.Condition:
         if key in ("$and", "$or"):
             if is_scalar(value) or isinstance(value, Mapping):
                 raise TypeError(f"{key} takes a list of conditions, not {value!r:.60}")
-            members = [_condition(member, depth + 1) for member in value]
+            given = list(value)
+            members = [_condition(member, depth + 1, deletes) for member in given]
+            if deletes and key == "$or" and any(map(_is_blank, given, members)):
+                raise ValueError("an empty member of $or would delete all rows; drop does that")
             parts.append(_joined("all" if key == "$and" else "any", members))
         elif key == "$not":
-            parts.append(_joined("none", [_condition(value, depth + 1)]))
+            parts.append(_joined("none", [_condition(value, depth + 1, deletes)]))
         elif key.startswith("$"):
             raise ValueError(f"where has {key!r:.60} in place of a column, $and, $or or $not")
         else:
             parts.append(_about(key, value, depth))
     return _joined("all", parts)
+
+
+def _is_blank(where: Mapping[str, Any], condition: pb.Condition) -> bool:
+    """Whether it matches all rows by saying nothing, which a negation does not."""
+    if condition.ByteSize() or where.keys() - {"$and"}:
+        return False
+    return all(_is_blank(member, condition) for member in where.get("$and", ()))
 
 
 def _joined(how: str, members: list[pb.Condition]) -> pb.Condition:
@@ -79,7 +95,7 @@ def _joined(how: str, members: list[pb.Condition]) -> pb.Condition:
 
 def _check_depth(depth: int) -> None:
     if depth > _MAX_DEPTH:
-        raise ValueError("where is nested too deeply; join many conditions in one $and or $or")
+        raise ValueError(_TOO_DEEP)
 
 
 def _about(column: str, tests: Any, depth: int) -> pb.Condition:

@@ -9,7 +9,7 @@ import numpy as np
 from vecreduce._errors import listed
 from vecreduce._inputs import columns_of, index_of, is_arrow, is_pandas
 from vecreduce._labels import Match, find_order
-from vecreduce._values import INTEGER, TEXT, Place, Values, as_values, is_scalar, type_name
+from vecreduce._values import INTEGER, TEXT, VECTOR, Place, Values, as_values, is_scalar, type_name
 
 
 def as_ids(ids: Any, field: str = "ids") -> Values:
@@ -17,6 +17,8 @@ def as_ids(ids: Any, field: str = "ids") -> Values:
     values = as_values([ids] if is_scalar(ids) else ids, Place(field))
     if values.missing.any():
         raise ValueError(f"{field} has no value at position {values.missing.argmax()}")
+    if len(values) and values.type == VECTOR:
+        raise TypeError(f"{field} must be a flat list, but has shape {values.data.shape}")
     if len(values) and values.type not in (TEXT, INTEGER):
         raise TypeError(f"{field} must be text or integers, but has type {type_name(values.type)}")
     return values
@@ -39,7 +41,9 @@ def as_columns(rows: Any, *, partial: bool) -> dict[str, Values]:
     index, ids = index_of(given[lead]), as_ids(given.pop("id"), "column 'id'")
 
     def of_row(row: int) -> str:
-        return f"for id {np.array(ids.data[row], object).item()!r:.60}" if row < len(ids) else ""
+        if row >= len(ids):
+            return ""
+        return f"for id {(int if ids.type == INTEGER else str)(ids.data[row])!r:.60}"
 
     columns = {"id": ids}
     for name, column in given.items():
@@ -58,7 +62,7 @@ def as_columns(rows: Any, *, partial: bool) -> dict[str, Values]:
 
 def _named_columns(rows: Any, partial: bool) -> list[tuple[str, Any]]:
     if is_pandas(rows, "DataFrame"):
-        return _with_index(rows)
+        return _with_index(rows) if any(rows.shape) else [("id", [])]  # DataFrame([]) has no names
     if is_arrow(rows):
         from vecreduce import _arrow
 

@@ -156,8 +156,10 @@ def delete(
     """Deletes the rows that have one of `ids` and match `where`, and says how many there were."""
     request = pb.DeleteRowsRequest(table=table, write_id=new_write_id())
     _select(request, ids, where)
-    if not request.HasField("where") and (ids is None or where is not None):
+    if not request.HasField("where") and ids is None:
         raise ValueError("delete needs ids, or a where that names a column; drop deletes all")
+    if not request.HasField("where") and where is not None:
+        raise ValueError("delete needs a where that names a column; to go by ids alone, omit it")
     return Call(
         "DeleteRows",
         request,
@@ -245,7 +247,15 @@ def tables(*, timeout: float | None = None, metadata: Metadata = None) -> Call[l
 
 
 def column_list(columns: Sequence[str] | str) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    given = [columns] if isinstance(columns, str | Column) else columns
+    return list(dict.fromkeys(column_name(name, "columns") for name in given))
+
+
+def column_name(name: Any, field: str) -> str:
+    if not isinstance(name, str):
+        found = f"table[{name.name!r}]" if isinstance(name, Column) else repr(name)
+        raise TypeError(f'{field} names a column by text, such as "year", not {found:.60}')
+    return name
 
 
 def _select(request: Any, ids: Any, where: Where) -> None:
