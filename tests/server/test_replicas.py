@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 
 import vecreduce
 from support import wait_until
+from vecreduce.cli.main import main
 from vecreduce.v1 import tensor_pb2
 
 KIB = 1 << 10
@@ -237,6 +238,12 @@ def test_namespaces_and_their_quotas_hold_across_servers(fleet, tmp_path):
         assert "max_bytes" in slow.details()
     assert [tensor.name for tensor in b.connect(token="acme").list()] == ["x"]
     assert b.connect(token="plain").list() == []
+
+
+def test_a_backup_is_left_to_postgresql(fleet, tmp_path, capsys):
+    assert main(["backup", str(tmp_path / "copy"), "--server", fleet.start().address]) == 1
+    assert "pg_dump" in capsys.readouterr().err
+    assert not (tmp_path / "copy").exists()
 
 
 def test_an_overwrite_does_not_wait_for_a_call_on_an_older_version(fleet):
