@@ -5,6 +5,7 @@
 #include <semaphore>
 
 #include "base/status_macros.h"
+#include "server/store/receipts.h"
 #include "tests/unit/server/store/store_fixture.h"
 
 namespace vecreduce::store {
