@@ -19,6 +19,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # targets that link to `always_optimized`.
 set(CMAKE_CXX_FLAGS_CHECK "-DNDEBUG")
 set(CMAKE_CUDA_FLAGS_CHECK "-DNDEBUG")
+# A library sets this too, but later. The flags would then change between CMake's first run and its
+# second, and everything would be compiled again.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
