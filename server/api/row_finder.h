@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/table/write.h"
@@ -14,7 +16,7 @@ class Store;
 namespace vecreduce::api {
 
 // Answers for the whole table, at the version of `table`, which comes from Tables::Hold or from a
-// write's turn. An empty `where` keeps every row. Both methods may wait.
+// write's turn. An empty `where` keeps every row. All methods may wait.
 class RowFinder {
  public:
   virtual ~RowFinder() = default;
@@ -22,6 +24,11 @@ class RowFinder {
   virtual absl::StatusOr<table::Found> Find(const table::Pin& table, const v1::Condition& where,
                                             const table::Question& question) = 0;
   virtual absl::StatusOr<int64_t> Count(const table::Pin& table, const v1::Condition& where) = 0;
+  // As table::Write::check_room.
+  virtual absl::Status CheckRoom(const std::string& /*table*/,
+                                 std::span<const table::Growth> /*growth*/) {
+    return absl::OkStatus();
+  }
 };
 
 // Answers from the rows that this server holds.

@@ -53,6 +53,9 @@ absl::StatusOr<table::Outcome> Commit(table::Write& write, const v1::Condition& 
   write.find = [&](const table::Pin& table, const table::Question& question) {
     return finder.Find(table, where, question);
   };
+  write.check_room = [&](std::span<const table::Growth> growth) {
+    return finder.CheckRoom(write.table, growth);
+  };
   return context.store.tables().Commit(write, context.cancelled);
 }
 

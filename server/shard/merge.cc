@@ -49,6 +49,30 @@ class CountMerge final : public Merge {
   int64_t& count_;
 };
 
+bool Grows(const table::Growth& growth) { return growth.bytes > 0 || growth.bytes_per_row > 0; }
+
+// Its parts are Counts of the column "", which no table can have, with the growth in `before`. They
+// name no version, so a shard first catches up. One without room fails, which ends the run.
+class RoomMerge final : public Merge {
+ public:
+  RoomMerge(const std::string& table, std::span<const table::Growth> growth)
+      : Merge({.name = table}, static_cast<int>(growth.size())) {
+    for (const table::Growth& each : growth) {
+      v1::Part part;
+      v1::Part::Counts& counts = *part.mutable_counts();
+      counts.add_columns("");
+      counts.add_before(each.bytes);
+      counts.add_before(each.bytes_per_row);
+      round_.push_back(Grows(each) ? Seal(part) : nullptr);
+    }
+  }
+
+  absl::StatusOr<Round> Next(Answers /*answers*/) override { return std::exchange(round_, {}); }
+
+ private:
+  Round round_;
+};
+
 // Each shard works through a list of parts, a page at a time. An id goes only to its own shard.
 class RowsMerge final : public Merge {
  public:
@@ -80,8 +104,8 @@ class RowsMerge final : public Merge {
 
   absl::StatusOr<Round> Next(Answers answers) override {
     for (size_t shard = 0; shard < answers.size(); ++shard) {
-      if (!lists_[shard].empty())
-        VR_RETURN_IF_ERROR(Take(lists_[shard], std::move(answers[shard])));
+      if (lists_[shard].empty()) continue;
+      VR_RETURN_IF_ERROR(Take(static_cast<int32_t>(shard), std::move(answers[shard])));
     }
     StopAtLimit();
     if (std::ranges::all_of(lists_, &List::empty)) {
@@ -96,6 +120,7 @@ class RowsMerge final : public Merge {
  private:
   using List = std::deque<v1::Part>;
   struct Page {
+    int32_t shard;
     v1::PartAnswer answer;
     Array text_bytes;
     std::vector<std::vector<Cell>> columns;
@@ -131,8 +156,9 @@ class RowsMerge final : public Merge {
     }
   }
 
-  absl::Status Take(List& list, v1::PartAnswer answer) {
-    Page& page = pages_.emplace_back(Page{std::move(answer)});
+  absl::Status Take(int32_t shard, v1::PartAnswer answer) {
+    List& list = lists_[shard];
+    Page& page = pages_.emplace_back(Page{shard, std::move(answer)});
     VR_ASSIGN_OR_RETURN(const Array orders, IntegersIn(page.answer, "orders"));
     const int64_t count = orders.size();
     VR_ASSIGN_OR_RETURN(page.text_bytes, ArrayIn(page.answer, "text_bytes", count));
@@ -169,6 +195,7 @@ class RowsMerge final : public Merge {
       if (found_.rows() == question_.limit) break;
       if (found_.rows() > 0 && found_.orders.back() == order) continue;  // its id came twice
       found_.orders.push_back(order);
+      found_.shards.push_back(page->shard);
       found_.text_bytes.push_back(NumberIn<int32_t>(page->text_bytes.At(place)));
       for (size_t i = 0; i < found_.columns.size(); ++i) {
         found_.columns[i].Add(page->columns[i][place]);
@@ -196,6 +223,23 @@ std::unique_ptr<Merge> MergeOf(const v1::Condition& where, const table::Question
 std::unique_ptr<Merge> MergeOf(const v1::Condition& where, const table::Snapshot& table, int shards,
                                int64_t& count) {
   return std::make_unique<CountMerge>(where, table, shards, count);
+}
+
+std::unique_ptr<Merge> MergeOf(const std::string& table, std::span<const table::Growth> growth) {
+  if (std::ranges::none_of(growth, Grows)) return nullptr;
+  return std::make_unique<RoomMerge>(table, growth);
+}
+
+std::optional<table::Growth> GrowthIn(const v1::Part& part) {
+  const v1::Part::Counts& counts = part.counts();
+  if (counts.columns_size() != 1 || !counts.columns(0).empty() || counts.before_size() != 2) {
+    return std::nullopt;
+  }
+  // Any caller may send a part. No write comes near these bounds, within which nothing overflows.
+  constexpr int64_t kMostBytes = int64_t{1} << 56;
+  constexpr int64_t kMostPerRow = 2 * table::kMaxRowBytes;
+  return table::Growth{std::clamp<int64_t>(counts.before(0), -kMostBytes, kMostBytes),
+                       std::clamp<int64_t>(counts.before(1), -kMostPerRow, kMostPerRow)};
 }
 
 std::shared_ptr<const std::string> Merge::Seal(v1::Part& part) const {

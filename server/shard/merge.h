@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -65,6 +66,10 @@ std::unique_ptr<Merge> MergeOf(const v1::Condition& where, const table::Question
                                table::Found& found);
 std::unique_ptr<Merge> MergeOf(const v1::Condition& where, const table::Snapshot& table, int shards,
                                int64_t& count);
+// Asks each shard whose share would grow whether it has room. Null if there is none.
+std::unique_ptr<Merge> MergeOf(const std::string& table, std::span<const table::Growth> growth);
+// What a part of that merge asks about, and nothing for any other part.
+std::optional<table::Growth> GrowthIn(const v1::Part& part);
 
 // For the merges themselves.
 

@@ -14,6 +14,7 @@
 #include "server/api/row_finder.h"
 #include "server/api/tensor_codec.h"
 #include "server/ops/reduce_by_key/plan.h"
+#include "server/shard/merge.h"
 #include "server/store/store.h"
 #include "server/table/ledger.h"
 #include "server/table/tables.h"
@@ -209,6 +210,11 @@ class Parts::Call final : public service::PartCall,
   }
 
   absl::Status Route() {
+    if (const std::optional<table::Growth> growth = GrowthIn(part_)) {
+      growth_ = *growth;
+      Then(parts_.waiters_, &Call::CheckRoom);
+      return absl::OkStatus();
+    }
     const absl::Status found = tables().Find(part_.table(), part_.version()).status();
     if (absl::IsNotFound(found)) return absl::AbortedError(found.message());  // dropped since
     VR_RETURN_IF_ERROR(found);
@@ -276,6 +282,11 @@ class Parts::Call final : public service::PartCall,
                table::ValuesOf(*lookup.column, lookup.cells.gathered()), message);
     }
     return Succeed(message);
+  }
+
+  absl::Status CheckRoom() {
+    VR_RETURN_IF_ERROR(tables().CheckRoom(part_.table(), growth_));
+    return Succeed({});
   }
 
   absl::Status Count() {
@@ -349,6 +360,7 @@ class Parts::Call final : public service::PartCall,
   api::ParseCost cost_;
   bool may_block_ = false;
   table::Column orders_;
+  table::Growth growth_;
   std::mutex job_mutex_;  // held to change the next, and by Cancel to use it
   std::unique_ptr<ops::Job> job_;
 };

@@ -148,6 +148,11 @@ class Finder final : public api::RowFinder {
     return count;
   }
 
+  absl::Status CheckRoom(const std::string& table, std::span<const table::Growth> growth) override {
+    const std::unique_ptr<Merge> merge = MergeOf(table, growth);
+    return merge ? Run(*merge) : absl::OkStatus();
+  }
+
  private:
   absl::Status Run(Merge& merge) {
     service::Service& service = cluster_.service();

@@ -100,12 +100,29 @@ absl::StatusOr<Outcome> Registry::CommitAlone(const Write& write,
   const Write* const writes[] = {&write};
   Attempt attempt{writes, cancelled};
   absl::StatusOr<Outcome> result = Try(attempt);
-  // Other writes may take the room that one round has made.
-  for (int round = 0; round < 3 && attempt.room_wanted; ++round) {
+  for (int round = 0; round < kReclaimRounds && attempt.room_wanted; ++round) {
     if (!Reclaim(*std::exchange(attempt.room_wanted, std::nullopt))) break;
     result = Try(attempt);
   }
   return result;
+}
+
+absl::Status Registry::CheckRoom(const std::string& name, Growth growth) {
+  int64_t wanted = growth.bytes;
+  if (const absl::StatusOr<Pin> table = Find(name, 0); table.ok()) {
+    wanted += (*table)->live_rows * growth.bytes_per_row;
+  } else if (!absl::IsNotFound(table.status())) {
+    return table.status();
+  }
+  const auto fits = [&] { return wanted <= std::max<int64_t>(Room(), 0); };
+  for (int round = 0; round < kReclaimRounds && !fits(); ++round) {
+    if (!Reclaim(wanted)) break;
+  }
+  if (fits()) return absl::OkStatus();
+  store::Charge charge = store_.NewCharge();
+  return store_.Afford(charge, wanted, 0, [&] {
+    return absl::StrCat("this shard's share of the write to the table ", Quoted(name));
+  });
 }
 
 absl::StatusOr<Outcome> Registry::Try(Attempt& attempt) {
@@ -159,15 +176,20 @@ absl::StatusOr<Outcome> Registry::TryClaimed(Attempt& attempt) {
   const store::TableEdit& edit = plan.edit();
   if (!alone && edit.table.schema != old.schema) return MustGoAlone();
 
+  // A shard that could not follow would take the table from all of them, even for deletes.
+  const store::Share share = store_.shared().share();
+  if (share.count > 1) {
+    std::vector<Growth> growth = plan.GrowthOfShards();
+    growth[share.index] = {};  // Change sees to this one
+    VR_RETURN_IF_ERROR(write.check_room(growth));
+  }
+
   Outcome outcome = {{write.table, edit.table.rows, plan.fields(),
                       CostOf(plan.fields(), edit.table.rows, edit.table.text_bytes), persistent},
                      write.verb == Verb::kDelete ? std::ssize(edit.died) : 0};
   int64_t wanted = 0;
   const auto reserve = [&](Contents& contents, Contents::Allowance allowance, int64_t freed) {
-    // A shard learns its exact share as the rows pass.
-    const int64_t parts = store_.shared().share().count;
-    const int64_t rows = plan.born_rows() / parts;
-    const int64_t text = plan.born_text_bytes() / parts;
+    const auto [rows, text] = plan.born(share.index);
     wanted = rows * RowCost(plan.fields()) + text - freed;
     absl::Status room = contents.Afford(write.table, plan.fields(), rows, text, allowance);
     if (room.ok() || (freed == 0 && contents.waste() <= 0)) return room;

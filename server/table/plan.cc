@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "server/store/namespaces.h"
 #include "server/table/contents.h"
 
 namespace vecreduce::table {
@@ -87,7 +88,8 @@ Plan::Plan(store::Store& store, std::span<const Write* const> writes, Pin table,
       schema_(table_.get()),
       edit_{table_ ? store::TableEdit::Kind::kChange : store::TableEdit::Kind::kCreate,
             std::move(record)},
-      found_charge_(store.NewStagingCharge()) {}
+      found_charge_(store.NewStagingCharge()),
+      born_(store.shared().share().count) {}
 
 absl::Status Plan::Make() {
   for (const Write* write : writes_) {
@@ -103,12 +105,29 @@ absl::Status Plan::Make() {
   record.name = write_.table;
   record.schema = EncodeSchema(fields());
   record.rows += born_rows() - found_.rows();
-  record.text_bytes += born_text_bytes_ - std::accumulate(found_.text_bytes.begin(),
-                                                          found_.text_bytes.end(), int64_t{0});
+  for (const Born& born : born_) record.text_bytes += born.text_bytes;
+  for (const int32_t bytes : found_.text_bytes) record.text_bytes -= bytes;
   record.next_order += born_rows();
   edit_.died = found_.orders;
   if (born_rows() > 0) edit_.born = [this](store::RowSink sink) { return PassRows(sink); };
   return absl::OkStatus();
+}
+
+std::vector<Growth> Plan::GrowthOfShards() const {
+  const int64_t row_cost = RowCost(fields());
+  Growth columns = {.bytes = CostOf(fields(), 0, 0)};
+  if (table_) {
+    const std::vector<Field> old(table_->columns.begin(), table_->columns.end());
+    columns = {columns.bytes - CostOf(old, 0, 0), row_cost - RowCost(old)};
+  }
+  std::vector<Growth> growth(born_.size(), columns);
+  for (size_t shard = 0; shard < born_.size(); ++shard) {
+    growth[shard].bytes += born_[shard].rows * row_cost + born_[shard].text_bytes;
+  }
+  for (size_t i = 0; i < found_.shards.size(); ++i) {
+    growth[found_.shards[i]].bytes -= row_cost + found_.text_bytes[i];
+  }
+  return growth;
 }
 
 absl::Status Plan::FindDeleted() {
@@ -187,13 +206,16 @@ absl::Status Plan::Measure() {
   for (const Mention& mention : mentions_) {
     if (!mention.last) continue;
     Locate(mention, sources);
+    // As store::Share has it.
+    Born& born = born_[born_.size() == 1 ? 0 : HashOfId(*sources.front().cell()) % born_.size()];
+    ++born.rows;
     int64_t bytes = 0;
     for (size_t i = 0; i < sources.size(); ++i) {
       const Cell cell = sources[i].cell();
       if (!cell) continue;
       const Field& field = fields()[i];
       bytes += HasText(field.type) ? std::ssize(*cell) : ValueBytes(field);
-      born_text_bytes_ += TextBytes(field.type, *cell);
+      born.text_bytes += TextBytes(field.type, *cell);
     }
     if (bytes <= kMaxRowBytes) continue;
     return absl::InvalidArgumentError(

@@ -50,8 +50,14 @@ class Plan {
 
   store::TableEdit& edit() { return edit_; }
   const std::vector<Field>& fields() const { return schema_.fields(); }
-  int64_t born_rows() const { return ids_.rows; }
-  int64_t born_text_bytes() const { return born_text_bytes_; }
+  // What is born on one shard. A server that holds everything is shard 0.
+  struct Born {
+    int64_t rows = 0;
+    int64_t text_bytes = 0;
+  };
+  const Born& born(uint32_t shard) const { return born_[shard]; }
+  // One for each of several shards.
+  std::vector<Growth> GrowthOfShards() const;
 
  private:
   // A row of a block.
@@ -70,6 +76,7 @@ class Plan {
     Cell cell() const { return values == nullptr ? std::nullopt : values->At(row); }
   };
 
+  int64_t born_rows() const { return ids_.rows; }
   absl::Status FindDeleted();
   absl::Status FindReplaced();
   absl::Status Measure();
@@ -88,7 +95,7 @@ class Plan {
   Values ids_;  // each once
   store::Charge found_charge_;
   Found found_;
-  int64_t born_text_bytes_ = 0;
+  std::vector<Born> born_;  // by shard
 };
 
 }  // namespace vecreduce::table

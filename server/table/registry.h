@@ -31,6 +31,7 @@ class Registry final : public Tables {
   absl::StatusOr<Pin> Find(absl::string_view name, uint64_t version) override;
   absl::StatusOr<Pin> Hold(absl::string_view name, uint64_t version) override;
   std::vector<Info> List(const std::set<std::string>& names) override;
+  absl::Status CheckRoom(const std::string& name, Growth growth) override;
   absl::StatusOr<Outcome> Commit(const Write& write, const std::atomic<bool>& cancelled) override;
   absl::Status Apply(const store::TableEdit& edit) override;
   void SetAbsent(const std::string& name, absl::Status why,
@@ -39,6 +40,8 @@ class Registry final : public Tables {
  private:
   // A write that replaces rows adds nothing in the end, so even a full store lends it this much.
   static constexpr int64_t kMaxOverdraft = int64_t{64} << 20;
+  // Other writes may take the room that one round has made.
+  static constexpr int kReclaimRounds = 3;
   // How long the jobs that pinned earlier snapshots may take.
   static constexpr std::chrono::seconds kPatience{10};
 

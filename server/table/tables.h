@@ -41,6 +41,10 @@ class Tables : public store::TableSet {
   // Those of `names` that exist, or all if it is empty. Sorted by name. Never waits.
   virtual std::vector<Info> List(const std::set<std::string>& names) = 0;
 
+  // RESOURCE_EXHAUSTED if this server could not follow a write that another is about to commit. The
+  // table need not exist yet. It may wait, to take back the room of dead rows.
+  virtual absl::Status CheckRoom(const std::string& name, Growth growth) = 0;
+
   // Waits for its turn, checks the write, makes it durable and applies it. If `cancelled` is set
   // before its turn comes, it has no effect. A repeat of an id gets the first answer, or
   // ALREADY_EXISTS if it is not the same write.

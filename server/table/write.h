@@ -30,6 +30,13 @@ struct Found {
   std::vector<int64_t> orders;
   std::vector<int32_t> text_bytes;  // each row's part of store::TableRecord::text_bytes
   std::vector<Values> columns;      // those that were asked for
+  std::vector<int32_t> shards;      // that hold the rows. Empty on a server that holds them all
+};
+
+// By how much a write changes what one server's share of a table counts against its limits.
+struct Growth {
+  int64_t bytes = 0;
+  int64_t bytes_per_row = 0;  // more for each row that it had, since every row has every column
 };
 
 // Equally long columns with different names, the id first.
@@ -51,6 +58,8 @@ struct Write {
   // How it finds the rows that it kills, with a delete's condition if there is one. It is called
   // once at most, in the write's turn.
   std::function<absl::StatusOr<Found>(const Pin&, const Question&)> find;
+  // How a shard makes sure, in that turn, that the others have room. It passes one for each shard.
+  std::function<absl::Status(std::span<const Growth>)> check_room;
 };
 
 // As in v1::TableInfo.

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -80,6 +81,42 @@ def test_each_shard_holds_a_share_and_their_number_can_change(url):
         with Shards(url, count) as shards, vecreduce.Client(shards.addresses[1]) as client:
             assert client.table("docs").count() == 3000
             assert all(s.metric("vecreduce_resident_bytes") < 0.8 * size for s in shards.servers)
+
+
+@pytest.mark.parametrize("limit", ["--max_resident_bytes", "max_bytes"])
+def test_a_write_is_refused_if_another_shard_has_no_room_for_it(url, tmp_path, limit):
+    token, tokens = "t" * 32, tmp_path / "tokens"
+    tokens.write_text(f"{token} write " + "max_bytes=200000" * (limit == "max_bytes"))
+    flags = [f"--token_file={tokens}"] + [f"{limit}=200000"] * (limit != "max_bytes")
+    # The ids of shard 1, by the hash in docs/tables.md. Shard 0 takes the writes and stays empty.
+    hashes = (zlib.crc32(i.to_bytes(8, "little")) * 0x9E3779B97F4A7C15 for i in range(400))
+    ids = [i for i, product in enumerate(hashes) if (product >> 32) % 2 == 1]
+
+    def wide(some):
+        return {"id": some, "vector": np.ones((len(some), 500), np.float32)}
+
+    with (
+        Shards(url, 2, *flags) as shards,
+        vecreduce.Client(shards.addresses[0], token=token, retry=NO_RETRY) as client,
+    ):
+        docs = client.table("docs")
+
+        def refused(write, rows):
+            with pytest.raises(vecreduce.ResourceExhaustedError, match=f"shard 1/2.*{limit}"):
+                write(rows)
+
+        refused(docs.upsert, wide(ids[:100]))
+        assert not client.tables()
+        assert docs.upsert(wide(ids[:92])).size_bytes == 6144 + 92 * 2098  # no other row fits
+        refused(docs.upsert, wide(ids[92:93]))
+        refused(docs.update, {"id": ids[:1], "more": [1]})
+        for _ in range(3):
+            docs.upsert(wide(ids[:92]))
+        assert docs.delete(ids[:10]) == 10
+        refused(docs.update, {"id": ids[10:11], "more": np.ones((1, 100), np.float32)})
+        refused(docs.update, {"id": ids[10:11], "text": ["x" * 30000]})
+        docs.upsert(wide(ids[92:102]))
+        assert docs.get(columns=[])["id"].tolist() == ids[10:102]
 
 
 def test_rows_past_one_message_go_in_pages(url):
