@@ -51,18 +51,16 @@ class CountMerge final : public Merge {
 
 bool Grows(const table::Growth& growth) { return growth.bytes > 0 || growth.bytes_per_row > 0; }
 
-// Its parts are Counts of the column "", which no table can have, with the growth in `before`. They
-// name no version, so a shard first catches up. One without room fails, which ends the run.
+// Its parts name no version, so a shard first catches up. One without room fails, which ends the
+// run.
 class RoomMerge final : public Merge {
  public:
   RoomMerge(const std::string& table, std::span<const table::Growth> growth)
       : Merge({.name = table}, static_cast<int>(growth.size())) {
     for (const table::Growth& each : growth) {
       v1::Part part;
-      v1::Part::Counts& counts = *part.mutable_counts();
-      counts.add_columns("");
-      counts.add_before(each.bytes);
-      counts.add_before(each.bytes_per_row);
+      part.mutable_room()->set_bytes(each.bytes);
+      part.mutable_room()->set_bytes_per_row(each.bytes_per_row);
       round_.push_back(Grows(each) ? Seal(part) : nullptr);
     }
   }
@@ -231,15 +229,12 @@ std::unique_ptr<Merge> MergeOf(const std::string& table, std::span<const table::
 }
 
 std::optional<table::Growth> GrowthIn(const v1::Part& part) {
-  const v1::Part::Counts& counts = part.counts();
-  if (counts.columns_size() != 1 || !counts.columns(0).empty() || counts.before_size() != 2) {
-    return std::nullopt;
-  }
+  if (!part.has_room()) return std::nullopt;
   // Any caller may send a part. No write comes near these bounds, within which nothing overflows.
   constexpr int64_t kMostBytes = int64_t{1} << 56;
   constexpr int64_t kMostPerRow = 2 * table::kMaxRowBytes;
-  return table::Growth{std::clamp<int64_t>(counts.before(0), -kMostBytes, kMostBytes),
-                       std::clamp<int64_t>(counts.before(1), -kMostPerRow, kMostPerRow)};
+  return table::Growth{std::clamp<int64_t>(part.room().bytes(), -kMostBytes, kMostBytes),
+                       std::clamp<int64_t>(part.room().bytes_per_row(), -kMostPerRow, kMostPerRow)};
 }
 
 std::shared_ptr<const std::string> Merge::Seal(v1::Part& part) const {

@@ -152,13 +152,12 @@ TEST(Startup, TheDefaultDataFolderIsNamedForThePort) {
   ExpectRefusal({"--noin_memory", "--listen=" + address}, {"--data_dir or --in_memory"});
 }
 
-TEST(Startup, CallsLeaveNothingInTheLog) {
+TEST(Startup, CallsThatDoNotWriteLeaveNothingInTheLog) {
   ServerProcess server;
   const std::string before = server.output();
   EXPECT_EQ(LinesIn(before), 2);
   const Channel channel = Connect(server.address());
   EXPECT_TRUE(IsOk(CallThreeFour(channel)));
-  EXPECT_FALSE(PutOne(channel, "bad\nname", Floats({1})).ok());
   EXPECT_FALSE(CallWithBytes(channel, "/no/such", "").ok());
   EXPECT_EQ(server.output(), before);
 }

@@ -56,7 +56,7 @@ class AskResponse(_message.Message):
     def __init__(self, replies: _Optional[_Iterable[_Union[AskResponse.Reply, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ["arg_max", "counts", "groups", "rows", "similarity", "table", "version"]
+    __slots__ = ["arg_max", "counts", "groups", "room", "rows", "similarity", "table", "version"]
     class Counts(_message.Message):
         __slots__ = ["before", "columns", "where"]
         BEFORE_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +79,13 @@ class Part(_message.Message):
         request: _reduction_pb2.ReduceByKeyRequest
         tallies: bool
         def __init__(self, request: _Optional[_Union[_reduction_pb2.ReduceByKeyRequest, _Mapping]] = ..., tallies: bool = ..., extremes: bool = ..., centers: _Optional[bytes] = ..., exact_cells: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Room(_message.Message):
+        __slots__ = ["bytes", "bytes_per_row"]
+        BYTES_FIELD_NUMBER: _ClassVar[int]
+        BYTES_PER_ROW_FIELD_NUMBER: _ClassVar[int]
+        bytes: int
+        bytes_per_row: int
+        def __init__(self, bytes: _Optional[int] = ..., bytes_per_row: _Optional[int] = ...) -> None: ...
     class Rows(_message.Message):
         __slots__ = ["after_order", "columns", "ids", "limit", "orders", "where"]
         class Orders(_message.Message):
@@ -102,6 +109,7 @@ class Part(_message.Message):
     ARG_MAX_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SIMILARITY_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -109,11 +117,12 @@ class Part(_message.Message):
     arg_max: _reduction_pb2.ArgMaxRequest
     counts: Part.Counts
     groups: Part.Groups
+    room: Part.Room
     rows: Part.Rows
     similarity: _reduction_pb2.SimilarityRequest
     table: str
     version: int
-    def __init__(self, table: _Optional[str] = ..., version: _Optional[int] = ..., similarity: _Optional[_Union[_reduction_pb2.SimilarityRequest, _Mapping]] = ..., arg_max: _Optional[_Union[_reduction_pb2.ArgMaxRequest, _Mapping]] = ..., groups: _Optional[_Union[Part.Groups, _Mapping]] = ..., rows: _Optional[_Union[Part.Rows, _Mapping]] = ..., counts: _Optional[_Union[Part.Counts, _Mapping]] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., version: _Optional[int] = ..., similarity: _Optional[_Union[_reduction_pb2.SimilarityRequest, _Mapping]] = ..., arg_max: _Optional[_Union[_reduction_pb2.ArgMaxRequest, _Mapping]] = ..., groups: _Optional[_Union[Part.Groups, _Mapping]] = ..., rows: _Optional[_Union[Part.Rows, _Mapping]] = ..., counts: _Optional[_Union[Part.Counts, _Mapping]] = ..., room: _Optional[_Union[Part.Room, _Mapping]] = ...) -> None: ...
 
 class PartAnswer(_message.Message):
     __slots__ = ["cells", "more", "results"]
