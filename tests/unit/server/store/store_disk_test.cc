@@ -239,9 +239,11 @@ TEST_F(StoreDiskTest, AFlippedBitInTheFreeListStopsTheStart) {
 }
 
 TEST_F(StoreDiskTest, TheLongestShapeComesBack) {
-  const auto writer = Begin({"x"});
+  auto writer = Begin({"x"});
   ASSERT_TRUE(Ok(writer->AddSent(DType::kInt8, {kMaxElements, 0}, {})));
-  ASSERT_TRUE(Ok(Commit(*writer)) && Ok(Reopen()));
+  ASSERT_TRUE(Ok(Commit(*writer)));
+  writer.reset();  // it must not outlive its store
+  ASSERT_TRUE(Ok(Reopen()));
   EXPECT_EQ(store_->Find("x")->shape, (Shape{kMaxElements, 0}));
 }
 
