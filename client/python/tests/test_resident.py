@@ -103,9 +103,9 @@ def test_large_transfers_go_in_blocks_and_report_progress(client, rng, order):
     assert seen[-1] == (3001, 3001)
 
 
-def test_uploads_adapt_to_a_small_server(small_server, rng):
+def test_uploads_adapt_to_a_small_server(small, rng):
     x = rng.random((3000, 100), np.float32)
-    with vecreduce.Client(small_server.address) as client:
+    with vecreduce.Client(small.address) as client:  # which has yet to learn the limit
         assert_array_equal(client.get(client.put("x", x, append=True)), x)
         with pytest.raises(vecreduce.ResourceExhaustedError):
             client.put("x", x.reshape(2, -1))
