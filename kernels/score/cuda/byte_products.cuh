@@ -86,7 +86,8 @@ class ByteTile {
       const int swept = first_swept + n / 4 % 4 * 8 + lane % 4 * 2 + n % 2;
       const double2 a = totals_[kSwept + held];
       const double2 b = totals_[swept];
-      visit(held, swept, products[n / 16][n / 4 % 4][n % 4] + a.x + b.x, a.y + b.y);
+      const auto product = products[n / 16][n / 4 % 4][n % 4];
+      visit(held, swept, product + a.x + b.x, a.y + b.y);
     }
     __syncthreads();
   }
