@@ -1,6 +1,7 @@
 import asyncio
 import io
 import os
+import signal
 import sys
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from support import Server
 # The adapters' frameworks must report to nobody.
 os.environ["HAYSTACK_TELEMETRY_ENABLED"] = os.environ["LANGSMITH_TRACING"] = "false"
 os.environ["LANGCHAIN_TRACING_V2"] = "false"
+
+# A shell's background jobs start with SIGINT ignored. Python leaves it so, and children inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

@@ -125,10 +125,7 @@ def test_an_upload_refused_at_its_start_gives_the_servers_reason(client):
         client.put("x", np.zeros((8000, 500)), persist=True, ttl=60)
 
 
-def test_ctrl_c_abandons_an_upload(server, client, request):
-    # A shell's background jobs start with SIGINT ignored, and Python then leaves it so.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_ctrl_c_abandons_an_upload(server, client):
 
     def ended():
         return server.metric("grpc_server_handled_total", grpc_method="Put")
