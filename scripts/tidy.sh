@@ -10,6 +10,7 @@ build vecreduce_proto
 
 # The build's own flags name GCC's precompiled headers and nvcc's options, and Clang reads neither.
 flags=(-std=c++20 -I "$root" -I "$root/client/cpp" -isystem "$build/proto"
+  -isystem "$(pkg-config --variable=includedir libpq)"
   -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL '-DVECREDUCE_VERSION=""'
   -DVECREDUCE_OLDEST_CARD=75 '-DVECREDUCE_WHY_NO_CUDA=""')
 sources=("$@")
