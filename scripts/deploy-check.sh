@@ -13,4 +13,4 @@ need_python requirements-dev.txt
 build vecreduce-server vecreduce-load
 use_built_server
 
-pytest -v tests/deploy "$@"
+pytest -v -o faulthandler_timeout=0 tests/deploy "$@" # building the image takes long
