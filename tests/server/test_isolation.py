@@ -13,12 +13,15 @@ import re
 import grpc
 import pytest
 from google.protobuf import json_format
+from sharding import Shards
 
+from postgres import shared as postgres
 from support import Server
 from vecreduce._channel import methods_of
 from vecreduce.v1 import reduction_pb2, table_pb2, tensor_pb2
 
-CALLS = 800
+CALLS = 400  # between two restarts
+HTTP = "--http_listen=127.0.0.1:0"
 QUOTA = "max_bytes=256KiB"
 PAST_QUOTA = {"dtype": "DATA_TYPE_FLOAT32", "shape": [18_000, 4], "data": "AAAA" * 96_000}
 NAMES = ["a", "b", "c", "acme", "acme.a"]
@@ -28,6 +31,7 @@ RPCS = {
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+TABLE_METHODS = set(table_pb2.DESCRIPTOR.services_by_name["TableService"].methods_by_name)
 STREAMED = {"Normalize": "normalize", "Reduce": "reduce", "Similarity": "similarity"}
 BLOCKS_IN, BLOCKS_OUT = {"Put", "Upsert", "Update"}, {"Get", "GetRows"}
 
@@ -42,6 +46,10 @@ class Calls:
         makers = [self.put] * 4 + [self.upsert] * 3 + [self.compute] * 6
         makers += [self.read, self.read_table, self.change_table] * 2 + [self.delete]
         return self.random.choice(makers)()
+
+    def next_on_a_table(self):
+        """One that shards answer together."""
+        return self.random.choice([self.upsert, self.read_table, self.change_table, self.search])()
 
     def sometimes(self, share, **fields):
         return fields if self.random.random() < share else {}
@@ -114,6 +122,11 @@ class Calls:
         rows = {"table": self.name(), **self.sometimes(0.5, where=self.where())}
         return self.random.choice([("GetRows", rows), ("CountRows", rows), ("ListTables", {})])
 
+    def search(self):
+        corpus = {"table": self.name(), "column": "vector"}
+        fields = {"queries": self.matrix(1), "corpus": corpus, "top_k": 2, "columns": ["tag"]}
+        return "Similarity", fields | self.sometimes(0.5, where=self.where())
+
     def compute(self):
         column = self.random.random() < 0.4
         data = {"table": self.name(), "column": "vector"} if column else self.resident()
@@ -176,35 +189,61 @@ class Tenant:
         return reply.get("code", "ok").upper(), reply
 
 
+def token_flag(folder, name, lines):
+    (folder / f"{name}.tokens").write_text("\n".join(lines))
+    return f"--token_file={folder}/{name}.tokens"
+
+
+class Comparison:
+    """Each tenant makes the same calls on shared servers and on a server of its own."""
+
+    def __init__(self, folder, spaces, seed):
+        self.folder, self.spaces = folder, spaces
+        self.calls, self.seen = Calls(seed), collections.Counter()
+        self.together, self.apart = ({space: Tenant(space) for space in spaces} for _ in range(2))
+        lines = [f"{space} write namespace={space} {QUOTA}" for space in spaces]
+        self.shared_flags = token_flag(folder, "shared", lines), HTTP
+
+    def alone(self, space):
+        tokens = token_flag(self.folder, space, [f"{space} write {QUOTA}"])
+        return Server(tokens, HTTP, f"--data_dir={self.folder}/{space}")
+
+    def run(self, shared_servers, draw):
+        with contextlib.ExitStack() as stack:
+            for space, shared in zip(self.spaces, shared_servers, strict=True):
+                self.together[space].connect(shared, stack)
+                self.apart[space].connect(stack.enter_context(self.alone(space)), stack)
+            for step in range(CALLS):
+                space = self.calls.random.choice(self.spaces)
+                method, fields = draw()
+                doors = ["grpc", "http", "stream"][: 2 + (method in STREAMED)]
+                door = self.calls.random.choice(doors)
+                expected = self.apart[space].call(door, method, fields)
+                answer = self.together[space].call(door, method, fields)
+                assert answer == expected, (step, space, door, method, fields)
+                self.seen.update([(method, answer[0]), (door, answer[0]), answer[0]])
+
+    def assert_reached(self, methods, codes):
+        seen = self.seen
+        assert all(seen[way, "OK"] for way in {"grpc", "stream", "http", *methods}), seen
+        assert all(seen[code] for code in ("NOT_FOUND", "ALREADY_EXISTS", *codes)), seen
+        assert not seen.keys() & {"INTERNAL", "UNKNOWN", "UNAVAILABLE", "UNIMPLEMENTED"}, seen
+
+
 @pytest.mark.parametrize(("seed", "spaces"), [(1, ["acme", "default"]), (2, ["acme", "a"])])
 def test_namespaces_answer_as_separate_servers_do(tmp_path, seed, spaces):
-    files = {"shared": "".join(f"{s} write namespace={s} {QUOTA}\n" for s in spaces)}
-    files |= {space: f"{space} write {QUOTA}" for space in spaces}
-    together, apart = ({space: Tenant(space) for space in spaces} for _ in range(2))
-    calls, seen = Calls(seed), collections.Counter()
+    comparison = Comparison(tmp_path, spaces, seed)
+    for _ in range(2):  # the second life begins with what the first left on disk
+        with Server(*comparison.shared_flags, f"--data_dir={tmp_path}/shared") as shared:
+            comparison.run([shared, shared], comparison.calls.next)
+    methods = {"Put", "Get", "List", "Delete", *STREAMED, *TABLE_METHODS}
+    comparison.assert_reached(methods, ["RESOURCE_EXHAUSTED"])
 
-    def start(name):
-        (tmp_path / f"{name}.tokens").write_text(files[name])
-        flags = f"--token_file={tmp_path}/{name}.tokens", f"--data_dir={tmp_path}/{name}"
-        return Server(*flags, "--http_listen=127.0.0.1:0")
 
-    for life in range(2):  # the second begins with what the first left on disk
-        with contextlib.ExitStack() as stack:
-            servers = {name: stack.enter_context(start(name)) for name in files}
-            for space in spaces:
-                together[space].connect(servers["shared"], stack)
-                apart[space].connect(servers[space], stack)
-            for step in range(CALLS // 2):
-                space = calls.random.choice(spaces)
-                method, fields = calls.next()
-                door = calls.random.choice(["grpc", "http", "stream"][: 2 + (method in STREAMED)])
-                expected = apart[space].call(door, method, fields)
-                answer = together[space].call(door, method, fields)
-                assert answer == expected, (life, step, space, door, method, fields)
-                seen.update([(method, answer[0]), (door, answer[0]), answer[0]])
-
-    methods = {"Put", "Get", "List", "Delete", *STREAMED}
-    methods |= set(table_pb2.DESCRIPTOR.services_by_name["TableService"].methods_by_name)
-    assert all(seen[way, "OK"] for way in {"grpc", "stream", "http"} | methods), seen
-    assert all(seen[code] for code in ("NOT_FOUND", "ALREADY_EXISTS", "RESOURCE_EXHAUSTED")), seen
-    assert not seen.keys() & {"INTERNAL", "UNKNOWN", "UNAVAILABLE", "UNIMPLEMENTED"}, seen
+def test_namespaces_on_shards_answer_as_separate_servers_do(tmp_path):
+    comparison = Comparison(tmp_path, ["acme", "default"], seed=3)
+    url = postgres().url(postgres().create())
+    with Shards(url, 2, *comparison.shared_flags) as shards:
+        for servers in shards.servers, shards.servers[::-1]:
+            comparison.run(servers, comparison.calls.next_on_a_table)
+    comparison.assert_reached({"Similarity", *TABLE_METHODS}, [])
