@@ -1,6 +1,7 @@
 """The document store, by Haystack's own tests, and its retriever beside Haystack's own."""
 
 import dataclasses
+import uuid
 
 import numpy as np
 import pytest
@@ -129,3 +130,16 @@ def test_an_empty_embedding_is_none_and_gives_its_column_no_type(server):
     store.write_documents([Document(id="b", content="b", embedding=[1.0, 0.0])])
     assert [document.id for document in store.embedding_retrieval([1.0, 0.0])] == ["b"]
     assert store.count_documents() == 2
+
+
+def test_an_id_that_is_not_text_is_skipped_when_it_comes_again(make):
+    store, document = make(), Document(id=uuid.UUID(int=5), content="a")
+    assert [store.write_documents([document], DuplicatePolicy.SKIP) for _ in range(2)] == [1, 0]
+
+
+def test_a_filter_without_conditions_deletes_nothing(make):
+    store = make()
+    store.write_documents([Document(content="a")])
+    with pytest.raises(ValueError, match="no condition"):
+        store.delete_by_filter({"operator": "AND", "conditions": []})
+    assert store.count_documents() == 1

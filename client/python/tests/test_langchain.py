@@ -6,6 +6,7 @@ import pathlib
 import uuid
 
 import numpy as np
+import pandas as pd
 import pytest
 
 pytest.importorskip("langchain_tests")
@@ -94,6 +95,24 @@ def test_metadata_comes_back_whole(make):
     assert len(store.similarity_search("a")) == 2
 
 
+def test_what_pandas_lacks_is_none(make):
+    noon = pd.Timestamp("2024-05-06 12:00:00.000001999")
+    store = make(["a", "b"], [{"at": pd.NaT, "n": [pd.NA]}, {"at": noon}])
+    assert [each.metadata for each in store.get_by_ids(["a", "b"])] == [
+        {"at": None, "n": [None]},
+        {"at": datetime.datetime(2024, 5, 6, 12, microsecond=1)},
+    ]
+    assert ids_of(store.similarity_search("a", filter={"at": None})) == ["a"]
+
+
+def test_text_that_only_resembles_a_time_is_text(make):
+    runs = ["2024-01-15-10-05", "2024-01-15-15-00", "2024-01-15_10-05", "9999-12-31T23:59:59-05:00"]
+    store = make(runs, [{"run": run} for run in runs])
+    for run in runs:
+        assert ids_of(store.similarity_search("a", filter={"run": run})) == [run]
+    assert ids_of(store.similarity_search("a", filter={"run": {"$lt": runs[1]}})) == runs[:1]
+
+
 FILTERED = {
     "a": {"year": 2019, "tags": ["news", 7], "author": {"name": "Ann"}, "big": 2**62},
     "b": {"year": 2020.5, "tags": [], "at": "2024-01-01T12:00:00+02:00", "big": 2**62 + 1},
@@ -149,6 +168,9 @@ def test_a_mistake_is_refused_and_deletes_nothing(make):
         store.similarity_search("a", filter={"note": "kept"})
     with pytest.raises(ValueError, match="needs ids or a filter"):
         store.delete(filter={})
+    for blank in {"$and": []}, {"$and": [{}]}:
+        with pytest.raises(ValueError, match="no condition"):
+            store.delete(filter=blank)
     store.delete([])
     store.delete(["a"], filter={"year": 2})
     assert store.get_by_ids(["a"])[0].metadata == {"year": 1, "note": "kept"}

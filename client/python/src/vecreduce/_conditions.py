@@ -57,7 +57,8 @@ def _condition(where: Any, depth: int, deletes: bool) -> pb.Condition:
                 raise TypeError(f"{key} takes a list of conditions, not {value!r:.60}")
             given = list(value)
             members = [_condition(member, depth + 1, deletes) for member in given]
-            if deletes and key == "$or" and any(map(_is_blank, given, members)):
+            unconditional = [w for w, c in zip(given, members, strict=True) if not c.ByteSize()]
+            if deletes and key == "$or" and any(map(is_blank, unconditional)):
                 raise ValueError("an empty member of $or would delete all rows; drop does that")
             parts.append(_joined("all" if key == "$and" else "any", members))
         elif key == "$not":
@@ -69,11 +70,9 @@ def _condition(where: Any, depth: int, deletes: bool) -> pb.Condition:
     return _joined("all", parts)
 
 
-def _is_blank(where: Mapping[str, Any], condition: pb.Condition) -> bool:
+def is_blank(where: Mapping[str, Any]) -> bool:
     """Whether it matches all rows by saying nothing, which a negation does not."""
-    if condition.ByteSize() or where.keys() - {"$and"}:
-        return False
-    return all(_is_blank(member, condition) for member in where.get("$and", ()))
+    return where.keys() <= {"$and"} and all(map(is_blank, where.get("$and", ())))
 
 
 def _joined(how: str, members: list[pb.Condition]) -> pb.Condition:
@@ -147,7 +146,8 @@ def _one(column: str, operator: str, operand: Any) -> tuple[Type, Any]:
 
 def _membership(column: str, operator: str, operand: Any) -> pb.Condition:
     """One list for each type among the values, so that no integer is rounded to join floats."""
-    if is_scalar(operand) or isinstance(operand, Mapping):
+    is_table = hasattr(operand, "columns")  # iterating one may give the names of its columns
+    if is_scalar(operand) or isinstance(operand, Mapping) or is_table:
         raise TypeError(f"{operator} for {column!r} takes a list, not {operand!r:.60}")
     by_type: dict[Type, list[Any]] = {}
     for item in operand:

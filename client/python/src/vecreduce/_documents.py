@@ -9,7 +9,7 @@ import numpy as np
 
 from vecreduce import _metadata
 from vecreduce._client import Client, check_client
-from vecreduce._conditions import Where
+from vecreduce._conditions import Where, is_blank
 from vecreduce._errors import NotFoundError, ResourceExhaustedError
 
 T = TypeVar("T")
@@ -114,10 +114,13 @@ class Documents:
         if where:  # a delete cannot be made again, so it is held to what a read has found
 
             def doomed(_: Collection[str], where: Where) -> tuple[Any, Where]:
+                if is_blank(where or {}):
+                    raise ValueError("the filter has no condition, and so would delete all")
                 return self.table.get(ids, where=where, columns=[])["id"], where
 
             nothing: tuple[Any, Where] = [], None
             ids, where = self._matching(where, doomed, nothing)
+            # A key that no document has may leave nothing to test, which Table.delete refuses.
             where = {"$and": [where or {}, {"id": {"$exists": True}}]}
         with contextlib.suppress(NotFoundError):
             return self.table.delete(ids, where=where)

@@ -9,12 +9,16 @@ import datetime
 import decimal
 import hashlib
 import json
+import numbers
 import pathlib
+import re
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+
+from vecreduce._values import is_missing
 
 # Keys that begin with $ are never metadata's, so these can stand for the document's own fields.
 ID, TEXT = "$id", "$text"
@@ -22,10 +26,12 @@ ID, TEXT = "$id", "$text"
 _KINDS = ("text", "integer", "number", "boolean", "time", "json")
 _MAX_KEY_BYTES = 120  # a column's name has at most 128
 _RANGES = ("$gt", "$gte", "$lt", "$lte")
+# Python would also read a name such as 2024-01-15-10-05, as ten o'clock in the zone -05.
+_INSTANT = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 # The types that JSON lacks, by their tags: the type, the way to JSON and the way back.
 _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "$datetime": (datetime.datetime, lambda t: t.isoformat(), datetime.datetime.fromisoformat),
+    "$datetime": (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     "$date": (datetime.date, lambda t: t.isoformat(), datetime.date.fromisoformat),
     "$time": (datetime.time, lambda t: t.isoformat(), datetime.time.fromisoformat),
     "$timedelta": (
@@ -56,7 +62,7 @@ def load(text: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    value = _from_numpy(value)
+    value = _native(value)
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
@@ -69,26 +75,28 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"metadata cannot hold a {type(value).__name__}; convert it to text or a dict")
 
 
-def _from_numpy(value: Any) -> Any:
+def _native(value: Any) -> Any:
+    """As Python's own types. Pandas' NA and NaT are None, and NaN stays a number."""
     if not isinstance(value, np.generic | np.ndarray):
-        return value
+        return None if is_missing(value) and not isinstance(value, numbers.Number) else value
     times = value.dtype.kind in "mM"  # as nanoseconds they would become integers
     return (value.astype(value.dtype.kind + "8[us]") if times else value).tolist()
 
 
 def as_time(value: Any) -> datetime.date | None:
     """A date or a time, or the one that ISO 8601 text names."""
-    if isinstance(value, str) and value[4:5] == value[7:8] == "-":
+    if isinstance(value, str) and _INSTANT.fullmatch(value):
         try:
-            return datetime.datetime.fromisoformat(value.replace("Z", "+00:00"))
-        except ValueError:
+            time = datetime.datetime.fromisoformat(value.replace("Z", "+00:00"))
+            return time.astimezone(datetime.timezone.utc) if time.tzinfo else time
+        except (ValueError, OverflowError):
             return None
     return value if isinstance(value, datetime.date) else None
 
 
 def _typed(value: Any) -> tuple[str, Any]:
     """The kind of column in which a value is sought, and its form there."""
-    value = _from_numpy(value)
+    value = _native(value)
     if (time := as_time(value)) is not None:
         return "time", time
     if isinstance(value, str | bool):
@@ -115,7 +123,7 @@ def cells(
 ) -> Iterator[tuple[str, Any]]:
     """Columns and their values. Within a dict, a key is written as "outer.inner"."""
     for name, given in metadata.items():
-        key, value = f"{prefix}{name}", _from_numpy(given)
+        key, value = f"{prefix}{name}", _native(given)
         if isinstance(value, Mapping):
             yield from cells(value, filterable, key + ".")
         wanted = filterable is None or key in filterable

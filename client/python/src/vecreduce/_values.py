@@ -9,7 +9,7 @@ import itertools
 import numbers
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -78,7 +78,7 @@ def as_scalar(item: Any) -> tuple[Type, Any]:
         return TEXT, item
     if isinstance(item, bool | np.bool_):
         return BOOLEAN, bool(item)
-    if _is_missing(item):
+    if is_missing(item):
         return UNKNOWN, None
     if isinstance(item, np.timedelta64):  # which counts as an integer
         raise TypeError("which is a duration; pass it as a number of seconds")
@@ -134,7 +134,7 @@ def as_values(value: Any, place: Place) -> Values:
     return _from_matrix(value, place) if value.ndim > 1 else _from_array(value, place)
 
 
-def _is_missing(item: Any) -> bool:
+def is_missing(item: Any) -> bool:
     if item is None or item is np.ma.masked:
         return True
     if isinstance(item, float | np.floating | decimal.Decimal | np.datetime64):
@@ -229,6 +229,8 @@ def _as_cell(item: Any) -> tuple[Type, Any]:
     if is_scalar(item) or isinstance(item, Mapping):
         return as_scalar(item)
     items = sorted(item, key=str) if isinstance(item, set | frozenset) else item
+    if isinstance(items, Iterator):
+        items = list(items)
     first = next(iter(items), "")
     if not isinstance(first, str | uuid.UUID) and not (first is None and _has_text(items)):
         return VECTOR, items

@@ -237,7 +237,7 @@ def _record(document: Document) -> Record:
         extra["sparse_embedding"] = document.sparse_embedding.to_dict()
     if document.score is not None:
         extra["score"] = document.score
-    return Record(document.id, document.content, document.meta, document.embedding, extra)
+    return Record(str(document.id), document.content, document.meta, document.embedding, extra)
 
 
 def _document(record: Record) -> Document:
