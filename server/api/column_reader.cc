@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "server/api/column_codec.h"
 #include "server/api/condition.h"
+#include "server/api/names.h"
 #include "server/api/tensor_codec.h"
 #include "server/store/store.h"
 #include "server/table/tables.h"
@@ -86,33 +87,11 @@ v1::Column& ColumnOf(Message& response, const table::Lookup& lookup) {
 
 }  // namespace
 
-void ColumnReader::Survey(const Message& message, absl::string_view field) {
-  const google::protobuf::Descriptor& type = *message.GetDescriptor();
-  if (&type == v1::Tensor::descriptor()) {
-    const auto& tensor = static_cast<const v1::Tensor&>(message);
-    if (IsColumn(tensor)) named_.push_back({&tensor, field});
-    if (tensor.has_take()) Survey(tensor.take(), field);
-    return;
-  }
-  const google::protobuf::Reflection& reflection = *message.GetReflection();
-  const google::protobuf::Descriptor* const holders[] = {v1::Tensor::descriptor(),
-                                                         v1::Along::descriptor()};
-  for (int i = 0; i < type.field_count(); ++i) {
-    const google::protobuf::FieldDescriptor* part = type.field(i);
-    if (std::ranges::count(holders, part->message_type()) == 0) continue;
-    if (part->is_repeated()) {
-      for (int j = 0; j < reflection.FieldSize(message, part); ++j) {
-        Survey(reflection.GetRepeatedMessage(message, part, j), part->name());
-      }
-    } else if (reflection.HasField(message, part)) {
-      Survey(reflection.GetMessage(message, part), part->name());
-    }
-  }
-}
-
 absl::StatusOr<ColumnReader::Table*> ColumnReader::Pin(const v1::Tensor& tensor) {
   if (named_.empty()) {
-    Survey(request_, "");
+    ForEachTensor(request_, [&](const v1::Tensor& each, absl::string_view field) {
+      if (IsColumn(each)) named_.push_back({&each, field});
+    });
     for (const Named& each : named_) VR_RETURN_IF_ERROR(CheckForm(*each.tensor, each.field));
   }
   const std::string& name = tensor.table();

@@ -52,7 +52,6 @@ class ColumnReader {
     table::View* counted = nullptr;
   };
 
-  void Survey(const google::protobuf::Message& message, absl::string_view field);
   absl::StatusOr<Table*> Pin(const v1::Tensor& tensor);
   absl::StatusOr<table::View*> NewView(const Table& table);
 

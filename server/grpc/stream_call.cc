@@ -10,6 +10,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
+#include "server/api/names.h"
 #include "server/api/tensor_codec.h"
 #include "server/grpc/request_pipeline.h"
 #include "server/grpc/serialization.h"
@@ -18,31 +19,11 @@
 namespace vecreduce::rpc {
 namespace {
 
-using google::protobuf::Message;
 using service::kCallBytes;
 
 // The names that a stream's running calls will store. A call waits for any that it mentions, so
 // no two store the same one.
 using PendingNames = absl::flat_hash_set<std::string>;
-
-// Whether a tensor or an Output anywhere in `message` has one of the names.
-bool Mentions(const Message& message, const PendingNames& names) {
-  if (message.GetDescriptor() == v1::Output::descriptor()) {
-    const auto& store = static_cast<const v1::Output&>(message).store();
-    return std::any_of(store.begin(), store.end(),
-                       [&](const auto& entry) { return names.contains(entry.second); });
-  }
-  if (message.GetDescriptor() == v1::Tensor::descriptor()) {
-    const auto& tensor = static_cast<const v1::Tensor&>(message);
-    return names.contains(tensor.name()) || (tensor.has_take() && Mentions(tensor.take(), names));
-  }
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  message.GetReflection()->ListFields(message, &fields);
-  return std::ranges::any_of(fields, [&](const auto* field) {
-    return field->message_type() != nullptr && !field->is_repeated() &&
-           Mentions(message.GetReflection()->GetMessage(message, field), names);
-  });
-}
 
 // Calls are decoded in the order in which they came, so each pins its inputs before a later one can
 // replace them. One that mentions a name which an earlier call has yet to store waits for that
@@ -184,7 +165,8 @@ void StreamCall::Item::OnParsed(const absl::Status& status) {
 
 void StreamCall::Item::RunIfFree() {
   const PendingNames& pending = stream_.pending_names_;
-  if (!held_back_ || (!pending.empty() && Mentions(request(), pending))) return;
+  const auto is_pending = [&](const std::string& name) { return pending.contains(name); };
+  if (!held_back_ || (!pending.empty() && api::NamesAny(request(), is_pending))) return;
   held_back_ = false;
   absl::StatusOr<Target> target = FindTarget();
   if (target.ok()) stream_.service().NoteSubject(*target->request, subject_);

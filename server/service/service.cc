@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/api/column_reader.h"
+#include "server/api/names.h"
 #include "server/api/tensor_codec.h"
 #include "server/device/error.h"
 #include "server/service/call_log.h"
@@ -41,33 +42,6 @@ Limits WithDefaults(Limits limits, const device::Device& device) {
     limits.max_resident_bytes = device.on_gpu() ? memory / 5 * 4 : host / 2;
   }
   return limits;
-}
-
-// Whether a request reads or stores a tensor or a table.
-bool NamesStoredData(const google::protobuf::Message& message) {
-  const google::protobuf::Descriptor* type = message.GetDescriptor();
-  if (type == v1::Output::descriptor()) {
-    return !static_cast<const v1::Output&>(message).store().empty();
-  }
-  if (type == v1::Tensor::descriptor()) {
-    const auto& tensor = static_cast<const v1::Tensor&>(message);
-    return !tensor.name().empty() || !tensor.table().empty();
-  }
-  const google::protobuf::Reflection& fields = *message.GetReflection();
-  for (int i = 0; i < type->field_count(); ++i) {
-    const google::protobuf::FieldDescriptor* field = type->field(i);
-    if (field->message_type() == nullptr) continue;
-    if (!field->is_repeated()) {
-      if (fields.HasField(message, field) && NamesStoredData(fields.GetMessage(message, field))) {
-        return true;
-      }
-    } else if (field->message_type() == v1::Tensor::descriptor()) {
-      for (int j = 0; j < fields.FieldSize(message, field); ++j) {
-        if (NamesStoredData(fields.GetRepeatedMessage(message, field, j))) return true;
-      }
-    }
-  }
-  return false;
 }
 
 void AddSeries(const store::SharedDatabase& database, metrics::Metrics& metrics) {
@@ -302,7 +276,7 @@ bool Service::MustCatchUp(const Method& method, const Message* request) const {
   const store::SharedDatabase* database = namespaces_->shared_database();
   if (database == nullptr || !method.stored) return false;
   if (!method.writes && database->IsFreshEnough()) return false;
-  return method.decode == nullptr || NamesStoredData(*request);
+  return method.decode == nullptr || api::NamesAny(*request, [](const auto&) { return true; });
 }
 
 void Service::CatchUp(std::function<void(const absl::Status&)> done) {

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "base/status_macros.h"
 #include "server/api/column_reader.h"
+#include "server/api/names.h"
 #include "server/api/row_finder.h"
 #include "server/api/tensor_codec.h"
 #include "server/shard/scatter.h"
@@ -30,27 +31,6 @@ constexpr int kMostAttempts = 5;
 absl::Status FallsBehind() {
   return absl::UnavailableError(
       "the shards do not agree on a version of the table, since one lags far behind; retry");
-}
-
-// Adds every column of a table that `message` has as a tensor.
-void ListColumns(const Message& message, std::vector<const v1::Tensor*>& columns) {
-  if (message.GetDescriptor() == v1::Tensor::descriptor()) {
-    const auto& tensor = static_cast<const v1::Tensor&>(message);
-    if (api::IsColumn(tensor)) columns.push_back(&tensor);
-    if (tensor.has_take()) ListColumns(tensor.take(), columns);
-    return;
-  }
-  const google::protobuf::Reflection& reflection = *message.GetReflection();
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  reflection.ListFields(message, &fields);
-  for (const auto* field : fields) {
-    const auto* type = field->message_type();
-    if (type != v1::Tensor::descriptor() && type != v1::Along::descriptor()) continue;
-    if (!field->is_repeated()) ListColumns(reflection.GetMessage(message, field), columns);
-    for (int i = 0; field->is_repeated() && i < reflection.FieldSize(message, field); ++i) {
-      ListColumns(reflection.GetRepeatedMessage(message, field, i), columns);
-    }
-  }
 }
 
 template <typename Request, typename Response>
@@ -202,7 +182,9 @@ class AllShards final : public service::Shards {
   api::Decoded Decode(const Message& request, const Caller& caller, bool may_block,
                       batch::Ticket& ticket) override {
     std::vector<const v1::Tensor*> columns;
-    ListColumns(request, columns);
+    api::ForEachTensor(request, [&](const v1::Tensor& tensor, absl::string_view /*field*/) {
+      if (api::IsColumn(tensor)) columns.push_back(&tensor);
+    });
     if (columns.empty()) return nullptr;
     for (const v1::Tensor* column : columns) {
       if (!column->table().empty() && !column->column().empty()) continue;

@@ -213,6 +213,22 @@ TEST(Stream, ACallSeesWhatEarlierOnesStored) {
   for (int i = 0; i < 20; ++i) EXPECT_TRUE(Near(replies[2 * i + 1].reduce().values(), {100. + i}));
 }
 
+TEST(Stream, ACallWaitsForANameInAListOfTensors) {
+  TestServer server;
+  TestStream stream(server.channel());
+  v1::StreamRequest group;
+  group.set_id(1);
+  *group.mutable_reduce_by_key()->mutable_values() = Floats({1, 2, 4});
+  *group.mutable_reduce_by_key()->add_key_columns() = Ints({0, 0, 0});
+  *group.mutable_reduce_by_key()->add_key_columns() = Named("keys");
+  server.PauseBatching();
+  stream.Send(StoreSum(0, Ints({7, 8, 7}, {3, 1}), "keys"));
+  stream.Send(group);
+  server.AwaitQueued(1);
+  server.ResumeBatching();
+  EXPECT_TRUE(Near(Collect(stream)[1].reduce_by_key().values(), {5, 2}));
+}
+
 TEST(Stream, CallsThatStoreOtherNamesDoNotWait) {
   TestServer server;
   TestStream stream(server.channel());
