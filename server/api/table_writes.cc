@@ -143,9 +143,11 @@ class WriteRows final : public Session {
 
   // Of a write that has been applied, so its rows are passed over.
   bool IsRepeat() {
-    repeat_ = repeat_ || !context_.store.CheckNotApplied(write_->id).ok();
-    if (repeat_) write_->blocks.clear();
-    return repeat_;
+    if (!context_.store.CheckNotApplied(write_->id).ok()) {
+      write_->known_repeat = true;
+      write_->blocks.clear();
+    }
+    return write_->known_repeat;
   }
 
   // Refuses at once what could not be committed now. The commit checks again.
@@ -174,7 +176,6 @@ class WriteRows final : public Session {
   std::optional<table::Write> write_;
   std::optional<table::Schema> schema_;
   uint64_t first_version_ = 0;  // of the table that `schema_` began with
-  bool repeat_ = false;
 };
 
 }  // namespace

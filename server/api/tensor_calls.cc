@@ -224,7 +224,9 @@ class Put final : public Session {
 
   absl::StatusOr<bool> Reply(google::protobuf::Message& response) override {
     if (!first_) return Invalid("the stream is empty; send a message with name and rows");
-    const store::Write repeat{{{first_->name(), VerbOf(*first_)}}, first_->write_id()};
+    const store::Write repeat{.changes = {{first_->name(), VerbOf(*first_)}},
+                              .id = first_->write_id(),
+                              .known_repeat = true};
     VR_ASSIGN_OR_RETURN(
         const store::TensorInfo tensor,
         repeat_ ? context_.store.Commit(repeat, context_.cancelled)

@@ -267,6 +267,7 @@ absl::StatusOr<TensorInfo> Store::CommitClaimed(Write write, bool has_turn) {
     const std::vector<TensorInfo> now = List({receipt->tensor.name});
     return !now.empty() && now[0].version == receipt->tensor.version ? now[0] : receipt->tensor;
   }
+  if (write.known_repeat) return ReceiptHasGone();
   if (write.changes.empty()) return absl::StatusOr<TensorInfo>(absl::in_place);
 
   std::vector<Step> steps;

@@ -185,6 +185,12 @@ Columns ShareColumns(std::vector<std::string> names) {
                        : std::make_shared<const std::vector<std::string>>(std::move(names));
 }
 
+absl::Status ReceiptHasGone() {
+  return absl::UnavailableError(
+      "the first attempt with this write_id was forgotten while this one was being sent, and this "
+      "one changed nothing; send it again");
+}
+
 absl::Status CheckChange(const Change& change) {
   VR_RETURN_IF_ERROR(CheckName("name", change.name));
   if (change.persist == true && change.ttl) {

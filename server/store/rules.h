@@ -9,6 +9,9 @@ namespace vecreduce::store {
 // What can be checked without looking at any tensor.
 absl::Status CheckChange(const Change& change);
 
+// For a known repeat whose receipt has gone since, as it does when the database is restored.
+absl::Status ReceiptHasGone();
+
 // The entry that `change` makes of `old`, still without its version. A change whose rows have not
 // arrived yet is checked as far as it can be.
 absl::StatusOr<Entry> Plan(const Change& change, const Entry& old, bool has_database);

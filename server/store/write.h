@@ -83,6 +83,7 @@ struct Write {
   // Stands for the data that the caller's reply was computed from. A repeat with another basis is
   // refused, since its reply would not describe what was stored.
   uint64_t basis = 0;
+  bool known_repeat = false;  // its id had a receipt, so its rows were passed over
 };
 
 // What is remembered of a write that had an id.

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "server/store/namespaces.h"
 #include "server/store/receipts.h"
+#include "server/store/rules.h"
 #include "server/table/plan.h"
 #include "server/table/registry.h"
 
@@ -157,6 +158,7 @@ absl::StatusOr<Outcome> Registry::TryClaimed(Attempt& attempt) {
   for (const Write* each : attempt.writes) {
     const std::optional<store::Receipt> receipt = store_.receipts().Find(each->id);
     if (receipt) return alone ? Repeat(write, *receipt) : MustGoAlone();
+    if (each->known_repeat) return alone ? store::ReceiptHasGone() : MustGoAlone();
   }
   const TablePtr table = Lookup(write.table);
   if (!table && write.verb != Verb::kUpsert) return NoSuchTable(write.table);

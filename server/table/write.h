@@ -51,6 +51,7 @@ struct Write {
   std::string id;  // if set, a later write with the same id changes nothing
 
   std::vector<Block> blocks;  // of upserts and updates
+  bool known_repeat = false;  // its id had a receipt, so its blocks were passed over
   std::optional<bool> persist;
   bool only_new = false;
   std::optional<Values> ids;  // of a delete

@@ -25,13 +25,18 @@ class Replica(Server):
     def connect(self, **options):
         return vecreduce.Client(self.address, retry=vecreduce.Retry(1), timeout=30, **options)
 
-    def send(self, request, timeout=30):
+    def send(self, request, timeout=30, before_end=lambda: None):
         """Makes a write of one message, which may have an id of the caller's choosing."""
         name = request.DESCRIPTOR.name.removesuffix("Request")
         module = tensor_pb2 if hasattr(tensor_pb2, f"{name}Request") else table_pb2
         (service,) = module.DESCRIPTOR.services_by_name.values()
         call = self._channel.stream_unary(f"/{service.full_name}/{name}")
-        reply = call(iter([request.SerializeToString()]), timeout)
+
+        def messages():
+            yield request.SerializeToString()
+            before_end()
+
+        reply = call(messages(), timeout)
         return getattr(module, f"{name}Response").FromString(reply)
 
     def lose_database(self):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -16,6 +17,7 @@ from numpy.testing import assert_array_equal
 import postgres
 import vecreduce
 from support import ROOT, Server, wait_until
+from vecreduce.v1 import table_pb2
 
 
 def regain_database(server):
@@ -162,6 +164,31 @@ def test_servers_load_anew_after_a_restore(fleet):
     for write in append("x", 1, "kept"), append("x", 2, "lost"):
         a.send(write)
     assert a.client.get("x").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["table", "tensor"])
+def test_a_retry_whose_first_attempt_is_lost_meanwhile_is_not_acknowledged(fleet, kind):
+    a = fleet.start()
+    a.client.put("x", [0])
+    a.client.table("t").upsert({"id": [0]})
+    dump = fleet.cluster.run("pg_dump", "--clean", "--schema=vecreduce", fleet.url)
+    upsert = table_pb2.UpsertRequest(table="t", write_id="w", columns={"id": {"integers": [1]}})
+    write = upsert if kind == "table" else append("x", 1, "w")
+    a.send(write)
+
+    def restore():
+        time.sleep(0.5)  # for the retry's message to arrive
+        fleet.cluster.run("psql", "-X", "-1", fleet.url, input=dump)
+        assert (a.client.table("t").count(), len(a.client.get("x"))) == (1, 1)
+
+    def held():
+        return (a.client.table("t").get()["id"] if kind == "table" else a.client.get("x")).tolist()
+
+    with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*send it again"):
+        a.send(write, before_end=restore)
+    assert held() == [0]
+    a.send(write)
+    assert held() == [0, 1]
 
 
 def test_a_server_that_was_away_too_long_loads_anew(fleet):
