@@ -18,6 +18,15 @@ absl::Status Unsuited(const Field& column, absl::string_view id, absl::string_vi
                                                  value, " there"));
 }
 
+bool AllFit(const Values& values, const Field& column) {
+  std::string room;
+  for (int64_t row = 0; row < values.rows; ++row) {
+    Cell cell = values.At(row);
+    if (cell && !ConvertCell(values.field, column, *cell, room)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Schema::Schema(const Snapshot* table) {
@@ -27,8 +36,8 @@ Schema::Schema(const Snapshot* table) {
     fields_.assign(table->columns.begin(), table->columns.end());
   }
   for (const Field& field : fields_) {
-    places_.emplace(field.name, open_.size());
-    open_.push_back(field.provisional);
+    places_.emplace(field.name, origins_.size());
+    origins_.push_back(field.provisional ? Origin::kDeclared : Origin::kSettled);
   }
 }
 
@@ -38,7 +47,7 @@ absl::StatusOr<std::vector<int>> Schema::Take(const Block& block) {
     const auto [entry, is_new] = places_.try_emplace(values.field.name, fields_.size());
     if (is_new) {
       fields_.push_back(values.field);
-      open_.push_back(true);
+      origins_.push_back(Origin::kNew);
     }
     if (std::ssize(fields_) > kMaxColumns) {
       return absl::InvalidArgumentError(absl::StrCat("the column ", Quoted(values.field.name),
@@ -61,8 +70,14 @@ absl::Status Schema::Fit(int place, const Values& values, const Values& ids) {
     if (field.provisional && field.type == Type::kText) field = sent;
     return absl::OkStatus();
   }
-  const bool widens = open_[place] && field.type == Type::kInteger && sent.type == Type::kNumber;
-  if (widens || (field.provisional && !Suits(sent, field))) field = sent;
+  const Origin origin = origins_[place];
+  const bool widens =
+      field.type == Type::kInteger && sent.type == Type::kNumber &&
+      (origin == Origin::kNew || (origin == Origin::kDeclared && !AllFit(values, field)));
+  if (widens || (field.provisional && !Suits(sent, field))) {
+    field = sent;
+    origins_[place] = Origin::kNew;
+  }
   field.provisional = false;
   if (Suits(sent, field)) return absl::OkStatus();
   int64_t row = 0;

@@ -26,10 +26,13 @@ class Schema {
   const std::vector<Field>& fields() const { return fields_; }
 
  private:
+  // Of a column's type: values of an earlier write, an earlier write without any, or this one.
+  enum class Origin : uint8_t { kSettled, kDeclared, kNew };
+
   absl::Status Fit(int place, const Values& values, const Values& ids);
 
   std::vector<Field> fields_;
-  std::vector<bool> open_;  // whether each had no value before this write
+  std::vector<Origin> origins_;
   absl::flat_hash_map<std::string, int> places_;
 };
 

@@ -103,6 +103,18 @@ def test_an_upsert_without_rows_declares_columns(call, t):
     assert rows_of(t.get()) == [{"id": "a", "n": 1, "v": [float(np.float16(0.1))]}]
 
 
+def test_a_declared_integer_stays_one_if_its_first_values_are_whole(call, t):
+    declared = {"type": "COLUMN_TYPE_INTEGER"}
+    call("Upsert", table="t", columns={"id": {}, "whole": declared, "half": declared})
+    later = {"columns": {"id": texts("b"), "whole": numbers(3), "half": numbers(0.5)}}
+    call("Upsert", later, table="t", columns={"id": A, "whole": numbers(2), "half": numbers(2)})
+    assert types(t) == {"id": "text", "whole": "integer", "half": "number"}
+    assert rows_of(t.get()) == [
+        {"id": "a", "whole": 2, "half": 2},
+        {"id": "b", "whole": 3, "half": 0.5},
+    ]
+
+
 def test_integers_and_numbers_convert_where_that_is_exact(call, t):
     later = {"columns": {"id": numbers(2), "n": numbers(0.5), "i": integers(2**62 + 1)}}
     call("Upsert", later, table="t", columns={"id": integers(1), "n": integers(2**53)})
