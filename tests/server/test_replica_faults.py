@@ -206,6 +206,29 @@ def test_a_server_that_was_away_too_long_loads_anew(fleet):
     assert away.metric("vecreduce_database_reloads_total") == 1
 
 
+# What a server's purge does to the history once that is old, at a moment of the test's choosing.
+PURGE = f"""DELETE FROM vecreduce.commits WHERE pg_try_advisory_xact_lock({0x5652_4544_0002})
+  AND version < (SELECT max(version) FROM vecreduce.commits)"""
+
+
+def test_a_load_that_outlasts_the_history_is_not_begun_again(fleet):
+    slow, table = fleet.start(), fleet.start().client.table("t")
+    slow.lose_database()
+    table.upsert({"id": [1]})
+    wait_until(lambda: fleet.sql(f"{PURGE}; SELECT count(*) FROM vecreduce.commits") == "1")
+
+    def write_meanwhile(link):
+        table.upsert({"id": [2]})
+        fleet.sql(PURGE)
+        link.silent = False
+
+    loading = slow.wire.trap(b"SELECT number, hash, data", write_meanwhile, deliver=False)
+    regain_database(slow)
+    assert loading.wait(30)
+    assert slow.client.table("t").get()["id"].tolist() == [1, 2]
+    assert slow.metric("vecreduce_database_reloads_total") == 1
+
+
 def test_a_server_does_not_follow_another_store(fleet):
     old = fleet.start()
     old.lose_database()

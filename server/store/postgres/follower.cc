@@ -26,6 +26,7 @@ Clock::Time Now() { return Clock::Steady().Now(); }
 absl::StatusOr<Database::Contents> Follower::List() {
   Database::Contents contents;
   VR_RETURN_IF_ERROR(snapshot_.Begin());
+  VR_RETURN_IF_ERROR(snapshot_.KeepHistory());
   VR_ASSIGN_OR_RETURN(listed_, snapshot_.Items(0));
   VR_ASSIGN_OR_RETURN(contents.receipts, snapshot_.Receipts(0));
   for (const auto& [key, item] : listed_) {
@@ -101,7 +102,10 @@ absl::StatusOr<bool> Follower::Pass(bool recover) {
         "restart the server to use the new one");
   }
   VR_ASSIGN_OR_RETURN(const bool same_history, snapshot_.Has(reached_));
-  if (!same_history) Forget();
+  if (!same_history) {
+    Forget();
+    VR_RETURN_IF_ERROR(snapshot_.KeepHistory());
+  }
   {
     const std::lock_guard lock(mutex_);
     reached_ = snapshot_.head();
@@ -125,7 +129,7 @@ absl::StatusOr<bool> Follower::Pass(bool recover) {
     if (held_.contains(key) && !items.contains(key)) VR_RETURN_IF_ERROR(Drop(key));
   }
 
-  bool done = true;
+  bool done = same_history;  // what was written during a load is read before a purge can take it
   for (const auto& [key, item] : items) {
     const Clock::Time began = Now();
     absl::Status status = Update(key, item, recover);

@@ -16,7 +16,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Advisory locks, which only keep servers from doing the same work at once.
+// Advisory locks. They only save work, and no answer depends on them.
 constexpr int64_t kSetUpLock = 0x5652'4544'0001;  // "VRED"
 constexpr int64_t kPurgeLock = 0x5652'4544'0002;
 
@@ -124,6 +124,10 @@ absl::StatusOr<bool> HasCommit(Connection& connection, Head commit) {
       connection.Integer("SELECT count(*) FROM vecreduce.commits WHERE version = $1 AND tag = $2",
                          {commit.version, commit.tag}));
   return count > 0;
+}
+
+absl::Status HoldOffPurges(Connection& connection) {
+  return connection.Run("SELECT pg_try_advisory_xact_lock_shared($1)", {kPurgeLock});
 }
 
 absl::StatusOr<std::string> ReadStoreId(Connection& connection) {

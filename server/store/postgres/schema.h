@@ -40,6 +40,9 @@ inline constexpr const char* kHeadQuery =
 absl::StatusOr<Head> ReadHead(Connection& connection, bool in_transaction);
 absl::StatusOr<bool> HasCommit(Connection& connection, Head commit);
 
+// Until the transaction ends, unless a purge is running just now.
+absl::Status HoldOffPurges(Connection& connection);
+
 // The store's id. FAILED_PRECONDITION if its format is newer than this server's.
 absl::StatusOr<std::string> ReadStoreId(Connection& connection);
 

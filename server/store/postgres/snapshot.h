@@ -42,6 +42,9 @@ class Snapshot {
 
   absl::Status Begin();
   void End();
+  // For a load of everything, which may take longer than the history goes back. It would otherwise
+  // have to begin again, for as long as others write.
+  absl::Status KeepHistory() { return HoldOffPurges(connection_); }
   bool open() const { return connection_.open(); }
 
   const std::string& store_id() const { return store_id_; }
