@@ -22,7 +22,7 @@ constexpr int kRestFactor = 4;
 
 // So small a table is copied even where there is no room, since its arrays could not shrink.
 constexpr int64_t kAlwaysCopiedBytes = 2 * store::kMaxPooledBytes;
-// A download may take any time, and new ones wait meanwhile.
+// A download may take any time, and writes and new downloads wait meanwhile.
 constexpr std::chrono::seconds kPatienceWithHolds{1};
 
 }  // namespace

@@ -22,8 +22,8 @@ struct Versions::Readers {
   std::mutex mutex;  // guards the rest
   std::condition_variable changed;
   int64_t last_mark = 0;
-  std::set<int64_t> marks;  // of the snapshots that exist
-  int64_t holds = 0;
+  std::set<int64_t> marks;                 // of the snapshots that exist
+  std::multiset<Clock::time_point> holds;  // when each began
   bool excluding = false;
 };
 
@@ -48,12 +48,13 @@ absl::StatusOr<Pin> Versions::Find(uint64_t version) {
 absl::StatusOr<Pin> Versions::Hold(uint64_t version) {
   std::unique_lock lock(readers_->mutex);
   readers_->changed.wait(lock, [this] { return !readers_->excluding; });
-  ++readers_->holds;
+  const auto hold = readers_->holds.insert(Clock::now());
   lock.unlock();
-  const std::shared_ptr<Pin> held(new Pin(), [readers = readers_](const Pin* pin) {
+  const std::shared_ptr<Pin> held(new Pin(), [readers = readers_, hold](const Pin* pin) {
     delete pin;
     const std::lock_guard releasing(readers->mutex);
-    if (--readers->holds == 0) readers->changed.notify_all();
+    readers->holds.erase(hold);
+    if (readers->holds.empty()) readers->changed.notify_all();
   });
   VR_ASSIGN_OR_RETURN(*held, Find(version));
   return Pin(held, held->get());
@@ -156,7 +157,9 @@ bool Versions::AwaitEarlier(Clock::duration patience, std::optional<int64_t> mar
 bool Versions::ExcludeHolds(Clock::duration patience) {
   std::unique_lock lock(readers_->mutex);
   readers_->excluding = true;
-  return readers_->changed.wait_for(lock, patience, [this] { return readers_->holds == 0; });
+  const auto& holds = readers_->holds;
+  return holds.empty() || readers_->changed.wait_until(lock, *holds.begin() + patience,
+                                                       [&] { return holds.empty(); });
 }
 
 void Versions::AdmitHolds() {

@@ -51,8 +51,8 @@ class Versions {
   bool AwaitEarlier(Clock::duration patience, std::optional<int64_t> mark = std::nullopt) const;
   int64_t MarkCurrent() const;
 
-  // Makes Hold wait, and says whether all that it gave came back within `patience`. Call
-  // AdmitHolds afterwards either way.
+  // Makes Hold wait, and says whether all that it gave came back before the oldest had lasted for
+  // `patience`. Call AdmitHolds afterwards either way.
   bool ExcludeHolds(Clock::duration patience);
   void AdmitHolds();
 
