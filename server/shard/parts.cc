@@ -219,8 +219,13 @@ class Parts::Call final : public service::PartCall,
     if (absl::IsNotFound(found)) return absl::AbortedError(found.message());  // dropped since
     VR_RETURN_IF_ERROR(found);
     if (part_.kind_case() == v1::Part::KIND_NOT_SET) return Succeed({});
-    if (!part_.has_rows() && !part_.has_counts()) return Compute();
-    Then(parts_.waiters_, part_.has_rows() ? &Call::FindRows : &Call::Count);
+    if (part_.has_lease()) {
+      Then(parts_.waiters_, &Call::Lease);
+    } else if (part_.has_rows() || part_.has_counts()) {
+      Then(parts_.waiters_, part_.has_rows() ? &Call::FindRows : &Call::Count);
+    } else {
+      return Compute();
+    }
     return absl::OkStatus();
   }
 
@@ -286,6 +291,11 @@ class Parts::Call final : public service::PartCall,
 
   absl::Status CheckRoom() {
     VR_RETURN_IF_ERROR(tables().CheckRoom(part_.table(), growth_));
+    return Succeed({});
+  }
+
+  absl::Status Lease() {
+    VR_RETURN_IF_ERROR(tables().Lease(part_.table(), part_.version()));
     return Succeed({});
   }
 

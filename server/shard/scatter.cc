@@ -184,9 +184,11 @@ void Scatter::Later(std::function<void()> work) {
 void Scatter::Run(Merge& merge, Done done) {
   merge_ = &merge;
   done_ = std::move(done);
+  v1::Part reminder;
+  if (leases_) reminder.set_lease(true);
   {
     const std::lock_guard lock(mutex_);
-    reminder_ = merge.ToAll({});
+    reminder_ = merge.ToAll(reminder);
     remind_at_ = std::min(remind_at_, Clock::now() + kRemindPeriod);
   }
   Later([this] {

@@ -75,6 +75,9 @@ class Scatter {
   // longer has the version. The first failure ends the run, and cancels the other shards' work.
   void Run(Merge& merge, Done done);
 
+  // For a download: the shards keep the version even from compaction.
+  void TakeLeases() { leases_ = true; }
+
   const service::Caller& caller() const { return caller_; }
 
  private:
@@ -93,6 +96,7 @@ class Scatter {
   batch::Ticket& ticket_;
   Merge* merge_ = nullptr;
   Done done_;
+  bool leases_ = false;
 
   std::mutex mutex_;  // guards all below, which the cluster's watcher reads
   std::shared_ptr<Wait> wait_;

@@ -30,7 +30,8 @@ constexpr int kMostAttempts = 5;
 
 absl::Status FallsBehind() {
   return absl::UnavailableError(
-      "the shards do not agree on a version of the table, since one lags far behind; retry");
+      "a shard lacks the version of the table that this call reads: the table was dropped or "
+      "compacted just now, or the shard lags far behind; retry");
 }
 
 template <typename Request, typename Response>
@@ -111,7 +112,8 @@ absl::Status Await(const Start& start) {
 // For the sessions of tables, whose threads may wait.
 class Finder final : public api::RowFinder {
  public:
-  Finder(Cluster& cluster, const Caller& caller) : cluster_(cluster), caller_(caller) {}
+  Finder(Cluster& cluster, const Caller& caller, bool downloads)
+      : cluster_(cluster), caller_(caller), downloads_(downloads) {}
 
   absl::StatusOr<table::Found> Find(const table::Pin& table, const v1::Condition& where,
                                     const table::Question& question) override {
@@ -138,6 +140,7 @@ class Finder final : public api::RowFinder {
     service::Service& service = cluster_.service();
     VR_ASSIGN_OR_RETURN(ticket_, service.Admit(caller_, service::kCallBytes));
     if (!scatter_) scatter_.emplace(cluster_, caller_, caller_.cancelled, ticket_);
+    if (downloads_) scatter_->TakeLeases();
     const absl::Status status = Await([&](const auto& done) { scatter_->Run(merge, done); });
     ticket_ = {};
     return absl::IsAborted(status) ? FallsBehind() : status;
@@ -145,6 +148,7 @@ class Finder final : public api::RowFinder {
 
   Cluster& cluster_;
   const Caller& caller_;
+  const bool downloads_;
   batch::Ticket ticket_;
   std::optional<Scatter> scatter_;
 };
@@ -229,7 +233,8 @@ class AllShards final : public service::Shards {
 
   std::unique_ptr<api::Session> Open(const service::Method& method, api::SessionContext context,
                                      const Caller& caller) override {
-    context.finder = std::make_shared<Finder>(cluster_, caller);
+    context.finder =
+        std::make_shared<Finder>(cluster_, caller, method.descriptor->server_streaming());
     if (method.descriptor->client_streaming()) return method.open(context);
     return std::make_unique<Restarting>(cluster_, method, std::move(context));
   }

@@ -67,6 +67,14 @@ absl::StatusOr<Pin> Registry::Hold(absl::string_view name, uint64_t version) {
   return NoSuchTable(name);
 }
 
+absl::Status Registry::Lease(absl::string_view name, uint64_t version) {
+  const TablePtr table = Lookup(name);
+  if (!table) return NoSuchTable(name);
+  VR_RETURN_IF_ERROR(table->versions.Lease(version));
+  Touch(table);
+  return absl::OkStatus();
+}
+
 std::vector<Info> Registry::List(const std::set<std::string>& names) {
   std::vector<TablePtr> tables;
   if (names.empty()) tables = All();

@@ -30,6 +30,7 @@ class Registry final : public Tables {
 
   absl::StatusOr<Pin> Find(absl::string_view name, uint64_t version) override;
   absl::StatusOr<Pin> Hold(absl::string_view name, uint64_t version) override;
+  absl::Status Lease(absl::string_view name, uint64_t version) override;
   std::vector<Info> List(const std::set<std::string>& names) override;
   absl::Status CheckRoom(const std::string& name, Growth growth) override;
   absl::StatusOr<Outcome> Commit(const Write& write, const std::atomic<bool>& cancelled) override;

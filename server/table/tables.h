@@ -38,6 +38,9 @@ class Tables : public store::TableSet {
   // need no lease.
   virtual absl::StatusOr<Pin> Hold(absl::string_view name, uint64_t version = 0) = 0;
 
+  // Holds a version for some seconds, for a download on another server. It may wait.
+  virtual absl::Status Lease(absl::string_view name, uint64_t version) = 0;
+
   // Those of `names` that exist, or all if it is empty. Sorted by name. Never waits.
   virtual std::vector<Info> List(const std::set<std::string>& names) = 0;
 

@@ -13,6 +13,7 @@ namespace {
 
 constexpr std::chrono::seconds kKeptOnceReplaced{3};
 constexpr std::chrono::seconds kKeptOnceAskedFor{10};
+constexpr std::chrono::seconds kLease{6};
 // Of all the earlier snapshots of a table together, at some hundreds of bytes each.
 constexpr int64_t kMostKeptColumns = 32'768;
 
@@ -36,6 +37,7 @@ absl::StatusOr<Pin> Versions::Find(uint64_t version) {
   if (version == 0) return current_.pin;
   const auto earlier = earlier_.find(version);
   if (version != now.version && earlier == earlier_.end()) {
+    if (const auto lease = leases_.find(version); lease != leases_.end()) return lease->second.pin;
     return absl::AbortedError(absl::StrCat("the table \"", now.name, "\" is at version ",
                                            now.version, ", and this server does not have version ",
                                            version, "; start again with the current one"));
@@ -58,6 +60,14 @@ absl::StatusOr<Pin> Versions::Hold(uint64_t version) {
   });
   VR_ASSIGN_OR_RETURN(*held, Find(version));
   return Pin(held, held->get());
+}
+
+absl::Status Versions::Lease(uint64_t version) {
+  VR_ASSIGN_OR_RETURN(const Pin held, Hold(version));
+  const std::lock_guard lock(mutex_);
+  VR_RETURN_IF_ERROR(absent_);
+  leases_.try_emplace(version, Kept{held}).first->second.until = Clock::now() + kLease;
+  return absl::OkStatus();
 }
 
 std::optional<Info> Versions::Describe() const {
@@ -120,11 +130,13 @@ void Versions::Publish(const Contents& contents) {
 
 void Versions::SetAbsent(absl::Status why) {
   Expire(Clock::time_point::max());
-  Kept dropped;  // outlives the lock
+  Kept dropped;  // these outlive the lock
+  std::map<uint64_t, Kept> ended;
   const std::lock_guard lock(mutex_);
   absent_ = std::move(why);
   usage_ = {};
   std::swap(current_, dropped);
+  std::swap(leases_, ended);
 }
 
 int64_t Versions::Expire(Clock::time_point when) {
@@ -139,7 +151,12 @@ int64_t Versions::Expire(Clock::time_point when) {
     if (kept.until > when) continue;
     dropped.push_back(std::move(earlier_.extract(each).mapped().pin));
   }
-  return std::ssize(earlier_);
+  for (auto it = leases_.begin(); it != leases_.end();) {
+    const auto each = it++;
+    if (each->second.until > Clock::now()) continue;
+    dropped.push_back(std::move(leases_.extract(each).mapped().pin));
+  }
+  return std::ssize(earlier_) + std::ssize(leases_);
 }
 
 int64_t Versions::MarkCurrent() const {

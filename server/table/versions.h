@@ -34,6 +34,7 @@ class Versions {
   // As in Tables.
   absl::StatusOr<Pin> Find(uint64_t version = 0);
   absl::StatusOr<Pin> Hold(uint64_t version);
+  absl::Status Lease(uint64_t version);
   // Nothing while the table is absent.
   std::optional<Info> Describe() const;
   Usage usage() const;
@@ -45,7 +46,8 @@ class Versions {
   // Drops every snapshot. Find gives `why` from now on.
   void SetAbsent(absl::Status why);
 
-  // Drops the earlier snapshots whose time is over by `when`, and says how many are left.
+  // Drops the earlier snapshots whose time is over by `when`, and the leases that have run out.
+  // Says how many of both are left.
   int64_t Expire(Clock::time_point when);
   // Whether within `patience` all were released that came before the current one, or `mark`.
   bool AwaitEarlier(Clock::duration patience, std::optional<int64_t> mark = std::nullopt) const;
@@ -68,6 +70,7 @@ class Versions {
   absl::Status absent_;
   Kept current_;
   std::map<uint64_t, Kept> earlier_;
+  std::map<uint64_t, Kept> leases_;  // their pins are holds
   int64_t whole_rows_ = 0;
   int64_t whole_cost_ = 0;
   Usage usage_;

@@ -401,3 +401,18 @@ def test_streams_and_http_reach_all_shards(url):
             web.request("POST", path, json.dumps(SEARCH), {"content-type": "application/json"})
             ids = json.load(web.getresponse())["ids"]["integers"]
         assert ids == [str(number) for number in range(ROWS)]
+
+
+def test_a_long_download_outlasts_a_peers_compaction(url):
+    with Shards(url, 2, "--max_resident_bytes=60MB") as shards:
+        with vecreduce.Client(shards.addresses[0]) as client:
+            table = client.table("docs")
+            table.upsert({"id": np.arange(1000), "v": np.ones((1000, 2**14), np.float32)})
+            replies = shards.door(0).replies("GetRows", {"table": "docs", "raw": True})
+            blocks = [next(replies)]
+            time.sleep(3)  # until the first lease
+            table.delete(where={"id": {"$lt": 300}})
+        time.sleep(1)  # four turns of compaction
+        blocks += replies
+    ids = b"".join(block.columns["id"].tensor.data for block in blocks)
+    assert ids == np.arange(1000).tobytes()

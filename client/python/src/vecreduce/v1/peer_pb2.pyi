@@ -56,7 +56,7 @@ class AskResponse(_message.Message):
     def __init__(self, replies: _Optional[_Iterable[_Union[AskResponse.Reply, _Mapping]]] = ..., leaving: bool = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ["arg_max", "counts", "groups", "room", "rows", "similarity", "table", "version"]
+    __slots__ = ["arg_max", "counts", "groups", "lease", "room", "rows", "similarity", "table", "version"]
     class Counts(_message.Message):
         __slots__ = ["before", "columns", "where"]
         BEFORE_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class Part(_message.Message):
     ARG_MAX_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SIMILARITY_FIELD_NUMBER: _ClassVar[int]
@@ -117,12 +118,13 @@ class Part(_message.Message):
     arg_max: _reduction_pb2.ArgMaxRequest
     counts: Part.Counts
     groups: Part.Groups
+    lease: bool
     room: Part.Room
     rows: Part.Rows
     similarity: _reduction_pb2.SimilarityRequest
     table: str
     version: int
-    def __init__(self, table: _Optional[str] = ..., version: _Optional[int] = ..., similarity: _Optional[_Union[_reduction_pb2.SimilarityRequest, _Mapping]] = ..., arg_max: _Optional[_Union[_reduction_pb2.ArgMaxRequest, _Mapping]] = ..., groups: _Optional[_Union[Part.Groups, _Mapping]] = ..., rows: _Optional[_Union[Part.Rows, _Mapping]] = ..., counts: _Optional[_Union[Part.Counts, _Mapping]] = ..., room: _Optional[_Union[Part.Room, _Mapping]] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., version: _Optional[int] = ..., similarity: _Optional[_Union[_reduction_pb2.SimilarityRequest, _Mapping]] = ..., arg_max: _Optional[_Union[_reduction_pb2.ArgMaxRequest, _Mapping]] = ..., groups: _Optional[_Union[Part.Groups, _Mapping]] = ..., rows: _Optional[_Union[Part.Rows, _Mapping]] = ..., counts: _Optional[_Union[Part.Counts, _Mapping]] = ..., room: _Optional[_Union[Part.Room, _Mapping]] = ..., lease: bool = ...) -> None: ...
 
 class PartAnswer(_message.Message):
     __slots__ = ["cells", "more", "results"]
