@@ -37,7 +37,7 @@ struct Identity {
   std::shared_ptr<const std::atomic<Access>> access_now;  // null without a token
   store::Store* store = nullptr;                          // the namespace; null: the default one
   uint32_t space = 0;                                     // its Store::number
-  std::string authorization;                              // as it came. Never log it
+  std::string authorization;                              // for peers. Never log it
   std::string traceparent;
 };
 

@@ -248,7 +248,6 @@ absl::Status Service::WholeReply(const Method& method, api::Session& session, Me
 Identity Service::Identify(absl::string_view authorization, absl::string_view traceparent) const {
   constexpr size_t kMaxTraceparentBytes = 128;  // the standard's has 55
   Identity identity = tokens_ ? tokens_->Identify(authorization) : Identity();
-  identity.authorization = std::string(authorization);
   identity.traceparent = std::string(traceparent.substr(0, kMaxTraceparentBytes));
   return identity;
 }

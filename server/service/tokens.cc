@@ -191,12 +191,16 @@ void Tokens::Enforce(store::Namespaces& namespaces, batch::Admission& admission,
 Identity Tokens::Identify(absl::string_view header) const {
   constexpr absl::string_view kScheme = "bearer ";
   if (!absl::StartsWithIgnoreCase(header, kScheme)) return {Access::kNone};
-  const Digest digest = DigestOf(absl::StripAsciiWhitespace(header.substr(kScheme.size())));
+  const absl::string_view token = absl::StripAsciiWhitespace(header.substr(kScheme.size()));
+  const Digest digest = DigestOf(token);
   const std::shared_lock lock(holders_mutex_);
   const auto found = holders_.find(digest);
   if (found == holders_.end()) return {Access::kNone};
   const Holder& holder = found->second;
-  return {*holder.access, holder.access, holder.store, holder.store->number()};
+  Identity identity = {*holder.access, holder.access, holder.store, holder.store->number()};
+  // Not the header as it came: gRPC ends the process if one that it sends is not printable.
+  identity.authorization = absl::StrCat("Bearer ", token);
+  return identity;
 }
 
 void Tokens::Reload() {

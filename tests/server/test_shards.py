@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import signal
 import subprocess
 import threading
@@ -245,6 +246,23 @@ def test_peers_honour_tls_tokens_and_namespaces(url, tmp_path):
         shards.start(0, "--peer_name=another")
         with pytest.raises(vecreduce.UnavailableError, match="shard 1/2"):
             rounds_seen(acme)
+
+
+@pytest.mark.parametrize("header", ["Bearer \ts3cret\t", "Bearer \u201cs3cret\u201d"])
+def test_an_odd_header_does_not_reach_a_peer(url, tmp_path, header):
+    (tmp_path / "tokens").write_text("s3cret write")
+    flags = [f"--token_file={tmp_path}/tokens"] if header.isascii() else []
+    with Shards(url, 2, "--http_listen=127.0.0.1:0", *flags) as shards:
+        fill(shards.addresses[0], token="s3cret")
+        address = re.search(r"http_listen=(\S+)", shards.servers[0].log())[1]
+        with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+            request = {"table": "docs", "where": {"column": "round", "exists": True}}
+            headers = {"content-type": "application/json", "authorization": header.encode()}
+            connection.request(
+                "POST", "/vecreduce.v1.TableService/CountRows", json.dumps(request), headers
+            )
+            assert json.load(connection.getresponse())["count"] == str(ROWS)
+        assert "s3cret" not in shards.servers[0].log()
 
 
 def test_a_bad_part_fails_alone_and_none_writes(url):
