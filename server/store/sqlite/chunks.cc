@@ -31,6 +31,13 @@ absl::Status Chunks::Create() {
 absl::Status Chunks::Drop() { return sqlite_.Execute("DROP TABLE " + table_); }
 
 absl::Status Chunks::Rewrite() {
+  // A rename makes SQLite parse every tensor's table again, which takes longer than a small copy.
+  constexpr int64_t kMostCopiedTwice = int64_t{16} << 20;
+  if (stored_bytes_ <= kMostCopiedTwice) {
+    return sqlite_.Execute("CREATE TABLE old AS SELECT * FROM " + table_ + "; DELETE FROM " +
+                           table_ + "; INSERT INTO " + table_ +
+                           " SELECT * FROM old; DROP TABLE old");
+  }
   VR_RETURN_IF_ERROR(sqlite_.Execute("ALTER TABLE " + table_ + " RENAME TO old"));
   VR_RETURN_IF_ERROR(Create());
   return sqlite_.Execute("INSERT INTO " + table_ + " SELECT * FROM old; DROP TABLE old");
