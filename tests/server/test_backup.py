@@ -1,13 +1,15 @@
 """Backups of a running server."""
 
 import sqlite3
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 import vecreduce
-from support import Server, wait_until
+from support import PACKAGE, Server, wait_until
 from vecreduce.cli.main import main
 from vecreduce.v1 import admin_pb2, tensor_pb2
 
@@ -168,4 +170,16 @@ def test_a_server_in_memory_has_nothing_to_back_up(back_up, tmp_path):
         status, said = back_up(server, tmp_path / "copy")
     assert status == 1
     assert "--in_memory" in said
+    assert names_in(tmp_path) == []
+
+
+def test_a_backup_that_is_told_to_end_leaves_nothing(tmp_path):
+    script = """if True:
+        import os, pathlib, signal
+        from vecreduce.cli.main import main
+        pathlib.Path.touch = lambda *_, **__: os.kill(os.getpid(), signal.SIGTERM)
+        main()"""
+    with Server() as server:
+        command = [sys.executable, "-c", script, "backup", tmp_path, "--server", server.address]
+        assert subprocess.run(command, cwd=PACKAGE / "src", timeout=60).returncode == 143
     assert names_in(tmp_path) == []

@@ -16,6 +16,8 @@ from vecreduce._plan import Progress
 from vecreduce.cli.console import UsageError, note
 from vecreduce.v1.admin_pb2 import BackupRequest, BackupResponse
 
+_UNFINISHED = ".unfinished-backup-"
+
 
 def add_options(parser: ArgumentParser) -> None:
     help = "a new or empty folder on this machine, which then starts as a server's --data_dir"
@@ -31,7 +33,7 @@ def backup(client: Client, args: Namespace) -> None:
         # A folder that exists may be a mount point, which nothing can be renamed onto.
         home = folder if folder.exists() else folder.parent
         home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".unfinished-backup-", dir=home) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=home) as scratch:
             draft = Path(scratch, "data")
             draft.mkdir(mode=0o700)
             names = _write(itertools.chain([first], blocks), draft, client._progress)
@@ -53,6 +55,10 @@ def _check_unused(folder: Path, but: str = "") -> None:
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file; name a new or empty folder")
     if held := sorted({path.name for path in folder.iterdir()} - {"lost+found", but}):
+        if held[0].startswith(_UNFINISHED):
+            raise UsageError(
+                f"{folder / held[0]} is an unfinished backup; delete it if none is running"
+            )
         raise UsageError(f"{folder} already holds {held[0]}; name a new or empty folder")
 
 

@@ -1,6 +1,7 @@
 """The entry point: runs one command, and turns any failure into one line and an exit status."""
 
 import os
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if "run" not in args:
         parser.print_help(sys.stderr)
         return 2
+    if argv is None:  # as a process of its own, it removes its unfinished files when it is ended
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         _run(args)
     except KeyboardInterrupt:
