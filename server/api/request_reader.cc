@@ -24,12 +24,16 @@ absl::Status ReadAxis(int32_t axis, ops::Vectors& vectors) {
 }
 
 // Gives the weights the input's rank. Those with fewer axes end at the vectors' axis if they fit
-// there, and otherwise at the last, as in NumPy.
+// there, and otherwise at the last, as in NumPy. A column's length varies with its table, so what
+// happens to fit it decides nothing.
 absl::Status AlignWeights(ops::Vectors& vectors) {
   const Shape& input = vectors.input.shape;
   Shape& given = vectors.weights->shape;
   const int rank = vectors.input.rank();
-  for (const int end : {vectors.axis.value_or(rank - 1) + 1, rank}) {
+  const bool of_table = vectors.input.column != nullptr && given.size() == 1;
+  const bool for_each_row = of_table && vectors.weights->column != nullptr;
+  const int first = for_each_row ? 1 : vectors.axis.value_or(rank - 1) + 1;
+  for (const int end : {first, of_table ? first : rank}) {
     if (std::ssize(given) > end) continue;
     Shape aligned(rank, 1);
     std::copy_backward(given.begin(), given.end(), aligned.begin() + end);
@@ -37,6 +41,12 @@ absl::Status AlignWeights(ops::Vectors& vectors) {
       continue;
     given = aligned;
     return absl::OkStatus();
+  }
+  if (of_table && first < rank) {
+    return Invalid(
+        "weights has the shape %s, for %d rows of a table; for one weight to each element of a "
+        "row, shape it [1, %d]",
+        ToString(given), input[0], input[1]);
   }
   const bool two_ways = vectors.axis && rank > 1;
   return absl::InvalidArgumentError(absl::StrCat(

@@ -1,5 +1,7 @@
 """A column of a table goes wherever a tensor does, and brings its ids along."""
 
+from functools import partial
+
 import grpc
 import numpy as np
 import pandas as pd
@@ -283,3 +285,22 @@ def test_nonsense_is_refused_by_name(served, request_, words):
 def test_a_misspelt_table_is_not_found(served):
     with pytest.raises(vecreduce.NotFoundError, match="sampel"):
         served[1].similarity(QUERIES, served[1].table("sampel")["vector"], top_k=1)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_the_number_of_matches_does_not_decide_what_weights_mean(served, count):
+    _, client, _ = served
+    table, where = client.table("weighted"), {"id": {"$lt": count}}
+    table.upsert({"id": range(4), "v": np.ones((4, 3)), "w": [1, 10, 100, 1000], "k": [0] * 4})
+    v, k, elements = table["v"], table["k"], [1, 2, 4]
+    try:
+        sums = client.reduce(v, weights=table["w"], where=where).values
+        assert sums.tolist() == [3, 30, 300, 3000][:count]
+        for weigh in partial(client.reduce, v, axis=0), partial(client.reduce_by_key, v, k):
+            sums = weigh(weights=[elements], where=where).values
+            assert sums.ravel().tolist() == [count, 2 * count, 4 * count]
+            if count != 3:
+                with pytest.raises(vecreduce.InvalidArgumentError, match="weights has"):
+                    weigh(weights=elements, where=where)
+    finally:
+        table.drop()

@@ -27,14 +27,18 @@ constexpr int kMaxKeyColumns = 32;
 absl::Status ShapeWeights(ops::ReduceByKeyJob& job) {
   const Shape given = job.weights->shape;
   Shape& shape = job.weights->shape;
-  if (given.size() == 1) shape = given[0] == job.rows() ? Shape{given[0], 1} : Shape{1, given[0]};
+  if (given.size() == 1) {
+    // How many rows of a table match must not decide what the weights mean.
+    const bool for_each_row = given[0] == job.rows() || job.values.column != nullptr;
+    shape = for_each_row ? Shape{given[0], 1} : Shape{1, given[0]};
+  }
   if (shape.size() == 2 && (shape[0] == job.rows() || shape[0] == 1) &&
       (shape[1] == job.columns() || shape[1] == 1)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrFormat(
-      "weights has shape %s; it must have one for each row, [%d], or broadcast to the shape of "
-      "values, %s",
+      "weights has shape %s; it must have one for each row, [%d], or have two axes and broadcast "
+      "to the shape of values, %s",
       ToString(given), job.rows(), ToString(job.values.shape)));
 }
 
