@@ -125,6 +125,20 @@ def test_round_robin_reaches_every_address(server, small_server):
         wait_until(lambda: limits.add(c.get_info().limits["max_message_bytes"]) or len(limits) == 2)
 
 
+def test_round_robin_waits_for_a_name_to_come_back(client, server, monkeypatch):
+    look_up, failures = socket.getaddrinfo, [socket.gaierror("no such name")] * 2
+
+    def flaky(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return look_up(*arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", flaky)
+    with vecreduce.Client(server.address, round_robin=True, timeout=30) as spread:
+        assert spread.table("t").upsert({"id": [1]}).rows == 1
+    assert not failures
+
+
 def test_the_route_goes_with_every_kind_of_call(server):
     sent = []
 

@@ -160,6 +160,19 @@ def _key(handle: Handle) -> tuple[str, str]:
     return ("table", handle.table) if isinstance(handle, Column) else ("tensor", handle.name)
 
 
+class _Unresolved(grpc.RpcError):
+    """A name that cannot be looked up. It is retried as an unreachable server is."""
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.UNAVAILABLE
+
+    def details(self) -> str:
+        return str(self)
+
+    def trailing_metadata(self) -> tuple[Any, ...]:
+        return ()
+
+
 def _resolve(address: str) -> tuple[str | None, set[str]]:
     """The host name in one of gRPC's forms of address, and the address of each of its servers."""
     scheme, _, rest = address.partition(":")
@@ -171,6 +184,6 @@ def _resolve(address: str) -> tuple[str | None, set[str]]:
     try:
         found = socket.getaddrinfo(name[1], name[2] or 443, type=socket.SOCK_STREAM)
     except OSError as error:
-        raise make_error(grpc.StatusCode.UNAVAILABLE, f"cannot reach {address}: {error}") from None
+        raise _Unresolved(f"cannot reach {address}: {error}") from None
     forms = {socket.AF_INET: "ipv4:{}:{}", socket.AF_INET6: "ipv6:[{}]:{}"}
     return name[1], {forms[family].format(*place) for family, *_, place in found}
