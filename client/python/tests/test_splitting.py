@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import vecreduce
+from support import Relay
 
 RNG = np.random.default_rng(3)
 X = RNG.standard_normal((701, 60), np.float32)
@@ -222,3 +223,16 @@ def test_pieces_of_a_table_see_one_version_while_it_is_written(client, small, na
     result = ON_A_TABLE[name](split, table)
     assert len(deleted) > 1
     assert_same(result, ON_A_TABLE[name](client, client.table("t")))
+
+
+def test_the_corpus_has_the_version_from_after_the_queries_were_downloaded(small):
+    for name in "queries", "corpus":
+        small.table(name).upsert(TABLE)
+    with Relay(small.address) as relay, vecreduce.Client(relay.address) as client:
+        relay.after_next("GetRows", lambda: small.table("corpus").delete(TABLE["id"][::2]))
+        found = client.similarity(
+            client.table("queries")["v"], client.table("corpus")["v"], top_k=20
+        )
+    assert_same(
+        found, small.similarity(small.table("queries")["v"], small.table("corpus")["v"], top_k=20)
+    )

@@ -41,6 +41,20 @@ def blocks_of(tensor: Resident, replies: Iterable[tensor_pb2.GetResponse]) -> It
         yield from blocks
 
 
+def with_tables_pinned(tensors: Mapping[str, Operand]) -> Steps[Mapping[str, Operand]]:
+    if not (columns := {f: t for f, t in tensors.items() if isinstance(t, Column)}):
+        return tensors
+    reply = yield (
+        "ListTables",
+        table_pb2.ListTablesRequest(names={c.table for c in columns.values()}),
+    )
+    versions = {table.name: table.version for table in reply.tables}
+    return dict(tensors) | {
+        field: dataclasses.replace(column, _version=versions.get(column.table, 0))
+        for field, column in columns.items()
+    }
+
+
 def split_fetched(
     split: Callable[[Any, Mapping[str, Operand]], Split | None],
     request: Any,
@@ -54,7 +68,8 @@ def split_fetched(
         if isinstance(view := pinned[field], Resident):
             replies = yield "Get", get_request(view)
             fetched[field] = Local(np.concatenate(list(blocks_of(view, replies))))
-    for table in {t.table for field in fields if isinstance(t := pinned[field], Column)}:
+    downloaded = {t.table for field in fields if isinstance(t := pinned[field], Column)}
+    for table in downloaded:
         own = {f: t for f, t in pinned.items() if isinstance(t, Column) and t.table == table}
         names = {field: own[field].name for field in fields if field in own}
         wanted = table_pb2.GetRowsRequest(table=table, columns=set(names.values()), raw=True)
@@ -72,6 +87,9 @@ def split_fetched(
         held |= {f: dataclasses.replace(t, _version=replies[0].version) for f, t in own.items()}
         if own.keys() - names.keys():
             piece.where.CopyFrom(wanted.where)
+    # A version that nobody asks for does not outlast a long download.
+    others = {f: t for f, t in held.items() if isinstance(t, Column) and t.table not in downloaded}
+    held |= yield from with_tables_pinned(others)
     if not (found := split(piece, held | fetched) if fetched else None):
         return None
     if "queries" in held and "corpus" not in held:

@@ -13,7 +13,7 @@ import grpc
 import numpy as np
 
 from vecreduce._errors import AbortedError, Error, ResourceExhaustedError, is_too_large
-from vecreduce._fetching import split_fetched
+from vecreduce._fetching import split_fetched, with_tables_pinned
 from vecreduce._labels import Match, align, depends_on_server
 from vecreduce._splitting import PIECE_BYTES, Split, sent_bytes
 from vecreduce._tensors import (
@@ -207,7 +207,7 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
     """
     present = yield from look_up(call.tensors.values(), connection)
     pinned = {field: as_of(operand, present, pin=True) for field, operand in call.tensors.items()}
-    tensors = align((yield from _with_tables_pinned(pinned)), call.matches)
+    tensors = align((yield from with_tables_pinned(pinned)), call.matches)
     split = call.split and call.split(call.request, tensors)
     if call.split and refusal and not split:
         split = yield from split_fetched(call.split, call.request, tensors)
@@ -239,20 +239,6 @@ def _in_pieces(call: Call[R], refusal: Error | None, connection: Connection) -> 
             connection._progress(done, split.count)
     whole: R = split.join(pieces)
     return whole
-
-
-def _with_tables_pinned(tensors: Mapping[str, Operand]) -> Steps[Mapping[str, Operand]]:
-    if not (columns := {f: t for f, t in tensors.items() if isinstance(t, Column)}):
-        return tensors
-    reply = yield (
-        "ListTables",
-        table_pb2.ListTablesRequest(names={c.table for c in columns.values()}),
-    )
-    versions = {table.name: table.version for table in reply.tables}
-    return dict(tensors) | {
-        field: dataclasses.replace(column, _version=versions.get(column.table, 0))
-        for field, column in columns.items()
-    }
 
 
 def _step(call: Call[R], request: Any, tensors: Mapping[str, Operand]) -> tuple[str, Any]:
