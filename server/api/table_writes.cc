@@ -33,6 +33,7 @@ void Describe(const table::Info& table, v1::TableInfo& info) {
     v1::ColumnInfo& column = *info.add_columns();
     column.set_name(field.name);
     column.set_type(static_cast<v1::ColumnType>(field.type));
+    column.set_provisional(field.provisional);
     if (field.type != table::Type::kVector) continue;
     column.set_dtype(static_cast<v1::DataType>(field.dtype));
     column.set_width(field.width);

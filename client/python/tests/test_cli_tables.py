@@ -64,6 +64,13 @@ def test_what_get_writes_upsert_reads(run, docs, client, suffix):
         ('{"id": "007", "m": {"n": 1}}\n{"id": 7}', "", "id,m.n 007,1 7,"),
         ('[{"id": 1, "at": "Jan 31, 2024"}]', "", "id,at 1,2024-01-31T00:00:00Z"),
         ('{"id": 1, "t": ["2"], "v": ["0.5", "1.0"]}', "", 'id,t,v 1,"[""2""]","[0.5,1]"'),
+        ("id,at\n1,01.02.2024", "--dates mdy", "id,at 1,2024-01-02T00:00:00Z"),
+        ("id,'@at\n1,x", "-c @at", "id,'@at 1,x"),
+        ("a,b\nx,TX\ny,ID", "--first-id 0 --header", "id,a,b 0,x,TX 1,y,ID"),
+        (",lang,n\nx,en,1\ny,id,2", "", "id,lang,n x,en,1 y,id,2"),
+        ('id,v,x1,x2\na,"[1,2]",3,4', "", 'id,v,x1,x2 a,"[1,2]",3,4'),
+        ("id,f1,f2\na,1,2", "--type f1=number --type f2=number", "id,f1,f2 a,1,2"),
+        ('id,v\na,"[9007199254740993,1]"', "--dtype int64", 'id,v a,"[9007199254740993,1]"'),
         ("id,name\n1,=1+1", "", "id,name 1,'=1+1"),
     ],
 )
@@ -154,6 +161,7 @@ def test_commands(run, docs, command, expected):
         ("upsert new", "id,x\n,1", "line 2, column 'id': the id is missing"),
         ("upsert new", "id,x\na,1\nb,2\nc,3O", "line 4, column 'x': '3O' is not a number"),
         ("upsert new", "id,at\na,01/02/2024", "--dates dmy"),
+        ("upsert new", "id,at\na,24-01-31", "--dates dmy"),
         ("upsert new", "id,x\na,1\nTotal,1", "row of totals"),
         ("upsert new", '{"id": 1, "v": [1, null]}', "the vector lacks"),
         ("upsert new", "id,x,X\na,1,2", "two columns"),
@@ -220,6 +228,11 @@ def test_get_says_when_delimited_text_cannot_hold_a_text(cli, client, text, note
         ('tenant!="acme', "quotes"),
         ("tenant!=acme,bolt", "not in"),
         ("tenant not in (acme, bolt", "bracket"),
+        ("tenant not in ()", "lacks a value"),
+        ("year not in ,", "lacks a value"),
+        ("tenant not in {acme,bolt}", "bracket"),
+        ("tenant!=acme)", "bracket"),
+        ("tenant!=acme;", "semicolon"),
         ("tenant!=NULL", "is missing"),
         ("(year=1 or year=2) and ok=true", "as JSON"),
         ("not tenant=acme", "as JSON"),
@@ -237,3 +250,27 @@ def test_text_that_looks_like_a_slip_matches_in_quotes(cli, client):
     client.table("t").upsert({"id": texts})
     for text in texts:
         assert cli(["count", "t", "--where", f'id="{text}"'])[1] == "1\n"
+
+
+@pytest.mark.parametrize(("suffix", "into"), [("csv", "t"), ("parquet", "t"), ("parquet", "new")])
+def test_columns_that_look_like_something_else_come_back_as_they_were(run, client, suffix, into):
+    rows = {"id": ["a"], "v": np.int8([[1, 2]]), "x1": [3], "x2": [4], "@at": ["52.5, 13.4"]}
+    client.table("t").upsert(rows)
+    before = run("get t"), client.table("t").info().columns
+    run(f"get t -o copy.{suffix}")
+    run(f"upsert {into} copy.{suffix}")
+    assert (run(f"get {into}"), client.table(into).info().columns) == before
+
+
+def test_a_series_of_the_tables_own_columns_is_no_vector(run, client):
+    client.table("t").upsert({"id": ["a"], "embedding": [[1.0, 0.0]], "f1": [0.1], "f2": [0.2]})
+    run("update t", "id,f1,f2\na,0.9,0.8")
+    assert run("get t").split() == ["id,embedding,f1,f2", 'a,"[1,0]",0.9,0.8']
+
+
+def test_only_a_column_that_has_had_a_value_types_later_files(run, client):
+    run("upsert t", 'id,Title,emb,n\na,x,"[1,2]",')
+    run("delete t --ids a")
+    run("upsert t", "id,title,v0,v1,n\n7,8,3,4,5")
+    rows = {name: cells.tolist() for name, cells in client.table("t").get().items()}
+    assert rows == {"id": ["7"], "Title": ["8"], "emb": [[3, 4]], "n": [5]}

@@ -125,6 +125,8 @@ class ColumnInfo:
     """One of "vector", "integer", "number", "boolean", "timestamp", "text" and "text_list"."""
     dtype: str | None = None
     width: int | None = None
+    provisional: bool = False
+    """It has never had a value, so its first one may still give it another type."""
 
 
 @dataclass(frozen=True)

@@ -281,9 +281,11 @@ def _dtypes(columns: Mapping[str, Values], dtype: Dtypes) -> dict[str, np.dtype[
 
 def _info(info: pb.TableInfo) -> TableInfo:
     columns = {
-        column.name: ColumnInfo("vector", dtype_name(DTYPES[column.dtype]), column.width)
+        column.name: ColumnInfo(
+            "vector", dtype_name(DTYPES[column.dtype]), column.width, column.provisional
+        )
         if column.type == VECTOR
-        else ColumnInfo(type_name(column.type))
+        else ColumnInfo(type_name(column.type), provisional=column.provisional)
         for column in info.columns
     }
     return TableInfo(info.name, info.rows, columns, info.size_bytes, info.persistent, info.version)

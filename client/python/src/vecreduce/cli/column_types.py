@@ -84,7 +84,7 @@ def read_as(
     if kind == "text":
         return cells
     if kind == "vector":
-        return read_vectors(cells)
+        return read_vectors(cells, options)
     if kind == "text_list":
         return _read_lists(cells)
     present = without_missing(cells)
@@ -110,13 +110,16 @@ def holds_vectors(cells: Cells, kind: str | None) -> bool:
     return kind == "vector" or looks_like_vector(" ".join(map(str, first)))
 
 
-def read_vectors(cells: Cells) -> Cells:
-    """FLOAT64, from lists or their spellings."""
-    vectors = as_lists(cells, ReadOptions(round=True))
+def read_vectors(cells: Cells, options: ReadOptions) -> Cells:
+    """From lists or their spellings: FLOAT64, unless they are integers that it would round."""
+    vectors = as_lists(cells, options)
     if (index := first_true(vectors.flatten().is_null())) is not None:
         row = pc.list_parent_indices(vectors)[index].as_py()
         raise CellError(row, "the vector lacks one of its numbers")
-    return vectors.cast(pa.large_list(pa.float64()), safe=False)
+    try:
+        return vectors.cast(pa.large_list(pa.float64()))
+    except pa.ArrowInvalid:
+        return vectors
 
 
 def convert(cells: Cells, kind: str) -> Cells:

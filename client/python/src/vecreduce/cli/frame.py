@@ -12,6 +12,9 @@ from vecreduce.cli.console import UsageError, listed, quoted
 
 Cells: TypeAlias = Any  # a pyarrow.Array, which has no type annotations
 
+# The metadata of a Parquet file that holds a table's rows.
+OF_TABLE = {b"vecreduce": b"table"}
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -60,6 +63,8 @@ class Frame:
     empty_lines: Sequence[int] = ()
     """Those between the rows."""
     delimiter: str = ""
+    of_table: bool = False
+    """Whether `get` wrote it, so that its columns and their types are meant as they are."""
 
     @property
     def names(self) -> list[str]:
@@ -78,13 +83,14 @@ class Frame:
 
 def from_arrow(source: str, table: Any) -> Frame:
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    of_table = OF_TABLE.items() <= (table.schema.metadata or {}).items()
     while any(pa.types.is_struct(kind) for kind in table.schema.types):
         table = table.flatten()
     fields = []
     for name, column in zip(table.column_names, table.columns, strict=True):
         shown = "" if name.startswith("__index_level_") else name
         fields.append(Field(shown, whole(column), is_index=name in index))
-    return Frame(source, fields, has_header=True)
+    return Frame(source, fields, has_header=True, of_table=of_table)
 
 
 def from_array(source: str, array: Array) -> Frame:

@@ -137,6 +137,8 @@ def find_record_layout(file: TextFile, id_names: Sequence[str], *, is_list: bool
         rows, wanted = file.sample(delimiter, skip), {name.casefold() for name in id_names}
         for count, row in enumerate(rows[: 1 if is_list and delimiter == "\t" else _TITLE_ROWS]):
             names = {cell.strip().removeprefix("# ").casefold() for cell in row.cells}
+            if any(above.extent >= row.extent for above in rows[:count]):
+                continue  # a title is narrower than its header, so this row is data
             if names & wanted and (len(row.cells) > 1 or _usual_length(rows) == 1):
                 if count:
                     _note_title(file.source, rows[:count], delimiter)

@@ -82,6 +82,9 @@ def read_id_list(path: str, kind: str | None, count: int | None = None) -> Cells
 def _from_frame(
     frame: Frame, args: Namespace, options: ReadOptions, schema: Schema
 ) -> dict[str, Any]:
+    if frame.delimiter:
+        fields = [dataclasses.replace(each, name=_bare(each.name)) for each in frame.fields]
+        frame = dataclasses.replace(frame, fields=fields)
     elsewhere = args.ids_from is not None or args.first_id is not None
     ids = None if elsewhere else _find_ids(frame, args.id)
     chosen = find_columns(args.columns, frame.names) if args.columns else range(len(frame.fields))
@@ -104,16 +107,19 @@ def _from_frame(
             check_last_label(frame, frame.fields[ids].cells[-1].as_py())
         forced = any(fold(name) == "id" for name, _ in args.type or ())
         add("id", _read_ids(frame, ids, _id_type(args, schema), forced=forced))
-    for name, columns in _vector_groups(frame, rest, args.vector or (), schema):
-        add(name, _joined(frame, columns, options))
-        rest = [i for i in rest if i not in columns]
     forced_types = {
         column: kind
         for name, kind in args.type or ()
         if fold(name) != "id"
         for column in find_columns([name], frame.names)
     }
-    known = {fold(name): column.type for name, column in schema.items()}
+    known = {fold(name): column.type for name, column in schema.items() if not column.provisional}
+    untyped = [i for i in rest if i not in forced_types and fold(frame.names[i]) not in known]
+    for name, columns in _named_vectors(frame, rest, args.vector or ()) or _evident_vector(
+        frame, rest, untyped, schema
+    ):
+        add(name, _joined(frame, columns, options))
+        rest = [i for i in rest if i not in columns]
     for i in rest:
         field = frame.fields[i]
         if not field.name and kind_of(field) is Kind.EMPTY:
@@ -128,7 +134,8 @@ def _from_frame(
 
 def _id_type(args: Namespace, schema: Schema) -> str | None:
     forced: list[str] = [kind for name, kind in args.type or () if fold(name) == "id"]
-    return forced[0] if forced else schema["id"].type if schema else None
+    settled = schema and not schema["id"].provisional
+    return forced[0] if forced else schema["id"].type if settled else None
 
 
 def _find_ids(frame: Frame, wanted: str | None) -> int | None:
@@ -147,6 +154,10 @@ def _find_ids(frame: Frame, wanted: str | None) -> int | None:
     return None
 
 
+def _bare(text: str) -> str:
+    return text[1:] if text.startswith("'") and needs_guard(text) else text
+
+
 def _unguarded(frame: Frame, column: int) -> Field:
     """Without the ' that `get` puts before text that a spreadsheet would run as a formula."""
     field = frame.fields[column]
@@ -157,7 +168,7 @@ def _unguarded(frame: Frame, column: int) -> Field:
     if not any(map(needs_guard, texts)):
         return field
     note(f"{frame.source}: removed the ' that keeps cells of {frame.title(column)} from running")
-    bare = pa.array([text[1:] if needs_guard(text) else text for text in texts], field.cells.type)
+    bare = pa.array(list(map(_bare, texts)), field.cells.type)
     return dataclasses.replace(field, cells=pc.replace_with_mask(field.cells, marked, bare))
 
 
@@ -182,10 +193,12 @@ def _read_column(
     with locating(frame, [column]) as place:
         if not is_string(cells.type):
             if frame.is_text and column_types.holds_vectors(cells, kind):
-                return column_types.read_vectors(cells)
+                return column_types.read_vectors(cells, options)
             return column_types.convert(cells, forced) if forced else cells
         if frame.delimiter:
             cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        if kind is None and frame.of_table:
+            return cells
         if kind is None:
             kind = column_types.guess_type(cells, spelled=not field.typed)
             if kind == "timestamp" and not frame.is_text:  # the format has times of its own
@@ -211,22 +224,33 @@ def _read_column(
         return column_types.convert(cells, forced) if forced in ("integer", "number") else cells
 
 
-def _vector_groups(
-    frame: Frame, columns: Sequence[int], asked: Sequence[str], schema: Schema
+def _named_vectors(
+    frame: Frame, columns: Sequence[int], asked: Sequence[str]
 ) -> list[tuple[str, list[int]]]:
-    """The vectors that are made of several columns, or whose column has no name."""
-    unnamed = [i for i in columns if not frame.has_header]
-    if asked:
-        groups = []
-        for name, _, members in (item.partition("=") for item in asked):
-            found = find_columns([members], frame.names) if members else unnamed
-            groups.append((name, found or _find_series(frame, columns)))
-            if not groups[-1][1]:
-                raise UsageError(f"say which columns make the vector, as in --vector {name}=x,y,z")
-        return groups
-    if any(kind_of(frame.fields[i]) is Kind.TEXT for i in unnamed):
+    """Those of --vector, with the columns that each is made of."""
+    unnamed = [] if frame.has_header else list(columns)
+    groups = []
+    for name, _, members in (item.partition("=") for item in asked):
+        found = find_columns([members], frame.names) if members else unnamed
+        groups.append((name, found or _find_series(frame, columns)))
+        if not groups[-1][1]:
+            raise UsageError(f"say which columns make the vector, as in --vector {name}=x,y,z")
+    return groups
+
+
+def _evident_vector(
+    frame: Frame, columns: Sequence[int], untyped: Sequence[int], schema: Schema
+) -> list[tuple[str, list[int]]]:
+    """Numbers without a header, or a series among the columns to which nothing gives a type."""
+    if frame.has_header:
+        series = [] if frame.of_table else _find_series(frame, untyped)
+        if series and any(kind_of(frame.fields[i]) is Kind.VECTORS for i in columns):
+            series = []
+    elif any(kind_of(frame.fields[i]) is Kind.TEXT for i in columns):
         raise UsageError('the columns have no names; start with a header that has "id"')
-    if not (series := unnamed or _find_series(frame, columns)):
+    else:
+        series = list(columns)
+    if not series:
         return []
     name = _vector_name(schema, frame.names)
     if frame.has_header:

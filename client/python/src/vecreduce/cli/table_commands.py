@@ -17,14 +17,16 @@ def write(client: Client, args: Namespace) -> Sheet:
     """For upsert and update."""
     table, schema = client.table(args.name), {}
     with contextlib.suppress(NotFoundError):
-        # An empty table's types may be mere placeholders, which its first values replace.
-        schema = info.columns if (info := table.info()).rows else {}
+        schema = table.info().columns
     rows = read_rows(args, schema)
+    # Text has no dtype, and the server makes no integers of floats.
+    whole = {n: c.dtype for n, c in schema.items() if n in rows and c.dtype and "int" in c.dtype}
+    dtype = args.dtype or whole
     try:
         if args.command == "update":
-            return _describe([table.update(rows, dtype=args.dtype)])
+            return _describe([table.update(rows, dtype=dtype)])
         options = {"only_new": args.only_new, "persist": args.persist}
-        return _describe([table.upsert(rows, dtype=args.dtype, **options)])
+        return _describe([table.upsert(rows, dtype=dtype, **options)])
     except TypeError as error:
         raise UsageError(f"{error}; --columns chooses the columns, and --type converts") from None
 
@@ -48,9 +50,8 @@ def get(client: Client, args: Namespace) -> Sheet:
     vectors = [array for array in rows.values() if array.ndim == 2]
     if args.format == "npy" and len(vectors) > 1:
         raise UsageError(".npy holds one array; choose the vectors with --columns")
-    return Sheet(
-        [from_table(*column) for column in rows.items()], True, vectors[0] if vectors else None
-    )
+    found = [from_table(*column) for column in rows.items()]
+    return Sheet(found, True, vectors[0] if vectors else None, of_table=True)
 
 
 def delete(client: Client, args: Namespace) -> Sheet:

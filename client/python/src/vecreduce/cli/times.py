@@ -21,7 +21,7 @@ _MONTHS = {
 _MONTH = "|".join(_MONTHS)
 _DATES = (
     r"(?P<year>\d{4})(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark)(?P<day>\d\d?)",
-    r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
+    r"(?P<day>\d\d?)(?P<dots>\.) ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
     r"(?P<first>\d\d?)(?P<mark>[-/])(?P<second>\d\d?)(?P=mark)(?P<year>\d{4}|\d\d)",
     rf"(?P<day>\d\d?)[-. ]+(?P<month>{_MONTH})[-., ]+(?P<year>\d{{4}}|\d\d)",
     rf"(?P<month>{_MONTH})\.? (?P<day>\d\d?),? (?P<year>\d{{4}})",
@@ -48,6 +48,9 @@ def read_times(cells: Cells, order: str | None) -> Cells:
     encoded = cells.dictionary_encode()
     texts = encoded.dictionary.to_pylist()
     parts = [_parts(text) for text in texts]
+    for found in parts if order == "mdy" else ():  # dots put the day first only by custom
+        if found and "dots" in found:
+            found["day"], found["month"] = found["month"], found["day"]
     order = order or _find_order(parts)
     times = []
     for text, found in zip(texts, parts, strict=True):
@@ -66,8 +69,12 @@ def _parts(cell: str) -> dict[str, str] | None:
 def _find_order(parts: list[dict[str, str] | None]) -> str | None:
     """That of the first date that can be read only one way."""
     for found in parts:
-        if found and "first" in found and max(int(found["first"]), int(found["second"])) > 12:
-            return "dmy" if int(found["first"]) > 12 else "mdy"
+        if not found or "first" not in found:
+            continue
+        if int(found["second"]) > 12:
+            return "mdy"
+        if int(found["first"]) > 12 and int(found["year"]) > 31:  # 24-01-31 may start with its year
+            return "dmy"
     return None
 
 
@@ -77,7 +84,7 @@ def _time(parts: dict[str, str] | None, order: str | None) -> datetime.datetime:
     if "first" in parts:
         pair = parts["first"], parts["second"]
         if order is None and int(pair[0]) != int(pair[1]):
-            raise ValueError("may start with the day or the month; pass --dates dmy or --dates mdy")
+            raise ValueError("reads in several ways; pass --dates dmy or mdy, or write 2024-01-31")
         day, month = pair if order == "dmy" else pair[::-1]
     else:
         day, month = parts["day"], parts["month"]

@@ -43,6 +43,8 @@ _SLIPS = {
     r"\s(and|or)$": "with no condition after it",
     "^['\"`\u2018\u201c\u201e]": "whose quotes are not a pair of plain ones",
     r"^\([^)]*$|^\[[^]]*$": "whose bracket is not closed",
+    r"^[^(]*\)|^[^[]*\]|^[^{]*\}|^\{": "with a stray bracket",
+    ";$": "with a semicolon at its end",
     ",": "but several values need `in` or `not in`",
 }
 _ADVICE = "write conditions like tenant=acme or 'year>=2020', with text in quotes if need be"
@@ -141,6 +143,8 @@ def _tests(column: str, operator: str, value: str, table: TableInfo) -> dict[str
     if several := name in ("$in", "$nin"):
         inner = re.sub(r"^\((.*)\)$|^\[(.*)\]$", r"\1\2", value)
         items = re.findall(rf"(?:{_QUOTED}|[^,])+", inner)
+        if not items or not all(map(str.strip, items)):  # as from an unset shell variable
+            raise UsageError(f"--where lacks a value in {quoted(f'{column} {operator} {value}')}")
     if table.columns[column].type in ("text", "text_list"):
         for item in items:
             _check_text(item.strip(), column)

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from vecreduce._arrays import Array
 from vecreduce.cli.console import UsageError, note, progress_bar
+from vecreduce.cli.frame import OF_TABLE
 
 FORMATS = ("csv", "tsv", "npy", "parquet")
 
@@ -31,6 +32,7 @@ class Sheet:
     header: bool
     array: Array | None = None
     """What a .npy file gets, where that is not the numeric columns side by side."""
+    of_table: bool = False
 
 
 def named_columns(names: Sequence[str], array: Array) -> list[Column]:
@@ -203,7 +205,7 @@ def _write_parquet(sheet: Sheet, file: BinaryIO) -> None:
         while name in columns:
             name += f"_{number}"
         columns[name] = _to_arrow(cells)
-    pq.write_table(pa.table(columns), file)
+    pq.write_table(pa.table(columns, metadata=OF_TABLE if sheet.of_table else None), file)
 
 
 def _to_arrow(cells: Array | Sequence[str]) -> Any:

@@ -15,7 +15,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from vecreduce.v1 import tensor_pb2 as vecreduce_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18vecreduce/v1/table.proto\x12\x0cvecreduce.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19vecreduce/v1/tensor.proto\"\x87\x02\n\x06\x43olumn\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x10\n\x08integers\x18\x02 \x03(\x03\x12\x0f\n\x07numbers\x18\x03 \x03(\x01\x12\x10\n\x08\x62ooleans\x18\x04 \x03(\x08\x12.\n\ntimestamps\x18\x05 \x03(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\ntext_lists\x18\x06 \x03(\x0b\x32\x16.vecreduce.v1.TextList\x12$\n\x06tensor\x18\x07 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07missing\x18\x08 \x03(\x03\x12&\n\x04type\x18\t \x01(\x0e\x32\x18.vecreduce.v1.ColumnType\"\x19\n\x08TextList\x12\r\n\x05texts\x18\x01 \x03(\t\"\x88\x01\n\x05Value\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x10\n\x06number\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x62oolean\x18\x04 \x01(\x08H\x00\x12/\n\ttimestamp\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x06\n\x04kind\"\xeb\x03\n\tCondition\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x1f\n\x02\x65q\x18\x02 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02ne\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02gt\x18\x04 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12 \n\x03gte\x18\x05 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02lt\x18\x06 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12 \n\x03lte\x18\x07 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12#\n\x05is_in\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12$\n\x06not_in\x18\t \x01(\x0b\x32\x14.vecreduce.v1.Column\x12%\n\x08\x63ontains\x18\n \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x13\n\x06\x65xists\x18\x0b \x01(\x08H\x00\x88\x01\x01\x12%\n\x03\x61ll\x18\x0c \x01(\x0b\x32\x18.vecreduce.v1.Conditions\x12%\n\x03\x61ny\x18\r \x01(\x0b\x32\x18.vecreduce.v1.Conditions\x12&\n\x04none\x18\x0e \x01(\x0b\x32\x18.vecreduce.v1.ConditionsB\t\n\x07_exists\"1\n\nConditions\x12#\n\x02of\x18\x01 \x03(\x0b\x32\x17.vecreduce.v1.Condition\"x\n\nColumnInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04type\x18\x02 \x01(\x0e\x32\x18.vecreduce.v1.ColumnType\x12%\n\x05\x64type\x18\x03 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\r\n\x05width\x18\x04 \x01(\x03\"\x8b\x01\n\tTableInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12)\n\x07\x63olumns\x18\x03 \x03(\x0b\x32\x18.vecreduce.v1.ColumnInfo\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12\x12\n\npersistent\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x06 \x01(\x04\"\xe5\x01\n\rUpsertRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x39\n\x07\x63olumns\x18\x02 \x03(\x0b\x32(.vecreduce.v1.UpsertRequest.ColumnsEntry\x12\x10\n\x08write_id\x18\x03 \x01(\t\x12\x14\n\x07persist\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08only_new\x18\x05 \x01(\x08\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\x42\n\n\x08_persist\"7\n\x0eUpsertResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\"\xb1\x01\n\rUpdateRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x39\n\x07\x63olumns\x18\x02 \x03(\x0b\x32(.vecreduce.v1.UpdateRequest.ColumnsEntry\x12\x10\n\x08write_id\x18\x03 \x01(\t\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\"7\n\x0eUpdateResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\"\x7f\n\x11\x44\x65leteRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12&\n\x05where\x18\x03 \x01(\x0b\x32\x17.vecreduce.v1.Condition\x12\x10\n\x08write_id\x18\x04 \x01(\t\"L\n\x12\x44\x65leteRowsResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\x12\x0f\n\x07\x64\x65leted\x18\x02 \x01(\x03\"\xba\x01\n\x0eGetRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12&\n\x05where\x18\x03 \x01(\x0b\x32\x17.vecreduce.v1.Condition\x12\x0f\n\x07\x63olumns\x18\x04 \x03(\t\x12\x12\n\x05limit\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x06 \x01(\t\x12\x0b\n\x03raw\x18\x07 \x01(\x08\x42\x08\n\x06_limit\"\xbe\x01\n\x0fGetRowsResponse\x12;\n\x07\x63olumns\x18\x01 \x03(\x0b\x32*.vecreduce.v1.GetRowsResponse.ColumnsEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\"I\n\x10\x43ountRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12&\n\x05where\x18\x02 \x01(\x0b\x32\x17.vecreduce.v1.Condition\"3\n\x11\x43ountRowsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x03\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\"\n\x11ListTablesRequest\x12\r\n\x05names\x18\x01 \x03(\t\"=\n\x12ListTablesResponse\x12\'\n\x06tables\x18\x01 \x03(\x0b\x32\x17.vecreduce.v1.TableInfo\"3\n\x10\x44ropTableRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\"\x13\n\x11\x44ropTableResponse*\xd7\x01\n\nColumnType\x12\x1b\n\x17\x43OLUMN_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43OLUMN_TYPE_VECTOR\x10\x01\x12\x17\n\x13\x43OLUMN_TYPE_INTEGER\x10\x02\x12\x16\n\x12\x43OLUMN_TYPE_NUMBER\x10\x03\x12\x17\n\x13\x43OLUMN_TYPE_BOOLEAN\x10\x04\x12\x19\n\x15\x43OLUMN_TYPE_TIMESTAMP\x10\x05\x12\x14\n\x10\x43OLUMN_TYPE_TEXT\x10\x06\x12\x19\n\x15\x43OLUMN_TYPE_TEXT_LIST\x10\x07\x32\xa4\x04\n\x0cTableService\x12\x45\n\x06Upsert\x12\x1b.vecreduce.v1.UpsertRequest\x1a\x1c.vecreduce.v1.UpsertResponse(\x01\x12\x45\n\x06Update\x12\x1b.vecreduce.v1.UpdateRequest\x1a\x1c.vecreduce.v1.UpdateResponse(\x01\x12O\n\nDeleteRows\x12\x1f.vecreduce.v1.DeleteRowsRequest\x1a .vecreduce.v1.DeleteRowsResponse\x12H\n\x07GetRows\x12\x1c.vecreduce.v1.GetRowsRequest\x1a\x1d.vecreduce.v1.GetRowsResponse0\x01\x12L\n\tCountRows\x12\x1e.vecreduce.v1.CountRowsRequest\x1a\x1f.vecreduce.v1.CountRowsResponse\x12O\n\nListTables\x12\x1f.vecreduce.v1.ListTablesRequest\x1a .vecreduce.v1.ListTablesResponse\x12L\n\tDropTable\x12\x1e.vecreduce.v1.DropTableRequest\x1a\x1f.vecreduce.v1.DropTableResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18vecreduce/v1/table.proto\x12\x0cvecreduce.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19vecreduce/v1/tensor.proto\"\x87\x02\n\x06\x43olumn\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x10\n\x08integers\x18\x02 \x03(\x03\x12\x0f\n\x07numbers\x18\x03 \x03(\x01\x12\x10\n\x08\x62ooleans\x18\x04 \x03(\x08\x12.\n\ntimestamps\x18\x05 \x03(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\ntext_lists\x18\x06 \x03(\x0b\x32\x16.vecreduce.v1.TextList\x12$\n\x06tensor\x18\x07 \x01(\x0b\x32\x14.vecreduce.v1.Tensor\x12\x0f\n\x07missing\x18\x08 \x03(\x03\x12&\n\x04type\x18\t \x01(\x0e\x32\x18.vecreduce.v1.ColumnType\"\x19\n\x08TextList\x12\r\n\x05texts\x18\x01 \x03(\t\"\x88\x01\n\x05Value\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x11\n\x07integer\x18\x02 \x01(\x03H\x00\x12\x10\n\x06number\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x62oolean\x18\x04 \x01(\x08H\x00\x12/\n\ttimestamp\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampH\x00\x42\x06\n\x04kind\"\xeb\x03\n\tCondition\x12\x0e\n\x06\x63olumn\x18\x01 \x01(\t\x12\x1f\n\x02\x65q\x18\x02 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02ne\x18\x03 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02gt\x18\x04 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12 \n\x03gte\x18\x05 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x1f\n\x02lt\x18\x06 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12 \n\x03lte\x18\x07 \x01(\x0b\x32\x13.vecreduce.v1.Value\x12#\n\x05is_in\x18\x08 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12$\n\x06not_in\x18\t \x01(\x0b\x32\x14.vecreduce.v1.Column\x12%\n\x08\x63ontains\x18\n \x01(\x0b\x32\x13.vecreduce.v1.Value\x12\x13\n\x06\x65xists\x18\x0b \x01(\x08H\x00\x88\x01\x01\x12%\n\x03\x61ll\x18\x0c \x01(\x0b\x32\x18.vecreduce.v1.Conditions\x12%\n\x03\x61ny\x18\r \x01(\x0b\x32\x18.vecreduce.v1.Conditions\x12&\n\x04none\x18\x0e \x01(\x0b\x32\x18.vecreduce.v1.ConditionsB\t\n\x07_exists\"1\n\nConditions\x12#\n\x02of\x18\x01 \x03(\x0b\x32\x17.vecreduce.v1.Condition\"\x8d\x01\n\nColumnInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x04type\x18\x02 \x01(\x0e\x32\x18.vecreduce.v1.ColumnType\x12%\n\x05\x64type\x18\x03 \x01(\x0e\x32\x16.vecreduce.v1.DataType\x12\r\n\x05width\x18\x04 \x01(\x03\x12\x13\n\x0bprovisional\x18\x05 \x01(\x08\"\x8b\x01\n\tTableInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12)\n\x07\x63olumns\x18\x03 \x03(\x0b\x32\x18.vecreduce.v1.ColumnInfo\x12\x12\n\nsize_bytes\x18\x04 \x01(\x03\x12\x12\n\npersistent\x18\x05 \x01(\x08\x12\x0f\n\x07version\x18\x06 \x01(\x04\"\xe5\x01\n\rUpsertRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x39\n\x07\x63olumns\x18\x02 \x03(\x0b\x32(.vecreduce.v1.UpsertRequest.ColumnsEntry\x12\x10\n\x08write_id\x18\x03 \x01(\t\x12\x14\n\x07persist\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x10\n\x08only_new\x18\x05 \x01(\x08\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\x42\n\n\x08_persist\"7\n\x0eUpsertResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\"\xb1\x01\n\rUpdateRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x39\n\x07\x63olumns\x18\x02 \x03(\x0b\x32(.vecreduce.v1.UpdateRequest.ColumnsEntry\x12\x10\n\x08write_id\x18\x03 \x01(\t\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\"7\n\x0eUpdateResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\"\x7f\n\x11\x44\x65leteRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12&\n\x05where\x18\x03 \x01(\x0b\x32\x17.vecreduce.v1.Condition\x12\x10\n\x08write_id\x18\x04 \x01(\t\"L\n\x12\x44\x65leteRowsResponse\x12%\n\x04info\x18\x01 \x01(\x0b\x32\x17.vecreduce.v1.TableInfo\x12\x0f\n\x07\x64\x65leted\x18\x02 \x01(\x03\"\xba\x01\n\x0eGetRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column\x12&\n\x05where\x18\x03 \x01(\x0b\x32\x17.vecreduce.v1.Condition\x12\x0f\n\x07\x63olumns\x18\x04 \x03(\t\x12\x12\n\x05limit\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\npage_token\x18\x06 \x01(\t\x12\x0b\n\x03raw\x18\x07 \x01(\x08\x42\x08\n\x06_limit\"\xbe\x01\n\x0fGetRowsResponse\x12;\n\x07\x63olumns\x18\x01 \x03(\x0b\x32*.vecreduce.v1.GetRowsResponse.ColumnsEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x1a\x44\n\x0c\x43olumnsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.vecreduce.v1.Column:\x02\x38\x01\"I\n\x10\x43ountRowsRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12&\n\x05where\x18\x02 \x01(\x0b\x32\x17.vecreduce.v1.Condition\"3\n\x11\x43ountRowsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\x03\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\"\n\x11ListTablesRequest\x12\r\n\x05names\x18\x01 \x03(\t\"=\n\x12ListTablesResponse\x12\'\n\x06tables\x18\x01 \x03(\x0b\x32\x17.vecreduce.v1.TableInfo\"3\n\x10\x44ropTableRequest\x12\r\n\x05table\x18\x01 \x01(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\"\x13\n\x11\x44ropTableResponse*\xd7\x01\n\nColumnType\x12\x1b\n\x17\x43OLUMN_TYPE_UNSPECIFIED\x10\x00\x12\x16\n\x12\x43OLUMN_TYPE_VECTOR\x10\x01\x12\x17\n\x13\x43OLUMN_TYPE_INTEGER\x10\x02\x12\x16\n\x12\x43OLUMN_TYPE_NUMBER\x10\x03\x12\x17\n\x13\x43OLUMN_TYPE_BOOLEAN\x10\x04\x12\x19\n\x15\x43OLUMN_TYPE_TIMESTAMP\x10\x05\x12\x14\n\x10\x43OLUMN_TYPE_TEXT\x10\x06\x12\x19\n\x15\x43OLUMN_TYPE_TEXT_LIST\x10\x07\x32\xa4\x04\n\x0cTableService\x12\x45\n\x06Upsert\x12\x1b.vecreduce.v1.UpsertRequest\x1a\x1c.vecreduce.v1.UpsertResponse(\x01\x12\x45\n\x06Update\x12\x1b.vecreduce.v1.UpdateRequest\x1a\x1c.vecreduce.v1.UpdateResponse(\x01\x12O\n\nDeleteRows\x12\x1f.vecreduce.v1.DeleteRowsRequest\x1a .vecreduce.v1.DeleteRowsResponse\x12H\n\x07GetRows\x12\x1c.vecreduce.v1.GetRowsRequest\x1a\x1d.vecreduce.v1.GetRowsResponse0\x01\x12L\n\tCountRows\x12\x1e.vecreduce.v1.CountRowsRequest\x1a\x1f.vecreduce.v1.CountRowsResponse\x12O\n\nListTables\x12\x1f.vecreduce.v1.ListTablesRequest\x1a .vecreduce.v1.ListTablesResponse\x12L\n\tDropTable\x12\x1e.vecreduce.v1.DropTableRequest\x1a\x1f.vecreduce.v1.DropTableResponseB\x1cP\x01Z\x18vecreduce/v1;vecreducev1b\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vecreduce.v1.table_pb2', globals())
@@ -29,8 +29,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _UPDATEREQUEST_COLUMNSENTRY._serialized_options = b'8\001'
   _GETROWSRESPONSE_COLUMNSENTRY._options = None
   _GETROWSRESPONSE_COLUMNSENTRY._serialized_options = b'8\001'
-  _COLUMNTYPE._serialized_start=2760
-  _COLUMNTYPE._serialized_end=2975
+  _COLUMNTYPE._serialized_start=2782
+  _COLUMNTYPE._serialized_end=2997
   _COLUMN._serialized_start=103
   _COLUMN._serialized_end=366
   _TEXTLIST._serialized_start=368
@@ -41,44 +41,44 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _CONDITION._serialized_end=1026
   _CONDITIONS._serialized_start=1028
   _CONDITIONS._serialized_end=1077
-  _COLUMNINFO._serialized_start=1079
-  _COLUMNINFO._serialized_end=1199
-  _TABLEINFO._serialized_start=1202
-  _TABLEINFO._serialized_end=1341
-  _UPSERTREQUEST._serialized_start=1344
-  _UPSERTREQUEST._serialized_end=1573
-  _UPSERTREQUEST_COLUMNSENTRY._serialized_start=1493
-  _UPSERTREQUEST_COLUMNSENTRY._serialized_end=1561
-  _UPSERTRESPONSE._serialized_start=1575
-  _UPSERTRESPONSE._serialized_end=1630
-  _UPDATEREQUEST._serialized_start=1633
-  _UPDATEREQUEST._serialized_end=1810
-  _UPDATEREQUEST_COLUMNSENTRY._serialized_start=1493
-  _UPDATEREQUEST_COLUMNSENTRY._serialized_end=1561
-  _UPDATERESPONSE._serialized_start=1812
-  _UPDATERESPONSE._serialized_end=1867
-  _DELETEROWSREQUEST._serialized_start=1869
-  _DELETEROWSREQUEST._serialized_end=1996
-  _DELETEROWSRESPONSE._serialized_start=1998
-  _DELETEROWSRESPONSE._serialized_end=2074
-  _GETROWSREQUEST._serialized_start=2077
-  _GETROWSREQUEST._serialized_end=2263
-  _GETROWSRESPONSE._serialized_start=2266
-  _GETROWSRESPONSE._serialized_end=2456
-  _GETROWSRESPONSE_COLUMNSENTRY._serialized_start=1493
-  _GETROWSRESPONSE_COLUMNSENTRY._serialized_end=1561
-  _COUNTROWSREQUEST._serialized_start=2458
-  _COUNTROWSREQUEST._serialized_end=2531
-  _COUNTROWSRESPONSE._serialized_start=2533
-  _COUNTROWSRESPONSE._serialized_end=2584
-  _LISTTABLESREQUEST._serialized_start=2586
-  _LISTTABLESREQUEST._serialized_end=2620
-  _LISTTABLESRESPONSE._serialized_start=2622
-  _LISTTABLESRESPONSE._serialized_end=2683
-  _DROPTABLEREQUEST._serialized_start=2685
-  _DROPTABLEREQUEST._serialized_end=2736
-  _DROPTABLERESPONSE._serialized_start=2738
-  _DROPTABLERESPONSE._serialized_end=2757
-  _TABLESERVICE._serialized_start=2978
-  _TABLESERVICE._serialized_end=3526
+  _COLUMNINFO._serialized_start=1080
+  _COLUMNINFO._serialized_end=1221
+  _TABLEINFO._serialized_start=1224
+  _TABLEINFO._serialized_end=1363
+  _UPSERTREQUEST._serialized_start=1366
+  _UPSERTREQUEST._serialized_end=1595
+  _UPSERTREQUEST_COLUMNSENTRY._serialized_start=1515
+  _UPSERTREQUEST_COLUMNSENTRY._serialized_end=1583
+  _UPSERTRESPONSE._serialized_start=1597
+  _UPSERTRESPONSE._serialized_end=1652
+  _UPDATEREQUEST._serialized_start=1655
+  _UPDATEREQUEST._serialized_end=1832
+  _UPDATEREQUEST_COLUMNSENTRY._serialized_start=1515
+  _UPDATEREQUEST_COLUMNSENTRY._serialized_end=1583
+  _UPDATERESPONSE._serialized_start=1834
+  _UPDATERESPONSE._serialized_end=1889
+  _DELETEROWSREQUEST._serialized_start=1891
+  _DELETEROWSREQUEST._serialized_end=2018
+  _DELETEROWSRESPONSE._serialized_start=2020
+  _DELETEROWSRESPONSE._serialized_end=2096
+  _GETROWSREQUEST._serialized_start=2099
+  _GETROWSREQUEST._serialized_end=2285
+  _GETROWSRESPONSE._serialized_start=2288
+  _GETROWSRESPONSE._serialized_end=2478
+  _GETROWSRESPONSE_COLUMNSENTRY._serialized_start=1515
+  _GETROWSRESPONSE_COLUMNSENTRY._serialized_end=1583
+  _COUNTROWSREQUEST._serialized_start=2480
+  _COUNTROWSREQUEST._serialized_end=2553
+  _COUNTROWSRESPONSE._serialized_start=2555
+  _COUNTROWSRESPONSE._serialized_end=2606
+  _LISTTABLESREQUEST._serialized_start=2608
+  _LISTTABLESREQUEST._serialized_end=2642
+  _LISTTABLESRESPONSE._serialized_start=2644
+  _LISTTABLESRESPONSE._serialized_end=2705
+  _DROPTABLEREQUEST._serialized_start=2707
+  _DROPTABLEREQUEST._serialized_end=2758
+  _DROPTABLERESPONSE._serialized_start=2760
+  _DROPTABLERESPONSE._serialized_end=2779
+  _TABLESERVICE._serialized_start=3000
+  _TABLESERVICE._serialized_end=3548
 # @@protoc_insertion_point(module_scope)

@@ -39,16 +39,18 @@ class Column(_message.Message):
     def __init__(self, texts: _Optional[_Iterable[str]] = ..., integers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[float]] = ..., booleans: _Optional[_Iterable[bool]] = ..., timestamps: _Optional[_Iterable[_Union[_timestamp_pb2.Timestamp, _Mapping]]] = ..., text_lists: _Optional[_Iterable[_Union[TextList, _Mapping]]] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., missing: _Optional[_Iterable[int]] = ..., type: _Optional[_Union[ColumnType, str]] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
-    __slots__ = ["dtype", "name", "type", "width"]
+    __slots__ = ["dtype", "name", "provisional", "type", "width"]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     dtype: _tensor_pb2.DataType
     name: str
+    provisional: bool
     type: ColumnType
     width: int
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[ColumnType, str]] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., width: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[ColumnType, str]] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., width: _Optional[int] = ..., provisional: bool = ...) -> None: ...
 
 class Condition(_message.Message):
     __slots__ = ["all", "any", "column", "contains", "eq", "exists", "gt", "gte", "is_in", "lt", "lte", "ne", "none", "not_in"]
