@@ -25,7 +25,7 @@ fi
 
 PATH=$tools/bin:$PATH
 unset CUDAFLAGS CUDAHOSTCXX LD_LIBRARY_PATH
-# With these, builds in different folders, and so the wheel's and the image's, share one cache.
+# With these, builds in different folders, such as the wheel's and the image's, share C++ objects.
 export CCACHE_BASEDIR=$root CCACHE_DEPEND=1 CCACHE_COMPILERCHECK='%compiler% --version'
 cmake -S . -B "$work/objects" -G Ninja --log-level=NOTICE -Wno-author -Wno-unused-cli \
   -DVECREDUCE_CUDA="$cuda" -DVECREDUCE_TESTS=OFF -DVECREDUCE_TOOLS=OFF -DCMAKE_BUILD_TYPE=Release \
