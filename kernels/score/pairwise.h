@@ -24,14 +24,6 @@ constexpr DType ScoreDTypeFor(DType corpus) {
   return corpus != DType::kFloat32 && SizeOf(corpus) >= 4 ? DType::kFloat64 : DType::kFloat32;
 }
 
-// Whether a GPU's tensor cores can give such scores, which is many times faster.
-VR_HOST_DEVICE constexpr bool AreByteProducts(Metric metric, DType queries, DType corpus,
-                                              int64_t width) {
-  const Metric term = TraitsOf(metric).adds_as;
-  return queries == corpus && SizeOf(corpus) == 1 && width < 1 << 17 &&
-         (term == Metric::kDot || term == Metric::kSquaredEuclidean);
-}
-
 // A row-major matrix of VectorRefs.
 struct Rows {
   const std::byte* data = nullptr;

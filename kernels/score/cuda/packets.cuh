@@ -7,26 +7,11 @@
 
 namespace vecreduce::kernels::cuda {
 
-// The aligned packet at `at`, which begins within a tensor and passes its end.
-__device__ __noinline__ inline uint4 LoadLastPacket(const std::byte* at, const std::byte* end) {
-  uint64_t halves[2] = {};
-#pragma unroll 1
-  for (int i = 0; at + i < end; ++i) {
-    const uint64_t byte = static_cast<uint64_t>(at[i]) << i % 8 * 8;
-    halves[0] |= i < 8 ? byte : 0;
-    halves[1] |= i < 8 ? 0 : byte;
-  }
-  return {static_cast<uint32_t>(halves[0]), static_cast<uint32_t>(halves[0] >> 32),
-          static_cast<uint32_t>(halves[1]), static_cast<uint32_t>(halves[1] >> 32)};
-}
-
 // Some bytes of a tensor, as the aligned packets that they touch. Making it only starts the loads.
 template <int kPackets>
 class Packets {
  public:
   using Words = std::array<uint32_t, 4 * kPackets>;
-
-  Packets() = default;
 
   // From 1 to 16 times kPackets bytes, whose last packet lies within the tensor.
   __device__ __forceinline__ Packets(const std::byte* from, int bytes)
@@ -35,18 +20,6 @@ class Packets {
 #pragma unroll
     for (int i = 0; i <= kPackets; ++i) {
       packets_[i] = i == 0 || 16 * i < skew_ + bytes ? __ldg(first + i) : uint4{};
-    }
-  }
-
-  // The same where it may pass `end`, from which on nothing is read.
-  __device__ __forceinline__ Packets(const std::byte* from, int bytes, const std::byte* end)
-      : skew_(static_cast<int>(reinterpret_cast<uintptr_t>(from) % 16)) {
-#pragma unroll
-    for (int i = 0; i <= kPackets; ++i) {
-      const std::byte* at = from - skew_ + 16 * i;
-      const bool wanted = 16 * i < skew_ + bytes;
-      packets_[i] = wanted && at + 16 <= end ? __ldg(reinterpret_cast<const uint4*>(at)) : uint4{};
-      if (wanted && at + 16 > end) packets_[i] = LoadLastPacket(at, end);
     }
   }
 

@@ -29,7 +29,6 @@ struct TileSize {
   int swept;
   int bytes = 0;
   bool splits_vectors = false;
-  bool multiplies_bytes = false;
 };
 
 constexpr int kTeamThreads = 128;
@@ -133,14 +132,9 @@ void LaunchTeams(std::span<const PairwiseTask> tasks, Context& context) {
 bool Suits(const TileSize& size, const PairwiseTask& task, const Sweep& sweep, int64_t pairs,
            const Context& context) {
   if (size.bytes > context.max_shared_bytes || 2 * sweep.swept.size() < size.swept) return false;
-  const int64_t width = task.corpus.width;
-  if (size.multiplies_bytes && sweep.held.size() > 8 && width >= 64 &&
-      AreByteProducts(task.metric, task.queries.dtype, task.corpus.dtype, width)) {
-    return true;
-  }
   if (sweep.held.size() <= (size.held > 4 ? size.held / 2 : 1)) return false;
   // Long vectors are split unless a tile of more pairs fills the card twice.
-  const bool is_long = width > 2 * kRunTerms;
+  const bool is_long = task.corpus.width > 2 * kRunTerms;
   if (size.splits_vectors) return is_long;
   const int rounds = is_long && size.held >= 32 ? 2 : 1;
   return pairs >= int64_t{context.multiprocessors} * size.held * size.swept * rounds;
@@ -149,8 +143,8 @@ bool Suits(const TileSize& size, const PairwiseTask& task, const Sweep& sweep, i
 template <typename T, typename... Tiles>
 void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
                    std::type_identity<std::tuple<Tiles...>>) {
-  constexpr TileSize kSizes[] = {{Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors,
-                                  Tiles::kMultipliesBytes}...};
+  constexpr TileSize kSizes[] = {
+      {Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors}...};
   int64_t pairs = 0;
   for (const PairwiseTask& task : tasks) pairs += PairsOf(task);
 

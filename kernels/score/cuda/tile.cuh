@@ -12,7 +12,6 @@
 #include <limits>
 #include <tuple>
 
-#include "kernels/score/cuda/byte_products.cuh"
 #include "kernels/score/cuda/pair_score.cuh"
 #include "kernels/score/pairwise.h"
 
@@ -34,15 +33,13 @@ class Tile {
   static constexpr int kSwept = kSweptThreads * kSweptEach;
   static constexpr int kBlocksPerMultiprocessor = kResident;
   static constexpr bool kSplitsVectors = kGroups > 1;
-  static constexpr bool kMultipliesBytes =
-      sizeof(T) == 4 && kHeld == ByteTile::kHeld && kSwept == ByteTile::kSwept;
 
   // The queries share their rows, and are the held side unless `holds_rows`. Neither is empty.
   __device__ __forceinline__ void Score(const PairwiseTask& task, Interval queries,
                                         Interval columns, bool holds_rows) {
     const Part part{queries, columns, holds_rows};
     const bool aligned = FindVectors(task, part);
-    if (!SumBytes(task, part)) Sum(task, part, aligned);
+    Sum(task, part, aligned);
     if (__syncthreads_or(Finish(task, part)) != 0) Settle(task, part);
   }
 
@@ -314,29 +311,6 @@ class Tile {
       squares_[v].Add(squares[k]);
       if (last) squares_[v].sum = InverseNorm<T>(sqrt(squares_[v].value()));
     }
-  }
-
-  // Does the work of Sum on tensor cores, if that can be done.
-  __device__ __forceinline__ bool SumBytes(const PairwiseTask& task, const Part& part) {
-    if constexpr (kMultipliesBytes) {
-      static_assert(sizeof(ByteTile) <= sizeof(stage_) && kThreads == ByteTile::kThreads);
-      if (!AreByteProducts(task.metric, task.queries.dtype, task.corpus.dtype, task.corpus.width)) {
-        return false;
-      }
-      const std::byte* of_rows = task.corpus.row(task.corpus.count);
-      const std::byte* of_queries =
-          task.query_vectors ? nullptr : task.queries.row(task.query_window.end);
-      const bool distance = TraitsOf(task.metric).adds_as == Metric::kSquaredEuclidean;
-      reinterpret_cast<ByteTile*>(stage_)->Multiply(
-          vectors_,
-          {part.holds_rows ? of_queries : of_rows, part.holds_rows ? of_rows : of_queries},
-          static_cast<int>(task.corpus.width), task.corpus.dtype == DType::kUint8,
-          [&](int held, int swept, double product, double squares) {
-            TotalOf(held, swept).sum = distance ? squares - 2 * product : product;
-          },
-          [&](int v, double squares) { squares_[v].sum = InverseNorm<T>(sqrt(squares)); });
-    }
-    return kMultipliesBytes;
   }
 
   // Calls `visit(query, row, tried, score)` for this thread's share of the pairs, with the two

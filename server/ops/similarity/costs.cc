@@ -11,10 +11,9 @@ namespace {
 
 using kernels::CeilDiv;
 
-// Measured on an H100. Except for products of bytes, a CPU has about the same ratios.
+// Measured on an H100. A CPU has about the same ratios.
 constexpr double kFloat32TermCost = 0.3;
 constexpr double kFloat64TermCost = 0.5;
-constexpr double kByteTermCost = 0.02;
 constexpr double kRankingCost = 36;    // writing a score, sifting it and selecting among such
 constexpr double kSurvivorCost = 700;  // listing and ranking it
 constexpr double kCellCost = 48;
@@ -49,7 +48,7 @@ double ListedRowCost(const Pairs& pairs, int64_t queries) {
 ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
   const int score_bytes = SizeOf(kernels::ScoreDTypeFor(pairs.dtype));
   const double term = score_bytes == sizeof(float) ? kFloat32TermCost : kFloat64TermCost;
-  const double terms = Real(pairs.width) * (pairs.byte_products ? kByteTermCost : term);
+  const double terms = Real(pairs.width) * term;
   const double reading =
       pairs.shares_rows
           ? pairs.row_bytes() / Real(std::clamp<int64_t>(pairs.queries, 1, kTileQueries))

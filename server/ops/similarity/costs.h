@@ -46,9 +46,8 @@ struct Pairs {
   int64_t queries;
   int64_t columns;
   int64_t width;
-  DType dtype;                 // of the corpus
-  bool shares_rows;            // whether a column is the same row for every query
-  bool byte_products = false;  // whether tensor cores can score them
+  DType dtype;       // of the corpus
+  bool shares_rows;  // whether a column is the same row for every query
 
   double count() const { return static_cast<double>(queries) * static_cast<double>(columns); }
   double row_bytes() const { return static_cast<double>(width * SizeOf(dtype)); }

@@ -31,13 +31,7 @@ struct Scan {
   int64_t k;                                  // none of them has more results
 
   Pairs pairs() const {
-    return {queries.count(),
-            columns.count,
-            corpus.width,
-            corpus.dtype,
-            !listed,
-            on_gpu && !listed &&
-                kernels::AreByteProducts(metric, query_dtype(), corpus.dtype, corpus.width)};
+    return {queries.count(), columns.count, corpus.width, corpus.dtype, !listed};
   }
   DType query_dtype() const { return searches.front().queries.dtype; }
   bool HasThresholds() const {

@@ -152,7 +152,7 @@ TEST_F(PairwiseTest, EveryShapeDTypeAndWidthIsRight) {
   }
 }
 
-// A GPU shares these among a block's warps, or gives them to its tensor cores if they are bytes.
+// A GPU shares these among a block's warps.
 TEST_F(PairwiseTest, FewPairsOfLongVectors) {
   int turn = 0;
   for (const DType dtype : {DType::kUint8, DType::kInt8, DType::kFloat16, DType::kFloat64}) {
