@@ -132,8 +132,8 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric
   if (plan.in_blocks && Real(pairs.queries) < 16 * kBlocks && columns < 16'384 * best) best *= 0.6;
   plan.cell_columns = static_cast<int>(std::bit_floor(static_cast<unsigned>(
       std::clamp<double>(best * 1.3, kernels::Cells::kMinColumns, kernels::kTileRows))));
-  const int neighbours = (plan.cell_columns - 1) * (plan.cell_columns - 2);
-  plan.survivors = survivors + static_cast<int64_t>(crowding * neighbours);
+  plan.survivors =
+      survivors + static_cast<int64_t>(crowding * plan.cell_columns * plan.cell_columns);
   const int64_t cells = kernels::RoundUp(pairs.columns, kernels::kTileRows) / plan.cell_columns;
 
   plan.row_cost = Real(pitch + int64_t{sizeof(kernels::RowTerms)});
