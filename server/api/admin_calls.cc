@@ -11,11 +11,6 @@
 namespace vecreduce::api {
 namespace {
 
-// Well within gRPC's default limit of 4 MiB, and small enough for a slow caller to hold.
-constexpr int64_t kBlockBytes = int64_t{1} << 20;
-// At most, for a block's other fields.
-constexpr int64_t kBlockOverhead = 64;
-
 int64_t CountNotDurable(store::Namespaces& namespaces) {
   int64_t count = 0;
   for (store::Store* store : namespaces.All()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -10,6 +11,12 @@
 namespace vecreduce::api {
 
 class RowFinder;
+
+// The data in one reply of a stream. It is well within gRPC's default limit of 4 MiB, and small
+// enough for a slow caller to hold.
+inline constexpr int64_t kBlockBytes = int64_t{1} << 20;
+// At most, for such a reply's other fields and its framing.
+inline constexpr int64_t kBlockOverhead = 128;
 
 struct SessionContext : DecodeContext {
   const v1::GetInfoResponse& info;

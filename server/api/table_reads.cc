@@ -27,8 +27,6 @@ using table::Question;
 using table::Snapshot;
 using table::Values;
 
-// Well within gRPC's default limit of 4 MiB, and small enough for a slow caller to hold.
-constexpr int64_t kBlockBytes = int64_t{1} << 20;
 // At most, for a column's type, shape and framing, and for a value's.
 constexpr int64_t kColumnOverhead = 64;
 constexpr int64_t kValueOverhead = 24;

@@ -23,10 +23,6 @@
 namespace vecreduce::api {
 namespace {
 
-// Well within gRPC's default limit of 4 MiB, and small enough for a slow caller to hold.
-constexpr int64_t kBlockBytes = int64_t{1} << 20;
-// At most, for a block's dtype, shape and framing.
-constexpr int64_t kBlockOverhead = 128;
 constexpr int64_t kLongestVarint = 10;
 
 void Describe(const store::TensorInfo& tensor, v1::TensorInfo& info) {

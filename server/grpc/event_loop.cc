@@ -22,7 +22,7 @@ constexpr int kMaxEventsPerRound = 256;
 }  // namespace
 
 EventLoop::EventLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue, std::function<void()> tick,
-                     std::chrono::nanoseconds period, const Clock& clock)
+                     std::chrono::nanoseconds period, const vecreduce::Clock& clock)
     : queue_(std::move(queue)), tick_(std::move(tick)), period_(period), clock_(clock) {
   Arm();
   thread_ = std::thread([this] { Run(); });
@@ -78,7 +78,7 @@ bool EventLoop::IsCurrent() const { return current_loop == this; }
 
 // The first call only starts the clock, so a slow caller costs no polling.
 void EventLoop::Linger() {
-  const Clock::Time now = clock_.Now();
+  const vecreduce::Clock::Time now = clock_.Now();
   lingering_ = last_to_linger.exchange(this) == this && now < next_call_by_;
   next_call_by_ = now + kLinger;
 }

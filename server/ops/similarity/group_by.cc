@@ -121,9 +121,9 @@ class Probes final : public Batch {
   std::deque<table::Filter> filters_;
 };
 
-class Plan {
+class GroupedPlan {
  public:
-  Plan(Batch& batch, DType score_dtype)
+  GroupedPlan(Batch& batch, DType score_dtype)
       : batch_(batch), workspace_(batch.workspace()), dtype_(score_dtype) {}
 
   void Run() {
@@ -300,6 +300,6 @@ class Plan {
 
 }  // namespace
 
-void RunGroupedSearches(Batch& batch, DType score_dtype) { Plan(batch, score_dtype).Run(); }
+void RunGroupedSearches(Batch& batch, DType score_dtype) { GroupedPlan(batch, score_dtype).Run(); }
 
 }  // namespace vecreduce::ops

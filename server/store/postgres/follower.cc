@@ -19,8 +19,6 @@ using namespace std::chrono_literals;
 bool IsTable(const Key& key) { return key.kind == Key::Kind::kTable; }
 const char* KindOf(const Key& key) { return IsTable(key) ? "table" : "tensor"; }
 
-Clock::Time Now() { return Clock::Steady().Now(); }
-
 }  // namespace
 
 absl::StatusOr<Database::Contents> Follower::List() {

@@ -19,6 +19,8 @@ class Namespaces;
 
 namespace vecreduce::store::postgres {
 
+inline Clock::Time Now() { return Clock::Steady().Now(); }
+
 // One thread at a time uses it, but any may call the methods that are marked.
 class Follower {
  public:

@@ -24,8 +24,6 @@ using namespace std::chrono_literals;
 constexpr std::chrono::nanoseconds kIdlePeriod = 250ms;  // between looks, when no call asks for one
 constexpr std::chrono::nanoseconds kLostPeriod = 100ms;
 
-Clock::Time Now() { return Clock::Steady().Now(); }
-
 // What callers are told. The cause may name hosts and users, so it goes to the log.
 absl::Status Away() {
   return absl::UnavailableError(
