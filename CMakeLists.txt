@@ -28,3 +28,4 @@ if(VECREDUCE_SERVER)
 endif()
 
 include(cmake/Precompile.cmake)
+include(cmake/MergeSources.cmake)

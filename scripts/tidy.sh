@@ -14,7 +14,11 @@ flags=(-std=c++20 -I "$root" -I "$root/client/cpp" -isystem "$build/proto"
   -DSPDLOG_COMPILED_LIB -DSPDLOG_FMT_EXTERNAL '-DVECREDUCE_VERSION=""'
   -DVECREDUCE_OLDEST_CARD=75 '-DVECREDUCE_WHY_NO_CUDA=""')
 sources=("$@")
-(($# > 0)) || mapfile -t sources < <(files '*.cu' '*.cc')
+merge=false
+if (($# == 0)); then
+  mapfile -t sources < <(files '*.cu' '*.cc')
+  merge=true
+fi
 if have nvcc; then
   cuda=$(dirname "$(dirname "$(readlink -f "$(command -v nvcc)")")")
   flags+=(-isystem "$cuda/include" -DVECREDUCE_WITH_CUDA -DVECREDUCE_FAULTING_KERNEL)
@@ -36,11 +40,22 @@ header_for() {
   esac
 }
 
-# Prints a line of clang-tidy's arguments.
+# Sources of one unit are checked together, so that their headers are gone through once.
+unit_for() {
+  case $1 in
+    server/* | tests/conformance/* | tests/process/* | tests/support/* | tests/unit/*)
+      if $merge; then echo "${1%/*} $(header_for "$1")"; else echo "$1"; fi
+      ;;
+    *) echo "$1" ;;
+  esac
+}
+
+# Prints a line of clang-tidy's arguments for the sources of a unit.
 arguments_for() {
-  local header extra=()
+  local header other extra=()
   header=$(header_for "$1")
   [[ -z $header ]] || extra=(-include-pch "$precompiled/$header.pch")
+  for other in "${@:2}"; do extra+=(-include "$root/$other"); done
   [[ $1 != *.cu ]] || extra=(-x cuda --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_80
     -isystem "$cuda/include/cccl" -include scripts/tidy_cuda.h -Wno-unknown-cuda-version)
   echo "${1@Q} -- ${flags[*]@Q} ${extra[*]@Q} -fno-caret-diagnostics"
@@ -51,5 +66,9 @@ trap 'rm -rf "$precompiled"' EXIT
 for source in "${sources[@]}"; do header_for "$source"; done | sort -u |
   xargs -P "$jobs" -I{} clang++-22 "${flags[@]}" -fpch-instantiate-templates \
     -x c++-header cmake/precompiled/{}.h -o "$precompiled/{}.pch"
-for source in "${sources[@]}"; do arguments_for "$source"; done |
-  xargs -r -P "$jobs" -L 1 clang-tidy-22 --quiet
+declare -A units
+for source in "${sources[@]}"; do units[$(unit_for "$source")]+=" $source"; done
+for unit in "${units[@]}"; do
+  read -ra members <<<"$unit"
+  arguments_for "${members[@]}"
+done | xargs -r -P "$jobs" -L 1 clang-tidy-22 --quiet

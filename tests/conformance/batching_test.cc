@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::batching_test {
 namespace {
 
 // A call that only the device can find fault with: it takes a row past the end of its input.
@@ -149,4 +149,4 @@ TYPED_TEST(BatchingTest, PoisonedBuffersNeverReachAReply) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::batching_test

@@ -13,7 +13,7 @@
 #include "vecreduce/v1/reduction.grpc.pb.h"
 #include "vecreduce/v1/tensor.grpc.pb.h"
 
-namespace vecreduce::client {
+namespace vecreduce::client::client_retry_test {
 namespace {
 
 using absl::StatusCode;
@@ -249,4 +249,4 @@ TEST(ClientRetryTest, SpreadsCallsOverReplicasOnlyIfAsked) {
 }
 
 }  // namespace
-}  // namespace vecreduce::client
+}  // namespace vecreduce::client::client_retry_test

@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::client {
+namespace vecreduce::client::client_test {
 namespace {
 
 using absl::StatusCode;
@@ -327,4 +327,4 @@ TEST(ClientTest, WritesSearchesAndReadsATableInBlocks) {
 }
 
 }  // namespace
-}  // namespace vecreduce::client
+}  // namespace vecreduce::client::client_test

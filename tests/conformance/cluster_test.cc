@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::cluster_test {
 namespace {
 
 using absl::StatusCode;
@@ -250,4 +250,4 @@ TEST(ClusterTest, RefusesBadRequests) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::cluster_test

@@ -7,7 +7,7 @@
 #include "grpcpp/server_builder.h"
 #include "tests/support/manual_clock.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::event_loop_test {
 namespace {
 
 using namespace std::chrono_literals;
@@ -66,4 +66,4 @@ TEST_F(EventLoopTest, LoopsThatTakeTurnsDoNotPoll) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::event_loop_test

@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::long_calls_test {
 namespace {
 
 using Stub = v1::ReductionService::Stub;
@@ -114,4 +114,4 @@ TEST_F(LongCallsTest, SmallCallsPassASearchWhichStopsWhenCancelledLarge) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::long_calls_test

@@ -11,7 +11,7 @@
 
 // In loops over many shapes the first failure ends the test: hundreds would hide it.
 
-namespace vecreduce::test {
+namespace vecreduce::test::normalize_test {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -217,4 +217,4 @@ TEST(NormalizeShapeTest, LargeVectors) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::normalize_test

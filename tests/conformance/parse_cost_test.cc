@@ -10,7 +10,7 @@
 #include "tests/support/random_calls.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::parse_cost_test {
 namespace {
 
 api::ParseCost CostOf(const std::string& text, const google::protobuf::Descriptor& type) {
@@ -79,4 +79,4 @@ TEST(ParseCostTest, NothingUnknownPassesAsKnown) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::parse_cost_test

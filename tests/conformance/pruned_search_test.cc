@@ -9,7 +9,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::pruned_search_test {
 namespace {
 
 using Request = v1::SimilarityRequest;
@@ -246,4 +246,4 @@ TEST(PrunedSearchTest, TheSketchGivesWayToTensors) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::pruned_search_test

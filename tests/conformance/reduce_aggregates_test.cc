@@ -12,7 +12,7 @@
 #include "tests/support/test_server.h"
 #include "tests/support/vector_calls.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::reduce_aggregates_test {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -164,4 +164,4 @@ TEST(BroadcastWeightsTest, FewerAxesEndAtTheVectorsOrElseAtTheLast) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::reduce_aggregates_test

@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test::by_key {
+namespace vecreduce::test::by_key::reduce_by_key_aggregates_test {
 namespace {
 
 using ::testing::ElementsAre;
@@ -186,4 +186,4 @@ TEST(AggregatesTest, RefusesBadRequests) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test::by_key
+}  // namespace vecreduce::test::by_key::reduce_by_key_aggregates_test

@@ -15,7 +15,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test::by_key {
+namespace vecreduce::test::by_key::reduce_by_key_exact_test {
 namespace {
 
 using ::testing::ElementsAre;
@@ -257,4 +257,4 @@ TEST(ExactSumTest, MeansAndVariancesAreRightWheneverTheyFit) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test::by_key
+}  // namespace vecreduce::test::by_key::reduce_by_key_exact_test

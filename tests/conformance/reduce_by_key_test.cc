@@ -12,7 +12,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test::by_key {
+namespace vecreduce::test::by_key::reduce_by_key_test {
 namespace {
 
 using ::testing::ElementsAre;
@@ -293,4 +293,4 @@ TEST(ReduceByKeyTest, KeysOutOfRangeFailOnlyTheirOwnCall) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test::by_key
+}  // namespace vecreduce::test::by_key::reduce_by_key_test

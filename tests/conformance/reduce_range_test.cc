@@ -17,7 +17,7 @@
 #include "tests/support/test_server.h"
 #include "tests/support/vector_calls.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::reduce_range_test {
 namespace {
 
 constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
@@ -319,4 +319,4 @@ INSTANTIATE_TEST_SUITE_P(Each, FloatRangeTest, testing::Values(DType::kFloat32, 
                          [](const auto& info) { return NameOf(info.param); });
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::reduce_range_test

@@ -12,7 +12,7 @@
 
 // In loops over many shapes the first failure ends the test: hundreds would hide it.
 
-namespace vecreduce::test {
+namespace vecreduce::test::reduce_test {
 namespace {
 
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
@@ -340,4 +340,4 @@ INSTANTIATE_TEST_SUITE_P(Rows, ReduceLargeMatrixTest, testing::ValuesIn(kSides),
                          testing::PrintToStringParamName());
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::reduce_test

@@ -12,7 +12,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::reported_faults_test {
 namespace {
 
 using Json = nlohmann::json;
@@ -98,4 +98,4 @@ INSTANTIATE_TEST_SUITE_P(Each, ReportedFaultTest,
                          });
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::reported_faults_test

@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::resident_workloads_test {
 namespace {
 
 constexpr int64_t kWidth = 32;
@@ -170,4 +170,4 @@ TEST(ResidentKMeansTest, MatchesAPlainReferenceAndMovesNoVectors) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::resident_workloads_test

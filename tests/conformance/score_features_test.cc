@@ -11,7 +11,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::score_features_test {
 namespace {
 
 using ::testing::ElementsAre;
@@ -267,4 +267,4 @@ TEST(ScoreFeaturesTest, RefusesBadRequests) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::score_features_test

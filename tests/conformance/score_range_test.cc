@@ -9,7 +9,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::score_range_test {
 namespace {
 
 using Request = v1::SimilarityRequest;
@@ -234,4 +234,4 @@ TEST(ScoreRangeTest, SearchSeesTheSmallElementsOfAQuery) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::score_range_test

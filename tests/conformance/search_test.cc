@@ -10,7 +10,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::search_test {
 namespace {
 
 using Request = v1::SimilarityRequest;
@@ -237,4 +237,4 @@ TEST(SearchTest, RealEmbeddingsLarge) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::search_test

@@ -8,7 +8,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::similarity_test {
 namespace {
 
 using absl::StatusCode;
@@ -277,4 +277,4 @@ TEST(SimilarityTest, SmallRequestsForHugeRepliesAreRefused) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::similarity_test

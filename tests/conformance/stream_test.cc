@@ -7,7 +7,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::stream_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -274,4 +274,4 @@ TEST(Stream, CancellingItDropsItsWaitingCalls) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::stream_test

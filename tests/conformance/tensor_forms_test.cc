@@ -12,7 +12,7 @@
 #include "tests/support/test_server.h"
 #include "tests/support/vector_calls.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::tensor_forms_test {
 namespace {
 
 using Words = std::vector<std::string>;
@@ -381,4 +381,4 @@ TEST(OutputTest, TheReplyLimitCountsTheFormAskedFor) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::tensor_forms_test

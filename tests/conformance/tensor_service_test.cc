@@ -7,7 +7,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::tensor_service_test {
 namespace {
 
 using absl::StatusCode;
@@ -307,4 +307,4 @@ TEST(TensorPersistenceTest, WhatIsPersistentComesBack) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::tensor_service_test

@@ -7,7 +7,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::transport_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -165,4 +165,4 @@ TEST(Transport, APutThatDoesNotEndCleanlyChangesNothing) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::transport_test

@@ -12,7 +12,7 @@
 #include "tests/support/test_server.h"
 #include "tests/support/vector_calls.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::vector_bits_test {
 namespace {
 
 // Elements first, first + stride and so on of a raw tensor.
@@ -242,4 +242,4 @@ TEST(VectorBatchTest, BadRequestsLeaveTheirBatchUnharmed) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::vector_bits_test

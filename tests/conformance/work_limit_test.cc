@@ -8,7 +8,7 @@
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::work_limit_test {
 namespace {
 
 using absl::StatusCode;
@@ -212,4 +212,4 @@ TEST_F(WorkLimitTest, RowsMayStillBeRepeated) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::work_limit_test

@@ -8,7 +8,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::access_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -139,4 +139,4 @@ TEST_F(Tls, MutualTlsNeedsACertificateFromTheCurrentAuthority) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::access_test

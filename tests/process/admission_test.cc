@@ -10,7 +10,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::admission_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -171,4 +171,4 @@ TEST(Admission, AnIdleStreamIsNotStalled) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::admission_test

@@ -16,7 +16,7 @@
 #include "tests/support/tensors.h"
 #include "vecreduce/client.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::client_programs_test {
 namespace {
 
 using nlohmann::json;
@@ -223,4 +223,4 @@ TEST(DemoTest, NamesTheFileThatItCannotUse) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::client_programs_test

@@ -16,7 +16,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::load_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -308,4 +308,4 @@ TEST(Churn, FourThousandCallsLeaveNothingBehind) { Churn(4000); }
 TEST(Churn, AHundredThousandCallsLeaveNothingBehind_SLOW) { Churn(100'000); }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::load_test

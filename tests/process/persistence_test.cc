@@ -17,7 +17,7 @@
 #include "tests/support/tensor_service.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::persistence_test {
 namespace {
 
 using testing::AllOf;
@@ -252,4 +252,4 @@ TEST(Preload, ReplicasShareAFolderAndABadFileStopsTheStart) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::persistence_test

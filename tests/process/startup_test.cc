@@ -15,7 +15,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::startup_test {
 namespace {
 
 using testing::HasSubstr;
@@ -210,4 +210,4 @@ TEST(Startup, TheProbeExitsZeroOnlyWhileServing) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::startup_test

@@ -12,7 +12,7 @@
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::stopping_test {
 namespace {
 
 using enum absl::StatusCode;
@@ -168,4 +168,4 @@ TEST(DeviceFault, SoDoesAKernelThatReallyFaults) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::stopping_test

@@ -8,7 +8,7 @@
 #include "server/ops/cluster/cluster.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::cluster_plan_test {
 namespace {
 
 // Cancels its job when the plan has asked to continue a given number of times.
@@ -82,4 +82,4 @@ TEST(ClusterPlanTest, DeclaresItsMatrix) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::cluster_plan_test

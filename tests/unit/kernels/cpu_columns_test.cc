@@ -1,7 +1,7 @@
 // Vectors that lie side by side must get the bits that each gets alone.
 #include "tests/unit/kernels/cpu_segmented_test.h"
 
-namespace vecreduce::test::segmented {
+namespace vecreduce::test::segmented::cpu_columns_test {
 namespace {
 
 class CpuColumns : public CpuSegmentedTest {
@@ -151,4 +151,4 @@ TEST_P(CpuColumns, RowsWiderThanABufferOrABlock) {
 VR_TEST_ON_EACH_SIMD_TARGET(CpuColumns);
 
 }  // namespace
-}  // namespace vecreduce::test::segmented
+}  // namespace vecreduce::test::segmented::cpu_columns_test

@@ -8,7 +8,7 @@
 #include "kernels/group/group.h"
 #include "tests/unit/kernels/cpu_kernel_test.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::cpu_group_test {
 namespace {
 
 using Ints = std::vector<int64_t>;
@@ -128,4 +128,4 @@ TEST_P(CpuGroup, BufferedTilesWriteOnlyTheirOwnPlaces) {
 VR_TEST_ON_EACH_SIMD_TARGET(CpuGroup);
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::cpu_group_test

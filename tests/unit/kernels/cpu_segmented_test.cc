@@ -1,6 +1,6 @@
 #include "tests/unit/kernels/cpu_segmented_test.h"
 
-namespace vecreduce::test::segmented {
+namespace vecreduce::test::segmented::cpu_segmented_test {
 namespace {
 
 using CpuSegmented = CpuSegmentedTest;
@@ -175,4 +175,4 @@ TEST_P(CpuSegmented, RaggedTasksShareLaunches) {
 VR_TEST_ON_EACH_SIMD_TARGET(CpuSegmented);
 
 }  // namespace
-}  // namespace vecreduce::test::segmented
+}  // namespace vecreduce::test::segmented::cpu_segmented_test

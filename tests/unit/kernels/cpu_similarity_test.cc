@@ -4,7 +4,7 @@
 #include "kernels/score/pairwise.h"
 #include "tests/unit/kernels/cpu_kernel_test.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::cpu_similarity_test {
 namespace {
 
 using kernels::Metric;
@@ -118,4 +118,4 @@ TEST_P(CpuSimilarity, CosinesKeepTheirRange) {
 VR_TEST_ON_EACH_SIMD_TARGET(CpuSimilarity);
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::cpu_similarity_test

@@ -10,7 +10,7 @@
 
 #include "tests/support/test_device.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::pairwise_test {
 namespace {
 
 using kernels::Interval;
@@ -263,4 +263,4 @@ TEST_F(PairwiseTest, TasksOfOneLaunchMayHoldOnlyTheirWindows) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::pairwise_test

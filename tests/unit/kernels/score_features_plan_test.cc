@@ -8,7 +8,7 @@
 #include "server/ops/score_features/score_features.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::ops {
+namespace vecreduce::ops::score_features_plan_test {
 namespace {
 
 // Cancels its job when the plan first asks whether to go on.
@@ -58,4 +58,4 @@ TEST(ScoreFeaturesPlanTest, LargeJobStopsAfterTheSliceInWhichItIsCancelled) {
 }
 
 }  // namespace
-}  // namespace vecreduce::ops
+}  // namespace vecreduce::ops::score_features_plan_test

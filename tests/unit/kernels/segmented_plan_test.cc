@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-namespace vecreduce::kernels::cuda {
+namespace vecreduce::kernels::cuda::segmented_plan_test {
 namespace {
 
 constexpr int kMultiprocessors = 40;  // a T4
@@ -142,4 +142,4 @@ TEST(SegmentedPlanTest, RaggedVectorsNeverShareASlot) {
 }
 
 }  // namespace
-}  // namespace vecreduce::kernels::cuda
+}  // namespace vecreduce::kernels::cuda::segmented_plan_test

@@ -9,7 +9,7 @@
 #include "server/device/workspace.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::kernels {
+namespace vecreduce::kernels::segmented_scale_test {
 namespace {
 
 constexpr int64_t kPeriod = 100'003;
@@ -118,4 +118,4 @@ INSTANTIATE_TEST_SUITE_P(Folds, SegmentedLargeTest,
                                          Fold::kNormL2));
 
 }  // namespace
-}  // namespace vecreduce::kernels
+}  // namespace vecreduce::kernels::segmented_scale_test

@@ -12,7 +12,7 @@
 
 #include "tests/support/test_device.h"
 
-namespace vecreduce::kernels {
+namespace vecreduce::kernels::select_test {
 namespace {
 
 constexpr int64_t kUntouched = 0;
@@ -127,4 +127,4 @@ TEST(SelectTest, AMiddlingKOfVeryLongVectors) {
 }
 
 }  // namespace
-}  // namespace vecreduce::kernels
+}  // namespace vecreduce::kernels::select_test

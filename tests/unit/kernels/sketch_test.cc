@@ -12,7 +12,7 @@
 #include "kernels/search/bounds.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::test {
+namespace vecreduce::test::sketch_test {
 namespace {
 
 using namespace kernels;  // NOLINT(google-build-using-namespace)
@@ -283,4 +283,4 @@ TEST_F(SketchTest, ZerosInfinitiesAndNans) {
 }
 
 }  // namespace
-}  // namespace vecreduce::test
+}  // namespace vecreduce::test::sketch_test

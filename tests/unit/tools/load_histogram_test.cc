@@ -4,7 +4,7 @@
 
 #include "tools/load/histogram.h"
 
-namespace vecreduce::load {
+namespace vecreduce::load::load_histogram_test {
 namespace {
 
 TEST(LoadHistogramTest, QuantilesAreJustAboveThoseOfTheSortedSamples) {
@@ -29,4 +29,4 @@ TEST(LoadHistogramTest, QuantilesAreJustAboveThoseOfTheSortedSamples) {
 }
 
 }  // namespace
-}  // namespace vecreduce::load
+}  // namespace vecreduce::load::load_histogram_test

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-namespace vecreduce::batch {
+namespace vecreduce::batch::admission_test {
 namespace {
 
 // Takes tickets of 10 bytes until one is refused.
@@ -90,4 +90,4 @@ TEST(AdmissionTest, ThreadsNeverPassTheCapacity) {
 }
 
 }  // namespace
-}  // namespace vecreduce::batch
+}  // namespace vecreduce::batch::admission_test

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-namespace vecreduce::batch {
+namespace vecreduce::batch::queues_test {
 namespace {
 
 using std::chrono::milliseconds;
@@ -285,4 +285,4 @@ TEST(QueuesTest, DeadTasksLeaveWhileTheRestWait) {
 }
 
 }  // namespace
-}  // namespace vecreduce::batch
+}  // namespace vecreduce::batch::queues_test

@@ -13,7 +13,7 @@
 #include "tests/support/faulty_driver.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::device {
+namespace vecreduce::device::device_test {
 namespace {
 
 template <typename Function>
@@ -261,4 +261,4 @@ TEST_P(WorkspaceTest, AFaultLosesTheDevice) {
 }
 
 }  // namespace
-}  // namespace vecreduce::device
+}  // namespace vecreduce::device::device_test

@@ -8,7 +8,7 @@
 #include "server/device/device.h"
 #include "tests/support/temp_folder.h"
 
-namespace vecreduce::device {
+namespace vecreduce::device::host_limits_test {
 namespace {
 
 constexpr const char* kUnlimitedV1 = "9223372036854771712";
@@ -105,4 +105,4 @@ TEST_F(HostLimitsTest, WithoutLimitsTheWholeMachineCounts) {
 }
 
 }  // namespace
-}  // namespace vecreduce::device
+}  // namespace vecreduce::device::host_limits_test

@@ -10,7 +10,7 @@
 #include "tests/support/engine_rig.h"
 #include "tests/support/faulty_driver.h"
 
-namespace vecreduce::engine {
+namespace vecreduce::engine::engine_test {
 namespace {
 
 using absl::StatusCode;
@@ -270,4 +270,4 @@ TEST_F(EngineFaultTest, ADeviceThatDiesWhileIdleIsNoticed) {
 }
 
 }  // namespace
-}  // namespace vecreduce::engine
+}  // namespace vecreduce::engine::engine_test

@@ -10,7 +10,7 @@
 
 #include "tests/support/engine_rig.h"
 
-namespace vecreduce::service {
+namespace vecreduce::service::lost_update_test {
 namespace {
 
 using absl::StatusCode;
@@ -193,4 +193,4 @@ TEST_F(LostUpdateTest, AnAbortedWriteMayBeMadeAgainUnderItsId) {
 }
 
 }  // namespace
-}  // namespace vecreduce::service
+}  // namespace vecreduce::service::lost_update_test

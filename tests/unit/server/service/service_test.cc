@@ -10,7 +10,7 @@
 #include "server/service/options.h"
 #include "tests/support/test_device.h"
 
-namespace vecreduce::service {
+namespace vecreduce::service::service_test {
 namespace {
 
 using absl::StatusCode;
@@ -154,4 +154,4 @@ TEST_F(ServiceTest, ThreadsReadWriteAndScrapeAtOnce) {
 }
 
 }  // namespace
-}  // namespace vecreduce::service
+}  // namespace vecreduce::service::service_test

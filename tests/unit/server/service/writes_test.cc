@@ -11,7 +11,7 @@
 #include "tests/support/manual_clock.h"
 #include "tests/support/temp_folder.h"
 
-namespace vecreduce::service {
+namespace vecreduce::service::writes_test {
 namespace {
 
 using absl::StatusCode;
@@ -390,4 +390,4 @@ TEST_F(WritesTest, ALaterMessageMayRepeatTheOptionsButNotChangeThem) {
 }
 
 }  // namespace
-}  // namespace vecreduce::service
+}  // namespace vecreduce::service::writes_test

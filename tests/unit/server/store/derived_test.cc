@@ -9,7 +9,7 @@
 #include "tests/support/engine_rig.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::derived_test {
 namespace {
 
 using testing::ElementsAre;
@@ -308,4 +308,4 @@ TEST_F(DerivedInTheEngineTest, ABatchThatNeedsItsOwnBlocksRoomRunsAgainWithoutIt
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::derived_test

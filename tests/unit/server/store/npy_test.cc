@@ -5,7 +5,7 @@
 #include "tests/support/npy_file.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::npy_test {
 namespace {
 
 using absl::StatusCode;
@@ -162,4 +162,4 @@ TEST_F(PreloadTest, NamesABadFileWithItsCause) {
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::npy_test

@@ -6,7 +6,7 @@
 #include "server/store/memory/allocator.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::plain_memory_test {
 namespace {
 
 constexpr int64_t kWidth = 256;
@@ -61,4 +61,4 @@ TEST_F(PlainMemoryTest, ADeviceWithRegionsKeepsLargeTensorsOutOfThePool) {
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::plain_memory_test

@@ -8,7 +8,7 @@
 
 #include "tests/support/temp_folder.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::receipt_log_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -62,4 +62,4 @@ TEST_F(ReceiptLogTest, WorksAgainAfterAFailure) {
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::receipt_log_test

@@ -10,7 +10,7 @@
 #include "tests/support/npy_file.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::store_disk_test {
 namespace {
 
 namespace fs = std::filesystem;
@@ -409,4 +409,4 @@ TEST_F(StoreDiskTest, ALimitBelowWhatIsOnDiskStopsTheStart) {
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::store_disk_test

@@ -7,7 +7,7 @@
 #include "server/store/memory/allocator.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::store_test {
 namespace {
 
 using absl::StatusCode;
@@ -297,4 +297,4 @@ TEST_F(StoreTest, AReaderThatWouldNeedTooManyOldRowsFailsAndTheWriterDoesNot) {
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::store_test

@@ -8,7 +8,7 @@
 #include "server/store/receipts.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::store {
+namespace vecreduce::store::store_write_test {
 namespace {
 
 using absl::StatusCode;
@@ -256,4 +256,4 @@ TEST(ReceiptsTest, TheOldestAreForgottenAndWritesInMemoryDoNotPushOutDurableOnes
 }
 
 }  // namespace
-}  // namespace vecreduce::store
+}  // namespace vecreduce::store::store_write_test

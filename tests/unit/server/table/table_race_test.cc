@@ -9,7 +9,7 @@
 #include "server/table/tables.h"
 #include "tests/unit/server/store/store_fixture.h"
 
-namespace vecreduce::table {
+namespace vecreduce::table::table_race_test {
 namespace {
 
 using store::Ok;
@@ -126,4 +126,4 @@ TEST_F(TableRaceTest, ReadersAndWritersGoOnWhileRowsSlideDown) {
 }
 
 }  // namespace
-}  // namespace vecreduce::table
+}  // namespace vecreduce::table::table_race_test
