@@ -29,7 +29,7 @@ Function* Find(const char* name) {
 }
 
 // Looked up at run time: a program linked to libcuda would not start without a driver.
-struct Driver {
+struct EntryPoints {
   decltype(&cuGetErrorName) error_name = Find<decltype(cuGetErrorName)>("cuGetErrorName");
   decltype(&cuDeviceGetAttribute) attribute =
       Find<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute");
@@ -45,9 +45,9 @@ struct Driver {
   decltype(&cuMemSetAccess) set_access = Find<decltype(cuMemSetAccess)>("cuMemSetAccess");
 };
 
-const Driver& Cu() {
-  static const Driver driver;
-  return driver;
+const EntryPoints& Cu() {
+  static const EntryPoints entry_points;
+  return entry_points;
 }
 
 // A lost device is left for the next wait on a stream to report, which can tell for certain.
