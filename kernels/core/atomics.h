@@ -54,6 +54,20 @@ VR_HOST_DEVICE uint32_t AtomicOr(uint32_t& place, uint32_t bits) {
 #endif
 }
 
+// Writes `value` only if it is greater.
+VR_HOST_DEVICE int64_t AtomicRaise(int64_t& place, int64_t value) {
+#ifdef __CUDA_ARCH__
+  const int64_t seen = static_cast<volatile int64_t&>(place);  // most then need no update
+  return seen >= value ? seen : atomicMax(reinterpret_cast<long long*>(&place), value);
+#else
+  int64_t seen = __atomic_load_n(&place, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(&place, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+  return seen;
+#endif
+}
+
 // Writes `value` only if `place` holds 0.
 VR_HOST_DEVICE uint32_t AtomicClaim(uint32_t& place, uint32_t value) {
 #ifdef __CUDA_ARCH__

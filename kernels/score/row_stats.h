@@ -1,4 +1,5 @@
-// What searches want to know about each row of a resident matrix, computed when it is written.
+// What the CPU's scores want to know about each row of a resident matrix, computed when it is
+// written.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +32,5 @@ struct ComputeRowStats {
 };
 
 void Launch(const ComputeRowStats& args, cpu::Context& context);
-void Launch(const ComputeRowStats& args, cuda::Context& context);
 
 }  // namespace vecreduce::kernels

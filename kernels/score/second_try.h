@@ -82,10 +82,7 @@ struct FirstTry {
 };
 
 // One thread's work, and many times slower than the backends' own sums.
-#ifdef __CUDACC__
-__host__ __device__ __noinline__
-#endif
-    inline Wide SumWidely(Metric metric, VectorRef a, VectorRef b, int64_t width) {
+VR_HOST_DEVICE Wide SumWidelyInline(Metric metric, VectorRef a, VectorRef b, int64_t width) {
   constexpr int kChunk = 16;
   const auto element = [](VectorRef vector, int64_t i) {
     return VisitDType(vector.dtype, [&]<typename Element>(Element) {
@@ -108,12 +105,19 @@ __host__ __device__ __noinline__
   return total.value();
 }
 
-template <typename T>
+VR_RARE inline Wide SumWidely(Metric metric, VectorRef a, VectorRef b, int64_t width) {
+  return SumWidelyInline(metric, a, b, width);
+}
+
+// kInline is for kernels that may call no function.
+template <typename T, bool kInline = false>
 VR_HOST_DEVICE T ScoreWidely(Metric metric, VectorRef a, VectorRef b, int64_t width) {
-  Wide sum = SumWidely(metric, a, b, width);
+  const auto sum_of = [&](Metric terms, VectorRef x, VectorRef y) {
+    return kInline ? SumWidelyInline(terms, x, y, width) : SumWidely(terms, x, y, width);
+  };
+  Wide sum = sum_of(metric, a, b);
   if (TraitsOf(metric).needs_norms) {
-    const Wide squares =
-        MulAdd(SumWidely(Metric::kDot, a, a, width), SumWidely(Metric::kDot, b, b, width), Wide());
+    const Wide squares = MulAdd(sum_of(Metric::kDot, a, a), sum_of(Metric::kDot, b, b), Wide());
     // With a zero vector the sum is 0, or NaN if the other is not finite.
     if (Wide() < squares) sum = sum / Sqrt(squares);
   }

@@ -54,7 +54,7 @@ struct CandidateBitsTask {
 
   VR_HOST_DEVICE void Do(int64_t i) const {
     const int64_t row = candidates[i];
-    if (row < 0) return;
+    if (row < 0 || row >= bitmap.rows) return;
     const uint32_t kept = mask.words == nullptr ? ~0U : mask.words[row / 32];
     AtomicOr(bitmap.words[row / 32], kept & 1U << row % 32);
   }
@@ -65,6 +65,7 @@ struct CandidateBitsTask {
 struct DistinctCandidatesTask {
   Queries queries;
   int64_t length;
+  int64_t corpus_rows;
   int64_t* rows;
   uint32_t* tables;  // zeroed: for each query a hash table of positions, counted from 1
 
@@ -78,7 +79,7 @@ struct DistinctCandidatesTask {
     const int64_t* list = query.search.candidates + query.index * query.search.candidate_stride;
     const int64_t row = list[position];
     rows[item] = -1;
-    if (row < 0 || !query.Allows(row)) return;
+    if (row < 0 || row >= corpus_rows || !query.Allows(row)) return;
     const int bits = TableBits(length);
     uint32_t* table = tables + (line << bits);
     for (uint64_t slot = static_cast<uint64_t>(row) * 0x9e37'79b9'7f4a'7c15U >> (64 - bits);;

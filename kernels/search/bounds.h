@@ -37,14 +37,19 @@ struct Measures {
   float step;
   double lost_squares;  // of what rounding to bytes lost
   int32_t sum;
+  int digits;
+  double low_squares;  // of the low digits
 };
 
 namespace bounds {
 
 inline constexpr double kRounding = 1e-5;  // covers every FLOAT32 rounding, with room to spare
 inline constexpr double kUnderflow = 0x1p-60;
-// About what rounding to bytes loses of a norm. Any value is right, and a near one is tight.
-inline constexpr double kUsualLoss = 1.0 / 140;
+
+// About what rounding to bytes loses of a norm, and the root of that for two digits. Any values are
+// right, and near ones are tight.
+VR_HOST_DEVICE float UsualLoss(int digits) { return digits == 1 ? 1.0F / 140 : 1.0F / 36'100; }
+inline constexpr float kRootOfFineLoss = 1.0F / 190;
 
 VR_HOST_DEVICE bool IsDistance(DotForm form) {
   return form == DotForm::kDistance || form == DotForm::kSquaredDistance;
@@ -55,11 +60,17 @@ VR_HOST_DEVICE float Root(double squares) {
   return std::sqrt(static_cast<float>(squares)) + static_cast<float>(kUnderflow);
 }
 
-VR_HOST_DEVICE float Hypot(float a, float b) { return std::sqrt(a * a + b * b); }
+VR_HOST_DEVICE float Hypot(float a, float b, float c) { return std::sqrt(a * a + b * b + c * c); }
+
+// The norm of a vector's low digits, in its steps.
+VR_HOST_DEVICE float LowNorm(const Measures& vector) {
+  return vector.digits == 1 ? 0 : Root(vector.low_squares) / kDigitBase;
+}
 
 // Limits a query's step from below, which keeps its weight and slack in range.
-VR_HOST_DEVICE float LeastQueryStep(DotForm form, double norm) {
-  return IsDistance(form) ? 0x1p-26F : std::fmax(static_cast<float>(norm) * 0x1p-26F, 0x1p-50F);
+VR_HOST_DEVICE float LeastQueryStep(DotForm form, double norm, int digits) {
+  if (IsDistance(form)) return 0x1p-26F;
+  return std::fmax(static_cast<float>(norm) * (digits == 1 ? 0x1p-26F : 0x1p-18F), 0x1p-50F);
 }
 
 }  // namespace bounds
@@ -70,7 +81,8 @@ VR_HOST_DEVICE RowTerms TermsOfRow(DotForm form, const Measures& row) {
     return {.slack = row.kind == Measures::Kind::kNan ? -kBoundless : kBoundless};
   }
   const double bias = IsDistance(form) ? -row.squares / 2 * (1 - kRounding) : row.toward;
-  const float slack = Hypot(Root(row.lost_squares), float{kUsualLoss} * Root(row.squares));
+  const float slack = Hypot(Root(row.lost_squares), UsualLoss(row.digits) * Root(row.squares),
+                            kRootOfFineLoss * LowNorm(row) * row.step);
   return {row.step, slack, static_cast<float>(bias), row.sum};
 }
 
@@ -81,27 +93,36 @@ VR_HOST_DEVICE QueryTerms TermsOfQuery(DotForm form, const Measures& query,
   const float norm = Root(query.squares);
   const float lost = Root(query.lost_squares);
   const auto whole = static_cast<float>(IsDistance(form) ? norm : 2 * query.norm);
-  // Times a row's lost norm, and times its own. Cauchy-Schwarz joins the two products into one.
+  // Times a row's lost norm, its own, and that of its low digits. Cauchy-Schwarz joins the three
+  // products into one.
   const float of_lost = (norm + lost) / query.step;
   const float of_norm = (lost + float{kRounding} * whole) / query.step;
-  const float slack = 1.001F * Hypot(of_lost, of_norm / float{kUsualLoss});
+  const float slack =
+      1.001F * Hypot(of_lost, of_norm / UsualLoss(query.digits), LowNorm(query) / kRootOfFineLoss);
   // The offset also allows for the error of an exact score, where that does not follow the row.
   double offset = -query.squares / 2 * (1 - kRounding);
   if (form == DotForm::kCosine) offset = query.along + 6e-6;
   if (form == DotForm::kProduct) offset = query.along + 3e-6 * query.norm * query.centre_norm;
-  return {{std::fmax(slack, 1.0F), query.share / query.step, allowed}, query.step, offset};
+  return {{std::fmax(slack, 1.0F), query.share / query.step, allowed}, 1.0 / query.step, offset};
 }
 
-// The bound of a row, marked with its place in the tile.
+// What the products of high digits with low ones add to those of the high ones, rounded up.
+VR_HOST_DEVICE int32_t Carried(int32_t crossed) {
+  static_assert(kDigitBase == 1 << 8);
+  return (crossed + kDigitBase - 1) >> 8;
+}
+
 VR_HOST_DEVICE float Bound(int32_t product, const RowTerms& row, float query_slack,
-                           float query_weight, uint32_t place) {
-  const float bound = std::fma(static_cast<float>(product), row.step,
-                               std::fma(query_slack, row.slack, query_weight * row.bias));
-#ifdef __CUDA_ARCH__
-  return __uint_as_float(__byte_perm(__float_as_uint(bound), place, 0x3214));  // in one instruction
-#else
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(bound) & ~0xffU) | place);
-#endif
+                           float query_weight) {
+  return std::fma(static_cast<float>(product), row.step,
+                  std::fma(query_slack, row.slack, query_weight * row.bias));
+}
+
+// A bound carries its column's place in the tile in these bits.
+inline constexpr uint32_t kPlaceBits = kTileRows - 1;
+
+VR_HOST_DEVICE float Marked(float bound, uint32_t place) {
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(bound) & ~kPlaceBits) | place);
 }
 
 // A row whose Bound is below this scores strictly worse than `score`, which may be kNoScore.
@@ -109,47 +130,31 @@ VR_HOST_DEVICE float Bar(DotForm form, const QueryTerms& query, double score) {
   if (score != score) return -kMaxBar;  // NOLINT(misc-redundant-expression): NaN
   double closeness = score;
   if (bounds::IsDistance(form)) {
-    const double distance = std::fmax(score, 0.0);
+    const double distance = score < 0 ? 0 : score;
     const double squared = form == DotForm::kDistance ? distance * distance : distance;
     closeness = -squared / 2 * (1 + bounds::kRounding);
   }
-  const double bar = (closeness - query.offset) / query.step;
+  const auto bar = static_cast<float>((closeness - query.offset) * query.scale);
   // Marking a bound moves it by up to 2^-15 of itself, or by a few subnormals.
-  const double lowered = bar * (bar < 0 ? 1 + 0x1p-14 : 1 - 0x1p-14) - 0x1p-100;
-  return static_cast<float>(std::fmin(std::fmax(lowered, -double{kMaxBar}), double{kMaxBar}));
-}
-
-// No bound is NaN, so these compile to the plain instructions of either backend.
-VR_HOST_DEVICE void Offer(float bound, float& first, float& second) {
-#ifdef __CUDA_ARCH__
-  second = fmaxf(second, fminf(first, bound));
-  first = fmaxf(first, bound);
-#else
-  const float lesser = first < bound ? first : bound;
-  second = second > lesser ? second : lesser;
-  first = first > bound ? first : bound;
-#endif
+  const float lowered = bar * (bar < 0 ? 1 + 0x1p-14F : 1 - 0x1p-14F) - 0x1p-100F;
+  return std::fmin(std::fmax(lowered, -kMaxBar), kMaxBar);
 }
 
 // The column of the first bound of the cell at `slot` of a line.
-VR_HOST_DEVICE int64_t BestColumn(const Cells& cells, int64_t slot, float first) {
-  const int64_t tile = (slot * cells.columns) / kTileRows;
-  return tile * kTileRows + (std::bit_cast<uint32_t>(first) & 0xffU);
+VR_HOST_DEVICE uint32_t BestColumn(const Cells& cells, uint32_t slot, float first) {
+  return (slot * cells.columns & ~kPlaceBits) | (std::bit_cast<uint32_t>(first) & kPlaceBits);
 }
 
-// What stands for the bound of a column that has been scored already. It keeps the place.
-VR_HOST_DEVICE float Taken(float bound) {
-  return std::bit_cast<float>(std::bit_cast<uint32_t>(0x1p120F) |
-                              (std::bit_cast<uint32_t>(bound) & 0xffU));
+// What stands for the first bound of a cell once that column has been scored. It keeps the place.
+VR_HOST_DEVICE float Taken(float first) {
+  return Marked(kNoBound, std::bit_cast<uint32_t>(first) & kPlaceBits);
 }
-VR_HOST_DEVICE bool IsTaken(float bound) { return bound >= 0x1p120F; }
 
 // The columns of a cell that may reach `bar`: none, its best, or, as it knows no more, all.
-VR_HOST_DEVICE Interval Hopefuls(const Cells& cells, int64_t slot, Cell cell, float bar,
+VR_HOST_DEVICE Interval Hopefuls(const Cells& cells, uint32_t slot, Cell cell, float bar,
                                  int64_t columns) {
-  if (cell.first < bar) return {};
   const int64_t best = BestColumn(cells, slot, cell.first);
-  if (cell.second < bar) return {best, best + 1};
+  if (cell.second < bar) return {best, cell.first < bar ? best : best + 1};
   const int64_t begin = best & -int64_t{cells.columns};
   return {begin, begin + cells.columns < columns ? begin + cells.columns : columns};
 }

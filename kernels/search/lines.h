@@ -15,7 +15,6 @@ namespace vecreduce::kernels {
 // neighbouring entries, and each takes enough of them to pay for looking up its query.
 struct Spread {
   static constexpr int64_t kLanes = 32;
-  static constexpr int64_t kPiece = 16 * kLanes;
 
   // An item's entries are `begin`, `begin + kLanes` and so on, up to `end`.
   struct Share {
@@ -26,17 +25,18 @@ struct Spread {
 
   int64_t lines = 0;
   int64_t length = 0;
+  int64_t piece = 16 * kLanes;  // the entries that kLanes items share
 
   VR_HOST_DEVICE int64_t per_line() const {
-    return length < kLanes ? length : CeilDiv(length, kPiece) * kLanes;
+    return length < kLanes ? length : CeilDiv(length, piece) * kLanes;
   }
   int64_t items() const { return lines * per_line(); }
 
   VR_HOST_DEVICE Share operator[](int64_t item) const {
     const int64_t line = item / per_line();
     const int64_t within = item - line * per_line();
-    const int64_t piece = within / kLanes * kPiece;
-    return {line, piece + within % kLanes, piece + kPiece < length ? piece + kPiece : length};
+    const int64_t first = within / kLanes * piece;
+    return {line, first + within % kLanes, first + piece < length ? first + piece : length};
   }
 };
 

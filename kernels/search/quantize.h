@@ -2,6 +2,7 @@
 // `lane` and `size`, and Sum and Max give every member the result over all of them.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -77,16 +78,32 @@ struct Largest {
   }
 };
 
-// Writes SketchPitch(width) bytes, in three passes: one sizes up the vector, one its difference
-// from the centre, and one rounds that.
-template <bool kQuery, typename Element, typename Team>
+// Takes the nearest multiples of `step` off `rest`, but no more than 127 of them.
+VR_HOST_DEVICE Chunk<int8_t> TakeDigits(Chunk<float>& rest, float step, float inverse_step) {
+  // Adding this rounds to an integer, which then fills the last bits.
+  constexpr float kRounder = 0x1.8p23F;
+  Chunk<int8_t> digits;
+  for (int i = 0; i < kChunk; ++i) {
+    const float shifted =
+        std::clamp(std::fma(rest.at[i], inverse_step, kRounder), kRounder - 127, kRounder + 127);
+    digits.at[i] = static_cast<int8_t>(std::bit_cast<int32_t>(shifted));
+    rest.at[i] = std::fma(kRounder - shifted, step, rest.at[i]);
+  }
+  return digits;
+}
+
+// Writes the sketch's vector at `place`, in three passes: one sizes up the vector, one its
+// difference from the centre, and one rounds that.
+template <typename Element, typename Team, typename Terms>
 VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Element* vector,
-                                 int width, int8_t* bytes) {
+                                 int width, const Sketch<Terms>& sketch, int64_t place) {
+  constexpr bool kQuery = std::is_same_v<Terms, QueryTerms>;
+  auto* bytes = reinterpret_cast<Chunk<int8_t>*>(sketch.bytes + place * sketch.pitch);
   using T = Exact<Element>;
   const auto* centre = reinterpret_cast<const Chunk<float>*>(frame.centre);
   const int chunks = static_cast<int>(SketchPitch(width) / kChunk);
   const bool distance = bounds::IsDistance(frame.form);
-  Measures found = {.share = 1};
+  Measures found = {.share = 1, .digits = sketch.digits};
 
   Largest largest;
   double squares = 0;
@@ -104,9 +121,7 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
   const float size = team.Max(largest.value());
   const bool unit = frame.form == DotForm::kCosine && size > 0;
   if (std::isnan(squares) || size > kMaxBoundedElement || (unit && size < 0x1p-40F)) {
-    for (int c = team.lane; c < chunks; c += team.size) {
-      reinterpret_cast<Chunk<int8_t>*>(bytes)[c] = {};
-    }
+    for (int c = team.lane; c < chunks * sketch.digits; c += team.size) bytes[c] = {};
     return {.kind = std::isnan(squares) ? Measures::Kind::kNan : Measures::Kind::kBoundless};
   }
   const T scale = unit ? static_cast<T>(1 / std::sqrt(static_cast<T>(squares))) : T{1};
@@ -140,26 +155,27 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
   }
   found.squares = team.Sum(found.squares);
   if (!kQuery && !distance) found.toward = team.Sum(found.toward);
-  const float least = kQuery ? bounds::LeastQueryStep(frame.form, found.norm) : 0x1p-66F;
+  const float least =
+      kQuery ? bounds::LeastQueryStep(frame.form, found.norm, sketch.digits) : 0x1p-66F;
   found.step = std::fmax(team.Max(largest.value()) / 127, least);
 
-  // Adding this rounds to an integer, which then fills the last bits.
-  constexpr float kRounder = 0x1.8p23F;
   const float steps = 1 / found.step;
+  const bool fine = sketch.digits == 2;
+  int32_t low_squares = 0;
   for (int c = team.lane; c < chunks; c += team.size) {
     Chunk<float> lost = centred(c, centre[c]);
-    Chunk<int8_t> rounded;
-    for (int i = 0; i < kChunk; ++i) {
-      const float shifted = std::fma(lost.at[i], steps, kRounder);
-      const int32_t whole = std::bit_cast<int32_t>(shifted) - std::bit_cast<int32_t>(kRounder);
-      rounded.at[i] = static_cast<int8_t>(whole);
-      if (!kQuery) found.sum += whole;
-      lost.at[i] = std::fma(kRounder - shifted, found.step, lost.at[i]);
+    const Chunk<int8_t> high = TakeDigits(lost, found.step, steps);
+    bytes[kQuery && fine ? chunks + c : c] = high;
+    for (int i = 0; i < kChunk && !kQuery; ++i) found.sum += high.at[i];
+    if (fine) {
+      const Chunk<int8_t> low = TakeDigits(lost, found.step / kDigitBase, steps * kDigitBase);
+      bytes[kQuery ? c : chunks + c] = low;
+      for (const int8_t digit : low.at) low_squares += digit * digit;
     }
-    reinterpret_cast<Chunk<int8_t>*>(bytes)[c] = rounded;
     found.lost_squares += Product(lost, lost);
   }
   found.lost_squares = team.Sum(found.lost_squares);
+  if (fine) found.low_squares = team.Sum(low_squares);
   if (!kQuery) found.sum = team.Sum(found.sum);
   return found;
 }
@@ -171,20 +187,21 @@ template <typename Element, typename Team>
 VR_HOST_DEVICE void SketchRow(const Team& team, const SketchRows& args, int64_t i) {
   const int64_t row = args.rows[i];
   const int64_t place = args.packed ? i : row;
-  const Measures found = quantize::Quantize<false>(
-      team, args.frame, reinterpret_cast<const Element*>(args.corpus.row(row)),
-      static_cast<int>(args.corpus.width), args.sketch.bytes + place * args.sketch.pitch);
+  const Measures found =
+      quantize::Quantize(team, args.frame, reinterpret_cast<const Element*>(args.corpus.row(row)),
+                         static_cast<int>(args.corpus.width), args.sketch, place);
   if (team.lane == 0) args.sketch.terms[place] = TermsOfRow(args.frame.form, found);
 }
 
 template <typename Element, typename Team>
 VR_HOST_DEVICE void SketchQuery(const Team& team, const SketchQueries& args, int64_t i) {
   const Query query = args.queries[i];
-  const Measures found = quantize::Quantize<true>(
-      team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
-      static_cast<int>(query.search.queries.width), args.sketch.bytes + i * args.sketch.pitch);
+  const Measures found =
+      quantize::Quantize(team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
+                         static_cast<int>(query.search.queries.width), args.sketch, i);
   if (team.lane == 0) {
-    args.sketch.terms[i] = TermsOfQuery(args.frame.form, found, query.search.allowed);
+    args.sketch.terms[i] =
+        TermsOfQuery(args.frame.form, found, args.all_allowed ? nullptr : query.search.allowed);
   }
 }
 

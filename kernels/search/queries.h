@@ -29,6 +29,7 @@ struct Search {
   const uint64_t* allowed = nullptr;  // optional: a bit for each row
   bool skips_self = false;            // whether query i may not match row i
   // Optional: query i looks only at the rows listed from candidates[i * candidate_stride] on.
+  // Entries that are no row do not count.
   const int64_t* candidates = nullptr;
   int64_t candidate_stride = 0;
 
@@ -38,8 +39,8 @@ struct Search {
   int64_t* indices = nullptr;
   // Optional, [queries + 1]: query i instead has offsets[i + 1] - offsets[i] results, unpadded.
   const int64_t* offsets = nullptr;
-  // Optional, [queries]: how many rows match, up to `max_matches`. The results of a query with
-  // more than k are then unspecified.
+  // Optional, [queries]: how many rows match, up to `max_matches`. The results past that many are
+  // then unspecified, and so are all those of a query with more than k.
   int64_t* matches = nullptr;
   int64_t max_matches = 0;
 

@@ -20,6 +20,8 @@ struct SurvivorLists {
   int64_t room;
   int64_t* rows;     // [queries, room]
   uint32_t* filled;  // [queries]
+
+  VR_HOST_DEVICE int cell_count() const { return static_cast<int>(args.cells.per_query()); }
 };
 
 struct ListSeedsTask : SurvivorLists {
@@ -29,10 +31,12 @@ struct ListSeedsTask : SurvivorLists {
     const int64_t line = item / groups;
     const auto group = static_cast<int>(item - line * groups);
     const Query query = args.queries[line];
-    const Resolve::Seed seed = args.SeedOf(line, group, groups);
+    const Resolve::Seed seed = Resolve::SeedOf(args.cells.Of(line), cell_count(), group, groups);
     const bool may_match =
         args.HasBounds(line) && seed.bound >= args.BarFor(line, query.search.threshold);
-    rows[line * room + group] = may_match ? args.Take(query, line, seed) : -1;
+    const int64_t row =
+        may_match ? args.columns[Resolve::Take(args.cells.Of(line), args.cells, seed)] : -1;
+    rows[line * room + group] = row >= 0 && query.Allows(row) ? row : -1;
     if (group == 0) filled[line] = groups;
   }
 };
@@ -54,19 +58,26 @@ struct ListSurvivorsTask : SurvivorLists {
       if (Reaches(TraitsOf(args.metric).less_is_closer, last, score)) score = last;
     }
     int64_t* list = rows + line * room;
-    const auto visit = [&, bar = args.BarFor(line, score)](const auto& each) {
-      args.VisitSurvivors(query, line, group, groups, bar, each);
-    };
+    const float bar = args.BarFor(line, score);
     // Counting first leaves one update of `filled` for each group.
     uint32_t count = 0;
-    visit([&](int64_t /*row*/) { return ++count <= room; });
+    const auto visit = [&](const auto& each) {
+      Resolve::VisitGroup(
+          args.cells.Of(line), cell_count(), group, groups, [&](Cell cell, int slot) {
+            if ((cell.first < bar && cell.second < bar) || count > room) return;
+            const int64_t taken =
+                cell.first < bar ? int64_t{BestColumn(args.cells, slot, cell.first)} : -1;
+            const Interval some = Hopefuls(args.cells, slot, cell, bar, args.columns.count);
+            for (int64_t column = some.begin; column < some.end; ++column) {
+              if (column != taken && query.Allows(args.columns[column])) each(args.columns[column]);
+            }
+          });
+    };
+    visit([&](int64_t /*row*/) { ++count; });
     if (count == 0) return;
     uint32_t place = AtomicAddTogether(filled[line], count);
     if (place + count > room) return;
-    visit([&](int64_t row) {
-      list[place++] = row;
-      return true;
-    });
+    visit([&](int64_t row) { list[place++] = row; });
   }
 };
 

@@ -1,6 +1,6 @@
-// A sketch is a matrix in one byte an element, with enough beside each row to bound its score with
-// any query. A search scans the sketch, and gives exact scores only to the rows that the bounds
-// cannot rule out. bounds.h has the arithmetic, and docs/search.md the proof.
+// A sketch is a matrix in one or two bytes an element, with enough beside each row to bound its
+// score with any query. A search scans the sketch, and gives exact scores only to the rows that the
+// bounds cannot rule out. bounds.h has the arithmetic, and docs/search.md the proof.
 #pragma once
 
 #include <cstddef>
@@ -21,14 +21,17 @@ inline constexpr int64_t kMaxSketchRows = (int64_t{1} << 31) - 1;
 // A scan takes this many rows at a time. Its windows and bitmaps come in whole tiles.
 inline constexpr int kTileRows = 256;
 
-// The bytes from one sketched vector to the next. Zeros fill what the elements leave.
+// The bytes that one digit of all a vector's elements takes. Zeros fill what the elements leave.
 VR_HOST_DEVICE constexpr int64_t SketchPitch(int64_t width) { return RoundUp(width, 32); }
 
+// An element is a high digit, and in a fine sketch also a low one that counts this much less.
+inline constexpr int kDigitBase = 256;
+
 struct alignas(16) RowTerms {
-  float step;   // what 1 stands for in its bytes
+  float step;   // what 1 stands for in its high digits
   float slack;  // how much rounding to bytes may have hidden
   float bias;   // the part of its closeness that no query changes
-  int32_t sum;  // of its bytes, for processors that multiply them by unsigned ones
+  int32_t sum;  // of its high digits, for processors that multiply them by unsigned ones
 };
 
 // What a scan needs of a query.
@@ -39,24 +42,30 @@ struct alignas(16) ScanTerms {
 };
 
 struct QueryTerms : ScanTerms {
-  double step;    // 0 if the query has no bounds
+  double scale;   // the inverse of its step, or 0 if the query has no bounds
   double offset;  // the part of its closeness that no row changes
 };
 
+// With two digits, a row has its high ones first and a query its low ones. The product of the two
+// whole vectors is then that of each one's high digits with the other's low ones.
 template <typename Terms>
 struct Sketch {
   int8_t* bytes = nullptr;
   Terms* terms = nullptr;
-  int64_t pitch = 0;
+  int64_t pitch = 0;  // from one vector to the next
+  int digits = 1;
 
-  static constexpr int64_t BytesPerVector(int64_t width) {
-    return SketchPitch(width) + int64_t{sizeof(Terms)};
+  static constexpr int64_t BytesPerVector(int64_t width, int digits) {
+    return digits * SketchPitch(width) + int64_t{sizeof(Terms)};
   }
   // In `capacity` times BytesPerVector of memory.
-  static Sketch In(std::byte* memory, int64_t capacity, int64_t width) {
-    return {reinterpret_cast<int8_t*>(memory),
-            reinterpret_cast<Terms*>(memory + capacity * SketchPitch(width)), SketchPitch(width)};
+  static Sketch In(std::byte* memory, int64_t capacity, int64_t width, int digits) {
+    const int64_t pitch = digits * SketchPitch(width);
+    return {reinterpret_cast<int8_t*>(memory), reinterpret_cast<Terms*>(memory + capacity * pitch),
+            pitch, digits};
   }
+
+  VR_HOST_DEVICE int digit_pitch() const { return static_cast<int>(pitch) >> (digits - 1); }
 };
 
 // Rows and queries are sketched as their differences from a centre. Any centre gives right bounds
@@ -84,6 +93,7 @@ struct SketchQueries {
   Frame frame;
   Queries queries;
   Sketch<QueryTerms> sketch;
+  bool all_allowed = false;  // whether the scan's columns leave out what the bitmaps do
 };
 
 // The two greatest bounds among some neighbouring columns of a scan. The low byte of `first` is
@@ -95,13 +105,13 @@ struct alignas(8) Cell {
 
 // A line of cells for each query, tile after tile. Within a tile they come in any order.
 struct Cells {
-  static constexpr int kMinColumns = 4;
+  static constexpr int kMinColumns = 2;
 
   Cell* data = nullptr;
   int64_t tiles = 0;
   int columns = kTileRows;  // in each cell: a power of two from kMinColumns to kTileRows
 
-  VR_HOST_DEVICE int per_tile() const { return kTileRows / columns; }
+  VR_HOST_DEVICE int per_tile() const { return kTileRows >> CeilLog2(columns); }
   VR_HOST_DEVICE int64_t per_query() const { return tiles * per_tile(); }
   VR_HOST_DEVICE Cell* Of(int64_t query) const { return data + query * per_query(); }
 };

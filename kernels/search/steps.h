@@ -59,7 +59,9 @@ struct DeliverTask {
   const int64_t* rows = nullptr;     // if set, the ranking's indices are places in this
   const int64_t* matched = nullptr;  // as in SiftTask
 
-  VR_HOST_DEVICE Spread spread() const { return {queries.count(), longest}; }
+  VR_HOST_DEVICE Spread spread() const {
+    return {queries.count(), longest, /*piece=*/4 * Spread::kLanes};
+  }
   int64_t items() const { return spread().items(); }
 
   VR_HOST_DEVICE void Do(int64_t item) const {
@@ -67,7 +69,9 @@ struct DeliverTask {
     const Query query = queries[line];
     if (query.k() > longest) return;
     if (begin == 0 && matched != nullptr) query.SetMatches(matched[line]);
-    for (int64_t i = begin; i < end && i < query.k(); i += Spread::kLanes) {
+    const bool padded = matched == nullptr || query.search.matches == nullptr;
+    const int64_t count = padded || matched[line] > query.k() ? query.k() : matched[line];
+    for (int64_t i = begin; i < end && i < count; i += Spread::kLanes) {
       const int64_t at = line * ranking.stride + i;
       const int64_t index = i < ranking.k ? ranking.indices[at] : -1;
       query.search.scores.Set(query.first_result() + i, index < 0 ? kNoScore : ranking.scores[at]);
@@ -81,6 +85,7 @@ struct OffsetsTask {
   struct Tally {
     int64_t total;
     int64_t with_more;  // how many queries have more than `kept`
+    int64_t most;       // the most matches that a query has
   };
 
   const int64_t* sums;
@@ -94,32 +99,26 @@ struct OffsetsTask {
   VR_HOST_DEVICE void Do(int64_t i) const {
     offsets[i] = sums[i] - sums[0];
     if (i == queries) tally->total = offsets[i];
-    if (i > 0 && sums[i] - sums[i - 1] > kept) AtomicAddTogether(tally->with_more, 1);
+    if (i == 0) return;
+    if (sums[i] - sums[i - 1] > kept) AtomicAddTogether(tally->with_more, 1);
+    AtomicRaise(tally->most, sums[i] - sums[i - 1]);
   }
 };
 
 // Lists the queries that have more than `fewest` results and at most `most`.
 struct ChooseQueriesTask {
-  struct Tally {
-    int64_t chosen;
-    int64_t with_more;  // how many have more than `most`
-  };
-
   Queries queries;
   int64_t fewest;
   int64_t most;
   int64_t* chosen;
-  Tally* tally;  // zeroed
+  int64_t* count;  // zeroed
 
   int64_t items() const { return queries.count(); }
 
   VR_HOST_DEVICE void Do(int64_t i) const {
     const int64_t results = queries[i].k();
-    if (results > most) {
-      AtomicAddTogether(tally->with_more, 1);
-    } else if (results > fewest) {
-      chosen[AtomicAddTogether(tally->chosen, 1)] = queries.numbers[i];
-    }
+    if (results > fewest && results <= most)
+      chosen[AtomicAddTogether(*count, 1)] = queries.numbers[i];
   }
 };
 

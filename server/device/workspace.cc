@@ -231,13 +231,15 @@ void Workspace::Wait() {
   state_->WaitForAll();
 }
 
-void Workspace::WaitWithSmallResults() {
+const std::byte* Workspace::ReadBytesWithSmallResults(const void* device, size_t bytes) {
   Stream& stream = state_->Busy();
   state_->uploads.Send(stream);
   stream.Record(kBeforeDownload);
+  const std::byte* host = ReadBytes(device, bytes);
   const bool all = state_->downloads.Preview(stream);
   state_->WaitForAll();
   state_->finished = all;
+  return host;
 }
 
 void Workspace::Finish() {

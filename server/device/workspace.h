@@ -105,6 +105,12 @@ class Workspace final : public kernels::Runner {
       return CheckLaunch();
     }
 #endif
+    LaunchOnCpu(args);
+  }
+
+  // The same for a family that only the CPU backend has.
+  template <typename Args>
+  void LaunchOnCpu(const Args& args) {
     LaunchFamily(args, cpu_context());
     CheckLaunch();
   }
@@ -116,9 +122,14 @@ class Workspace final : public kernels::Runner {
   // Returns when everything so far has happened.
   void Wait();
 
-  // Like Wait, and also downloads the small results, for a plan that has probably ended but must
-  // look at one to know. If it then enqueues nothing more, Finish need not wait again.
-  void WaitWithSmallResults();
+  // Like Read and Wait, and also downloads the small results, for a plan that has probably ended
+  // but must look at `verdict` to know. If it then enqueues nothing more, Finish need not wait
+  // again.
+  template <typename T>
+  std::span<const T> ReadWithSmallResults(const T* verdict, int64_t count) {
+    return {reinterpret_cast<const T*>(ReadBytesWithSmallResults(verdict, count * sizeof(T))),
+            static_cast<size_t>(count)};
+  }
 
   // Downloads the results and waits.
   void Finish();
@@ -141,6 +152,7 @@ class Workspace final : public kernels::Runner {
  private:
   kernels::cpu::Context& cpu_context();
   void CheckLaunch();
+  const std::byte* ReadBytesWithSmallResults(const void* device, size_t bytes);
 
   struct State;
   std::unique_ptr<State> state_;

@@ -162,15 +162,26 @@ Inputs::Placed Inputs::PlaceIndices(Job& job, const Operand& operand, IndexRule 
 }
 
 void Inputs::Prepare() {
+  Start();
+  Judge();
+}
+
+void Inputs::Start() {
   const auto failed = [](const auto& pending) { return !pending.job->ok(); };
   std::erase_if(moves_, failed);
   std::erase_if(checks_, failed);
   const bool may_fail = !checks_.empty() || std::ranges::any_of(moves_, [](const Move& move) {
     return kernels::ConversionMayFail(move.task.from_dtype, move.task.to_dtype);
   });
-  may_fail ? LaunchAndCheck() : LaunchMoves();
-  moves_.clear();
-  checks_.clear();
+  if (may_fail) {
+    const size_t bytes = (moves_.size() + checks_.size()) * sizeof(uint64_t);
+    const device::Workspace::Mirror none = workspace_.Stage(bytes);
+    std::memset(none.host, 0xff, bytes);
+    uint64_t* next = faults_ = reinterpret_cast<uint64_t*>(none.device);
+    for (Move& move : moves_) move.task.first_fault = next++;
+    for (Check& check : checks_) check.task.first_fault = next++;
+  }
+  LaunchMoves();
   std::vector<kernels::BroadcastTask> tasks;
   for (const auto& [job, task] : std::exchange(broadcasts_, {})) {
     if (job->ok()) tasks.push_back(task);
@@ -189,18 +200,18 @@ void Inputs::LaunchMoves() {
   }
 }
 
-void Inputs::LaunchAndCheck() {
-  const int64_t count = std::ssize(moves_) + std::ssize(checks_);
-  auto* const faults = workspace_.Scratch<uint64_t>(count);
-  workspace_.Fill(faults, 0xff, count * sizeof(uint64_t));
-  uint64_t* next = faults;
-  for (Move& move : moves_) move.task.first_fault = next++;
+void Inputs::Judge() {
+  const std::vector<Move> moves = std::exchange(moves_, {});
+  const std::vector<Check> checks = std::exchange(checks_, {});
+  if (faults_ == nullptr) return;
   std::vector<kernels::IndexCheckTask> tasks;
-  for (const Check& check : checks_) tasks.emplace_back(check.task).first_fault = next++;
-  LaunchMoves();
+  tasks.reserve(checks.size());
+  for (const Check& check : checks) tasks.push_back(check.task);
   workspace_.Launch(kernels::IndexCheck{tasks});
-  const uint64_t* found = workspace_.Read(faults, count).data();
-  workspace_.Wait();
+  const uint64_t* found = workspace_
+                              .ReadWithSmallResults(std::exchange(faults_, nullptr),
+                                                    std::ssize(moves) + std::ssize(checks))
+                              .data();
 
   // Errors quote the value at fault.
   const auto fetch = [&](const void* array, uint64_t position, int size) {
@@ -209,12 +220,12 @@ void Inputs::LaunchAndCheck() {
     workspace_.Wait();
     return value;
   };
-  for (const auto& [job, field, round, task] : moves_) {
+  for (const auto& [job, field, round, task] : moves) {
     if (const uint64_t at = *found++; at != kernels::kNoFault) {
       job->Fail(ConversionError(field, at, fetch(task.from, at, SizeOf(task.from_dtype)), task));
     }
   }
-  for (const auto& [job, field, rule, task] : checks_) {
+  for (const auto& [job, field, rule, task] : checks) {
     if (const uint64_t at = *found++; at != kernels::kNoFault) {
       const auto* value = reinterpret_cast<const int64_t*>(fetch(task.values, at, sizeof(int64_t)));
       job->Fail(IndexError(field, rule, at, task.count, *value));

@@ -63,6 +63,11 @@ class Inputs {
   // Waits for the device only if something had to be checked there.
   void Prepare();
 
+  // Prepare in two halves, for a plan whose kernels come to no harm from any value. It runs between
+  // them, which saves a wait. Until Judge has failed their jobs, bad operands may hold anything.
+  void Start();
+  void Judge();
+
   // At most this much scratch goes into making `operand` row-major in `dtype`.
   static int64_t ScratchBytes(const Operand& operand, DType dtype);
 
@@ -88,11 +93,11 @@ class Inputs {
   Placed PlaceResident(Job& job, const Operand& operand, DType dtype);
   Placed PlaceIndices(Job& job, const Operand& operand, IndexRule rule);
   void LaunchMoves();
-  void LaunchAndCheck();
 
   device::Workspace& workspace_;
   std::vector<Move> moves_;
   std::vector<Check> checks_;
+  uint64_t* faults_ = nullptr;  // on the device: one for each move and check, if any may fail
   std::vector<std::pair<Job*, kernels::BroadcastTask>> broadcasts_;
 };
 

@@ -26,7 +26,8 @@ struct Version {
   DType dtype;
   Shape shape;
   const std::byte* data;
-  // One for each row if the tensor is a float matrix of 32 columns or more; otherwise null.
+  // One for each row if the tensor is a float matrix of 32 columns or more on the CPU backend;
+  // otherwise null.
   const kernels::RowStats* row_stats;
   std::shared_ptr<Storage> storage;
   // TensorInfo.version. Overwriting rows raises it, so it holds still only under a ReadLease.

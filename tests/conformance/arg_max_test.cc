@@ -206,6 +206,15 @@ TEST(ArgMaxTest, LargeVector) {
   for (const int k : {0, 10, 1000, 65'536}) Check(Best(input, k));
 }
 
+// A GPU sorts these in tiles, and merges eight runs at a time.
+TEST(ArgMaxTest, LargeKOfFewVectors) {
+  for (const int k : {9000, 20'000}) {
+    Check(Ragged({70'001, 0, 2049, 16'385}, k, 1));
+    for (const DType dtype : {DType::kInt8, DType::kFloat64})
+      Check(Best(Random(dtype, {2, 40'000}, 2), k));
+  }
+}
+
 TEST(ArgMaxTest, BestTenAreTheFirstOfMore) {
   const v1::Tensor input = Random(DType::kBFloat16, {50'000}, 1);  // full of ties
   const auto ten = TestServer::Shared().Call(Best(input, 10));

@@ -92,6 +92,38 @@ TEST(PrunedSearchTest, RowsFarFromTheOrigin) {
                200);
 }
 
+// With one digit, about three times k would survive.
+TEST(PrunedSearchTest, ASecondDigitLeavesFewSurvivorsOfWideRows) {
+  if (!OnGpu()) GTEST_SKIP() << "a CPU multiplies bytes too slowly for this to pay";
+  ExpectPruned(Top(100, Random(DType::kFloat16, {2 * kRows, 1001}, 1), v1::METRIC_COSINE), 150);
+}
+
+TEST(PrunedSearchTest, ASecondDigitTellsApartWhatOneCannot) {
+  const auto far_apart = [](int64_t row, int64_t column, double noise) {
+    return noise + ((row + column) % 2 == 0 ? 12 : -12);
+  };
+  for (const v1::Metric metric : {v1::METRIC_COSINE, v1::METRIC_EUCLIDEAN}) {
+    Request request = Top(3, Matrix(DType::kFloat32, 6 * kRows, 128, 1, far_apart), metric);
+    *request.mutable_queries() = Matrix(DType::kFloat32, Queries(), 128, 2, far_apart);
+    const Paths paths;
+    ExpectPruned(request, 400);
+    EXPECT_GT(paths.retried(), 0);
+  }
+}
+
+// The wider a query is, the greater is its bound with a row that has none of its own.
+TEST(PrunedSearchTest, WideRowsWithoutBoundsStillMatch) {
+  const auto signs = [](int64_t, int64_t, double noise) { return noise < 0 ? -1.0 : 1.0; };
+  const v1::Tensor corpus =
+      Matrix(DType::kFloat32, kRows, 1200, 1, [&](int64_t row, int64_t column, double noise) {
+        return row % 90 == 7 && column == 0 ? 1e12 : noise;
+      });
+  Request request =
+      SimilarityOf(Matrix(DType::kFloat32, Queries(), 1200, 2, signs), corpus, v1::METRIC_DOT);
+  request.set_threshold(1000);
+  ExpectPruned(request, kRows / 2);
+}
+
 TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {
   const Request all = Top(7, Random(DType::kFloat16, {4 * kRows, 16}, 1), v1::METRIC_COSINE);
   Request request = all;

@@ -5,8 +5,10 @@
 #include <iterator>
 #include <limits>
 
+#include "absl/strings/match.h"
 #include "server/store/npy.h"
 #include "tests/support/similarity_check.h"
+#include "tests/support/tensor_service.h"
 #include "tests/support/tensors.h"
 #include "tests/support/test_server.h"
 
@@ -102,6 +104,18 @@ TEST(SearchTest, ThresholdsWithFewAndManyMatches) {
   }
 }
 
+// Short queries are near most rows, and long ones near none.
+TEST(SearchTest, ThresholdsThatAFewQueriesMeetFarMoreOftenLarge) {
+  constexpr int64_t kQueries = 700;
+  std::vector<double> values = ToDoubles(Random(DType::kFloat32, {kQueries, 4}, 1));
+  for (const int64_t rows : {3000, 7000}) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] += i / 4 % 50 == 0 ? 0 : 2;
+    Request request = RandomSearch(DType::kFloat32, 1, rows, 4, v1::METRIC_EUCLIDEAN);
+    *request.mutable_queries() = Raw(DType::kFloat32, {kQueries, 4}, values);
+    EXPECT_TRUE(RanksRight(AtLeast(3, request))) << rows;
+  }
+}
+
 TEST(SearchTest, TooManyMatchesForTheReplyAreRefused) {
   ServerOptions options = TestServer::DefaultOptions();
   options.limits.max_message_bytes = 100'000;
@@ -121,6 +135,39 @@ TEST(SearchTest, MasksOfAnyDType) {
     *request.mutable_mask() = mask;
     EXPECT_TRUE(AnswersRight(Top(4, request)));
     EXPECT_TRUE(AnswersRight(AtLeast(-1, request)));
+  }
+}
+
+// A GPU searches before it knows how many rows a mask keeps, and again if they were many.
+TEST(SearchTest, MasksThatKeepAnyNumberOfRowsLarge) {
+  constexpr int64_t kRows = 6000;
+  Request request = RandomSearch(DType::kFloat16, 400, kRows, 21, v1::METRIC_EUCLIDEAN);
+  for (const int64_t step : {2 * kRows, kRows, int64_t{200}, int64_t{9}, int64_t{2}, int64_t{1}}) {
+    std::vector<int64_t> mask(kRows);
+    for (int64_t row = step / 2; row < kRows; row += step) mask[row] = 1;
+    *request.mutable_mask() = Ints(mask);
+    EXPECT_TRUE(RanksRight(Top(40, request))) << step;
+    EXPECT_TRUE(RanksRight(AtLeast(4.5, request))) << step;
+  }
+}
+
+// A GPU learns of them only after it has searched.
+TEST(SearchTest, ResidentCandidatesThatAreNoRowsAreRefusedAndStoreNothing) {
+  for (const int64_t bad : {int64_t{40}, int64_t{-2}, int64_t{1} << 40}) {
+    for (const Shape& shape : {Shape{60}, Shape{20, 3}}) {
+      std::vector<int64_t> candidates = RandomInts(60, 0, 40, 1);
+      candidates[7] = bad;
+      Request request = RandomSearch(DType::kFloat32, 20, 40, 8);
+      *request.mutable_mask() = Ints(RandomInts(40, 0, 4, 1));
+      *request.mutable_candidates() = Resident(Ints(candidates, shape));
+      (*request.mutable_output()->mutable_store())["indices"] = "refused-indices";
+      for (const Request& search : {Top(2, request), AtLeast(0.1, request)}) {
+        const absl::Status status = TestServer::Shared().Call(search).status();
+        EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
+        EXPECT_TRUE(absl::StrContains(status.message(), "candidates[7]")) << status;
+        EXPECT_FALSE(Listed(TestServer::Shared(), "refused-indices").has_value());
+      }
+    }
   }
 }
 

@@ -2,6 +2,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <vector>
+
 #include "kernels/core/context.h"
 #include "kernels/core/cuda/probe.h"
 
@@ -16,6 +19,8 @@ struct Context {
 
   // The first failure to enqueue. The device reports it once Launch has returned.
   cudaError_t error = cudaSuccess;
+
+  std::vector<const void*> unlimited = {};  // the kernels that may take all shared memory
 
   void Check(cudaError_t result) {
     if (error == cudaSuccess) error = result;
@@ -55,11 +60,13 @@ struct Context {
   // The limit belongs to the kernel, not to the stream, so every thread must set the same one.
   template <typename Kernel>
   void AllowAllSharedMemory(Kernel kernel) {
+    const auto* address = reinterpret_cast<const void*>(kernel);
+    if (std::ranges::find(unlimited, address) != unlimited.end()) return;
     cudaFuncAttributes attributes{};
     Check(cudaFuncGetAttributes(&attributes, kernel));
     const int limit = max_shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
-    if (attributes.maxDynamicSharedSizeBytes == limit) return;
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+    if (error == cudaSuccess) unlimited.push_back(address);
   }
 #endif
 };

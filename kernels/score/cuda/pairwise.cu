@@ -16,10 +16,11 @@ namespace vecreduce::kernels {
 namespace cuda {
 namespace {
 
-// By rising number of pairs. The first two are bound by memory, and the last by arithmetic.
+// By rising number of pairs. The first few are bound by memory, and the last by arithmetic.
 using FloatTiles = std::tuple<Tile<float, 1, 32, 1, 1, 64, 16>, Tile<float, 1, 64, 4, 2, 32, 8>,
-                              Tile<float, 4, 32, 4, 4, 32, 4>, Tile<float, 8, 4, 4, 8, 32, 3, 4>,
-                              Tile<float, 8, 16, 4, 8, 32, 3>>;
+                              Tile<float, 1, 64, 8, 2, 32, 8>, Tile<float, 4, 32, 4, 4, 32, 4>,
+                              Tile<float, 8, 4, 4, 8, 32, 3, 4>, Tile<float, 8, 16, 4, 8, 32, 3>,
+                              Tile<float, 16, 16, 8, 8, 32, 1, 1, 128>>;
 using DoubleTiles =
     std::tuple<Tile<double, 1, 32, 1, 1, 32, 16>, Tile<double, 1, 64, 4, 1, 32, 8>,
                Tile<double, 8, 4, 4, 4, 16, 3, 4>, Tile<double, 8, 16, 4, 4, 16, 3>>;
@@ -29,6 +30,7 @@ struct TileSize {
   int swept;
   int bytes = 0;
   bool splits_vectors = false;
+  bool overlaps = false;
 };
 
 constexpr int kTeamThreads = 128;
@@ -136,7 +138,9 @@ bool Suits(const TileSize& size, const PairwiseTask& task, const Sweep& sweep, i
   // Long vectors are split unless a tile of more pairs fills the card twice.
   const bool is_long = task.corpus.width > 2 * kRunTerms;
   if (size.splits_vectors) return is_long;
-  const int rounds = is_long && size.held >= 32 ? 2 : 1;
+  // A block that has its multiprocessor to itself leaves it idle at both ends of a tile.
+  if (size.overlaps && !is_long) return false;
+  const int rounds = size.overlaps ? 4 : is_long && size.held >= 32 ? 2 : 1;
   return pairs >= int64_t{context.multiprocessors} * size.held * size.swept * rounds;
 }
 
@@ -144,7 +148,7 @@ template <typename T, typename... Tiles>
 void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
                    std::type_identity<std::tuple<Tiles...>>) {
   constexpr TileSize kSizes[] = {
-      {Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors}...};
+      {Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors, Tiles::kOverlaps}...};
   int64_t pairs = 0;
   for (const PairwiseTask& task : tasks) pairs += PairsOf(task);
 

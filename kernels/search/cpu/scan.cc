@@ -3,6 +3,7 @@
 // lanes.
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
 #include "kernels/core/cpu/context.h"
@@ -18,8 +19,20 @@ HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr int kRowsAtOnce = Cells::kMinColumns;
+constexpr int kRowsAtOnce = 4;
 using RowBytes = const int8_t* [kRowsAtOnce];
+using RowSums = int32_t[kRowsAtOnce];
+
+// The bytes from `begin` on of some of a sketch's queries.
+struct QueryBytes {
+  const int8_t* first;
+  int count;
+  int pitch;
+  int begin;
+
+  int length() const { return pitch - begin; }
+  const int8_t* operator[](int query) const { return first + query * pitch + begin; }
+};
 
 // Multiplies each query with each row in turn, in loops that the compiler vectorizes.
 template <int kCount>
@@ -27,15 +40,18 @@ class PlainQueries {
  public:
   static constexpr int kLanes = kCount;
 
-  PlainQueries(const int8_t* queries, int count, int pitch)
-      : pitch_(pitch), count_(count), elements_(queries, queries + count * pitch) {}
+  explicit PlainQueries(const QueryBytes& queries)
+      : length_(queries.length()), count_(queries.count) {
+    for (int q = 0; q < count_; ++q)
+      elements_.insert(elements_.end(), queries[q], queries[q] + length_);
+  }
 
-  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* /*terms*/,
+  HWY_INLINE void Multiply(const RowBytes& rows, const RowSums& /*row_sums*/,
                            int32_t (&products)[kRowsAtOnce][kLanes]) const {
     for (int q = 0; q < count_; ++q) {
-      const int16_t* query = &elements_[q * pitch_];
+      const int16_t* query = &elements_[q * length_];
       int32_t sums[kRowsAtOnce] = {};
-      for (int i = 0; i < pitch_; ++i) {
+      for (int i = 0; i < length_; ++i) {
         for (int r = 0; r < kRowsAtOnce; ++r)
           sums[r] += query[i] * static_cast<int16_t>(rows[r][i]);
       }
@@ -44,9 +60,9 @@ class PlainQueries {
   }
 
  private:
-  const int pitch_;
+  const int length_;
   const int count_;
-  const std::vector<int16_t> elements_;
+  std::vector<int16_t> elements_;
 };
 
 #if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
@@ -84,23 +100,23 @@ class InterleavedQueries {
  public:
   static constexpr int kLanes = kRegisters * kRegisterLanes;
 
-  InterleavedQueries(const int8_t* queries, int count, int pitch) : words_(pitch / 4) {
-    for (int q = 0; q < count; ++q) {
-      for (int w = 0; w < pitch / 4; ++w) {
+  explicit InterleavedQueries(const QueryBytes& queries) : words_(queries.length() / 4) {
+    for (int q = 0; q < queries.count; ++q) {
+      for (size_t w = 0; w < words_.size(); ++w) {
         uint32_t word = 0;
-        std::memcpy(&word, queries + q * pitch + 4 * w, 4);
+        std::memcpy(&word, queries[q] + 4 * w, 4);
         words_[w].lanes[q] = static_cast<int32_t>(word ^ (kQueryBias * 0x0101'0101U));
       }
     }
   }
 
-  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* terms,
+  HWY_INLINE void Multiply(const RowBytes& rows, const RowSums& row_sums,
                            int32_t (&products)[kRowsAtOnce][kLanes]) const {
     const Words d;
     Register sums[kRowsAtOnce * kRegisters];
     HWY_UNROLL(16)
     for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
-      sums[i] = hn::Set(d, -kQueryBias * terms[i / kRegisters].sum);
+      sums[i] = hn::Set(d, -kQueryBias * row_sums[i / kRegisters]);
     }
     for (size_t w = 0; w < words_.size(); ++w) {
       HWY_UNROLL(16)
@@ -131,13 +147,57 @@ using SomeQueries = PlainQueries<4>;
 using ManyQueries = PlainQueries<16>;
 #endif
 
+// Multiplies rows of one digit or two.
+template <typename Block>
+class Multiplier {
+ public:
+  using Products = int32_t[kRowsAtOnce][Block::kLanes];
+
+  Multiplier(const Sketch<QueryTerms>& sketch, Interval queries)
+      : low_bytes_((sketch.digits - 1) * sketch.digit_pitch()),
+        high_(Bytes(sketch, queries, low_bytes_)),
+        whole_(Bytes(sketch, queries, low_bytes_ > 0 ? 0 : sketch.digit_pitch())) {}
+
+  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* terms, Products& products) {
+    RowSums sums;
+    for (int r = 0; r < kRowsAtOnce; ++r) sums[r] = terms[r].sum;
+    high_.Multiply(rows, sums, products);
+    if (low_bytes_ == 0) return;
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      sums[r] = std::accumulate(rows[r] + low_bytes_, rows[r] + 2 * low_bytes_, sums[r]);
+    }
+    whole_.Multiply(rows, sums, crossed_);
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      for (int q = 0; q < Block::kLanes; ++q) products[r][q] += Carried(crossed_[r][q]);
+    }
+  }
+
+ private:
+  static QueryBytes Bytes(const Sketch<QueryTerms>& sketch, Interval queries, int begin) {
+    return {sketch.bytes + queries.begin * sketch.pitch, static_cast<int>(queries.size()),
+            static_cast<int>(sketch.pitch), begin};
+  }
+
+  const int low_bytes_;
+  const Block high_;
+  const Block whole_;  // empty with one digit
+  Products crossed_ = {};
+};
+
+// No bound is NaN, so this compiles to the plain instructions.
+HWY_INLINE void Offer(float bound, float& first, float& second) {
+  const float lesser = first < bound ? first : bound;
+  second = second > lesser ? second : lesser;
+  first = first > bound ? first : bound;
+}
+
 // Scans `tiles` for up to Block::kLanes queries.
 template <typename Block>
 void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
   constexpr int kLanes = Block::kLanes;
   const int count = static_cast<int>(queries.size());
   const int pitch = static_cast<int>(args.sketch.pitch);
-  const Block block(args.queries.bytes + queries.begin * pitch, count, pitch);
+  Multiplier<Block> multiplier(args.queries, queries);
   const QueryTerms* query_terms = args.queries.terms + queries.begin;
   float slacks[kLanes] = {};
   float weights[kLanes] = {};
@@ -151,8 +211,12 @@ void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
   const auto place_of = [&](int64_t column) { return args.columns[std::min(column, end - 1)]; };
   int32_t products[kRowsAtOnce][kLanes] = {};
   uint32_t allowed[kLanes] = {};
-  float first[kLanes] = {};
-  float second[kLanes] = {};
+  const uint32_t within_cell = args.cells.columns - 1;
+  float first[kLanes];
+  float second[kLanes];
+  std::fill_n(first, kLanes, kNoBound);
+  std::fill_n(second, kLanes, kNoBound);
+  RowTerms terms[kRowsAtOnce];
   for (int64_t column = tiles.begin * kTileRows; column < tiles.end * kTileRows;
        column += kRowsAtOnce) {
     const int64_t whole_column = args.first_tile * kTileRows + column;
@@ -162,32 +226,32 @@ void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
         allowed[q] = bits ? static_cast<uint32_t>(bits[whole_column / 64] >> (column % 64)) : ~0U;
       }
     }
-    if ((column & (args.cells.columns - 1)) == 0) {
-      std::fill_n(first, kLanes, kNoBound);
-      std::fill_n(second, kLanes, kNoBound);
-    }
     if (column < end) {
       RowBytes rows;
-      RowTerms terms[kRowsAtOnce];
       for (int r = 0; r < kRowsAtOnce; ++r) {
         rows[r] = args.sketch.bytes + place_of(column + r) * pitch;
         terms[r] = args.sketch.terms[place_of(column + r)];
         const int8_t* later = args.sketch.bytes + place_of(column + r + ahead) * pitch;
         for (int i = 0; i < pitch; i += 64) __builtin_prefetch(later + i);
       }
-      block.Multiply(rows, terms, products);
-      for (int r = 0; r < kRowsAtOnce && column + r < end; ++r) {
-        const auto place = static_cast<uint32_t>((column + r) % kTileRows);
+      multiplier.Multiply(rows, terms, products);
+    }
+    HWY_UNROLL(4)
+    for (int r = 0; r < kRowsAtOnce; ++r) {
+      const auto place = static_cast<uint32_t>(column & kPlaceBits) + r;
+      if (column + r < end) {
         for (int q = 0; q < kLanes; ++q) {
-          const float bound = Bound(products[r][q], terms[r], slacks[q], weights[q], place);
+          const float bound = Marked(Bound(products[r][q], terms[r], slacks[q], weights[q]), place);
           Offer((allowed[q] & (1U << place % 32)) != 0 ? bound : kNoBound, first[q], second[q]);
         }
       }
-    }
-    if (((column + kRowsAtOnce) & (args.cells.columns - 1)) == 0) {
-      Cell* cell = args.cells.Of(queries.begin) + (whole_column >> CeilLog2(args.cells.columns));
+      if ((r + 1) % Cells::kMinColumns != 0 || ((place + 1) & within_cell) != 0) continue;
+      Cell* cell =
+          args.cells.Of(queries.begin) + ((whole_column + r) >> CeilLog2(args.cells.columns));
       const int64_t line = args.cells.per_query();
       for (int q = 0; q < count; ++q) cell[q * line] = {first[q], second[q]};
+      std::fill_n(first, kLanes, kNoBound);
+      std::fill_n(second, kLanes, kNoBound);
     }
   }
 }

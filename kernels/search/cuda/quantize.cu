@@ -57,7 +57,7 @@ int TeamSize(int64_t vectors, int64_t pitch) {
 }  // namespace
 
 void Launch(const SketchRows& args, cuda::Context& context) {
-  const int size = TeamSize(args.rows.count, args.sketch.pitch);
+  const int size = TeamSize(args.rows.count, args.sketch.digit_pitch());
   VisitDType(args.corpus.dtype, [&]<typename Element>(Element) {
     context.Start(SketchRowsKernel<Element>, CeilDiv(args.rows.count * size, kThreads), kThreads, 0,
                   args, size);
@@ -65,7 +65,7 @@ void Launch(const SketchRows& args, cuda::Context& context) {
 }
 
 void Launch(const SketchQueries& args, cuda::Context& context) {
-  const int size = TeamSize(args.queries.count(), args.sketch.pitch);
+  const int size = TeamSize(args.queries.count(), args.sketch.digit_pitch());
   context.Start(SketchQueriesKernel, CeilDiv(args.queries.count() * size, kThreads), kThreads, 0,
                 args, size);
 }

@@ -1,5 +1,6 @@
 // Chooses the size of the blocks that resolve a query each.
 #include <algorithm>
+#include <bit>
 
 #include "kernels/core/cuda/context.h"
 #include "kernels/search/cuda/resolver.cuh"
@@ -11,73 +12,94 @@ namespace {
 // As many as a multiprocessor has registers for.
 template <typename T>
 constexpr int kMostThreads = sizeof(T) == 4 ? 1024 : 512;
-constexpr int64_t kListedPerThread = 16;
 constexpr int kStaticSharedBytes = 512;
-
 template <typename T>
 __global__ void __launch_bounds__(kMostThreads<T>, 1)
-    ResolveKernel(const __grid_constant__ Resolve args,
-                  const __grid_constant__ BlockMemory memory) {
+    ResolveKernel(const __grid_constant__ Resolve args, const __grid_constant__ BlockPlan plan) {
   extern __shared__ uint4 shared[];
   __shared__ typename Resolver<T>::Counts counts;
-  Resolver<T> resolver(args, memory, counts, shared);
-  int64_t survivors = 0;
-  for (int64_t line = blockIdx.x; line < args.queries.count(); line += gridDim.x) {
-    const int found = resolver.Run(line);
-    if (found < 0 && threadIdx.x == 0) args.Decline(line);
-    survivors += max(found, 0);
-  }
-  if (threadIdx.x == 0 && args.tally != nullptr) AtomicAdd(args.tally->survivors, survivors);
+  const int64_t columns = args.column_count != nullptr ? *args.column_count : args.columns.count;
+  if (columns > args.columns.count) return;
+  Resolver<T> resolver(args, plan, counts, reinterpret_cast<std::byte*>(shared));
+  const int survivors = resolver.Run(static_cast<int>(blockIdx.x), static_cast<int>(columns));
+  if (threadIdx.x != 0 || args.tally == nullptr) return;
+  if (survivors < 0) return args.Decline(blockIdx.x);
+  AtomicAdd(args.tally->survivors, survivors);
 }
 
 template <typename T>
-int ThreadsFor(const Resolve& args, int64_t k, int multiprocessors) {
+struct Blocks {
+  Blocks(const Resolve& args, int threads)
+      : threads(threads), plan{ListShape(args.metric, args.corpus)} {
+    const int64_t k = std::min(args.k, args.columns.count);
+    const int64_t expected = std::min(k, args.survivors);
+    const bool bounded = args.cells.data != nullptr;
+    plan.cells = bounded ? static_cast<int>(args.cells.per_query()) : 0;
+    // Seeds beyond k raise the bar, and cost nothing where they would survive anyway.
+    plan.seeds = 16 + static_cast<int>(std::min<int64_t>(
+                          8 * (args.survivors - expected) / std::max<int64_t>(k, 1), 4));
+    const int64_t grouped =
+        bounded ? BlockPlan::kGroupsPerResult * expected : expected + expected / 2;
+    plan.capacity =
+        static_cast<int>(RoundUp(std::max(k + k / 8, std::min(grouped, k + 8192)) + threads, 8));
+
+    // What a block scores in about 0.1 ms holds nobody up, unless it is much of a large corpus.
+    const int64_t quick = (int64_t{threads} << 14) / std::max<int64_t>(args.corpus.width, 64);
+    plan.budget = static_cast<int>(std::min<int64_t>(
+        std::max(args.survivors * Resolve::kSpare,
+                 std::min(quick, std::max<int64_t>(args.columns.count / 8, 2048))),
+        1 << 30));
+    plan.room = bounded ? static_cast<int>(std::max<int64_t>(2 * BlockPlan::kCellsAtOnce * threads,
+                                                             k + k / 2 + 4))
+                        : 0;
+    plan.table_bits = args.listed ? std::max(CeilLog2(args.columns.count * 3 / 2), 2) : 0;
+
+    plan.query_at = plan.capacity * sizeof(typename Resolver<T>::Word);
+    plan.scorers_at = plan.query_at + plan.shape.chunks * sizeof(QueryChunk<T>);
+    plan.list_at = plan.scorers_at + threads / 32 * ListScorer<T>::Bytes(plan.shape);
+    holds_table = args.listed && 4 << plan.table_bits <= 256 * threads;
+    bytes = plan.list_at + (holds_table ? 4 << plan.table_bits : 4 * plan.room);
+  }
+
+  int threads;
+  BlockPlan plan;
+  bool holds_table;
+  int bytes;
+};
+
+template <typename T>
+int ThreadsFor(const Resolve& args, int multiprocessors) {
+  // Small blocks waste the least, so a query gets no more threads than fill the card. Long lines of
+  // cells want a few warps all the same.
   const int64_t chunks = CeilDiv(args.corpus.width, kChunkTerms);
-  // A small k is ranked by a thread for each word. Queries that only count expect fewer.
-  const int64_t kept = std::min(k + k / 3, args.survivors);
-  const int64_t listed = args.listed ? 4 * args.survivors : args.survivors;
-  const int64_t needed = std::max(
-      {chunks / 4, k / 4, std::min<int64_t>(kept, 128), std::min<int64_t>(listed / 16, 256)});
-  // Few queries get more threads than they need.
+  const int64_t cells = args.cells.per_query();
   const int64_t each = int64_t{multiprocessors} * kMostThreads<T> / args.queries.count();
-  const int64_t useful = std::max(args.survivors * chunks / 2, args.cells.per_query() / 8);
-  int bits = CeilLog2(std::max(needed, std::min(each, useful)));
-  // Smaller blocks that all run at once beat a second round that is mostly idle.
-  if (each < int64_t{1} << bits && 3 * each > int64_t{2} << bits) --bits;
-  return 1 << std::clamp(bits, CeilLog2(32), CeilLog2(kMostThreads<T>));
+  const int64_t useful = std::max(args.survivors * chunks / 2, cells / 4);
+  const int64_t wanted = std::max(std::min(each, useful), std::min<int64_t>(cells / 12, 128));
+  auto threads =
+      static_cast<int>(std::bit_floor(std::clamp<uint64_t>(wanted, 32, kMostThreads<T>)));
+  // Shared memory must leave room for most warps, and for all where each would have much to do.
+  const auto bytes_each = [&] {
+    return ((args.survivors < 2 * threads ? 352 : 220) << 10) / kMostThreads<T>;
+  };
+  while (threads < kMostThreads<T> &&
+         Blocks<T>(args, threads).bytes + 1024 > threads * bytes_each())
+    threads *= 2;
+  return threads;
 }
 
 // False if the card's shared memory is too small.
 template <typename T>
 bool ResolveInBlocks(const Resolve& args, Context& context) {
-  constexpr int64_t kWordBytes = sizeof(typename Resolver<T>::Word);
-  const int64_t k = std::min(args.k, args.columns.count);
-  for (int threads = ThreadsFor<T>(args, k, context.multiprocessors); threads >= 32; threads /= 2) {
-    BlockMemory memory = {ListShape(args.metric, args.corpus, threads)};
-    const int64_t sum_bytes = memory.shape.sums * int64_t{sizeof(T)};
-    const int64_t fitting =
-        (context.max_shared_bytes - kStaticSharedBytes - sum_bytes) / kWordBytes / 8 * 8;
-    if (fitting < k + k / 4 + threads) continue;
-    const int64_t more = args.survivors < k ? k / 4 : k;
-    memory.capacity = static_cast<int>(std::min(RoundUp(k + more + threads, 8), fitting));
-
-    const int64_t room =
-        args.cells.data == nullptr
-            ? args.columns.count
-            : std::max(args.survivors * Resolve::kSpare,
-                       std::min(threads * kListedPerThread, Resolve::kMostListedOnChip));
-    memory.room = static_cast<uint32_t>(room);
-    memory.table_bits = args.listed ? CeilLog2(room + room / 2) + (room < 2 ? 1 : 0) : 0;
-    const int64_t bytes = memory.capacity * kWordBytes + sum_bytes;
-    const bool own_list = room > Resolve::kMostListedOnChip ||
-                          bytes + 4 * room > context.max_shared_bytes - kStaticSharedBytes;
-    const bool own_table = int64_t{4} << memory.table_bits > sum_bytes;
-    const int64_t at_once = int64_t{context.multiprocessors} * kMostThreads<T> / threads;
-    const int64_t blocks = std::min(args.queries.count(), at_once * (own_list ? 2 : 8));
-    if (own_list) memory.lists = context.runner.Scratch<uint32_t>(blocks * room);
-    if (own_table) memory.tables = context.runner.Scratch<uint32_t>(blocks << memory.table_bits);
-    context.Start(ResolveKernel<T>, static_cast<unsigned>(blocks), threads,
-                  static_cast<int>(bytes + (own_list ? 0 : 4 * room)), args, memory);
+  for (int threads = ThreadsFor<T>(args, context.multiprocessors); threads >= 32; threads /= 2) {
+    Blocks<T> blocks(args, threads);
+    if (blocks.bytes > context.max_shared_bytes - kStaticSharedBytes) continue;
+    if (args.listed && !blocks.holds_table) {
+      blocks.plan.tables =
+          context.runner.Scratch<uint32_t>(args.queries.count() << blocks.plan.table_bits);
+    }
+    context.Start(ResolveKernel<T>, static_cast<unsigned>(args.queries.count()), threads,
+                  blocks.bytes, args, blocks.plan);
     return true;
   }
   return false;

@@ -1,5 +1,5 @@
-// Answers a query within one block. It lists rows, scores them a batch at a time, and keeps the
-// best in shared memory as words that sort in the order of the results.
+// Answers a query within one block. It lists rows, its warps score them a batch at a time, and it
+// keeps the best in shared memory as words that sort in the order of the results.
 #pragma once
 
 #include <algorithm>
@@ -8,30 +8,29 @@
 
 #include "kernels/core/rank.h"
 #include "kernels/score/cuda/list_score.cuh"
+#include "kernels/search/cuda/cut.cuh"
 #include "kernels/search/resolve.h"
-#include "kernels/select/cuda/keep_lowest.cuh"
 
 namespace vecreduce::kernels::cuda {
 
-__device__ __forceinline__ uint32_t LeastOfWarp(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_min_sync(~0U, value);
-#else
-  for (int bit = 1; bit < 32; bit *= 2) value = min(value, __shfl_xor_sync(~0U, value, bit));
-  return value;
-#endif
-}
+// How a block works, and where things lie in its shared memory, which begins with the words.
+struct BlockPlan {
+  // A thread looks at this many cells between two barriers.
+  static constexpr int kCellsAtOnce = 4;
+  // Of cells. Fewer would lose more of the best rows to each other, and so set a lower bar.
+  static constexpr int kGroupsPerResult = 3;
 
-// A block's memory. Shared memory holds the words, then the sums, and then any list.
-struct BlockMemory {
   ListShape shape;
+  int cells;       // of a query, or 0 if there was no scan
   int capacity;    // of words: a multiple of 8, with room for a batch more than are ever kept
-  uint32_t room;   // of the list
-  int table_bits;  // of a hash table of candidates
-  // For each block in turn, where shared memory is too small. Otherwise the table takes the sums'
-  // place.
-  uint32_t* lists = nullptr;
-  uint32_t* tables = nullptr;
+  int seeds;       // in sixteenths, for each result
+  int budget;      // a query with more survivors is declined
+  int room;        // of the list
+  int table_bits;  // of a hash table of candidates, which takes the list's place
+  int query_at;
+  int scorers_at;
+  int list_at;
+  uint32_t* tables = nullptr;  // for each block, where shared memory is too small
 };
 
 // Every thread of the block calls each method.
@@ -41,231 +40,298 @@ class Resolver {
   using Word = std::conditional_t<sizeof(T) == 4, uint64_t, __uint128_t>;
   using Key = RankKeyOf<T>;
 
+  // The list has single columns from its front, and crowded cells from its back.
   struct Counts {
     int words;
-    uint32_t listed;
-    uint32_t matches;
-    std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long> worst;  // NOLINT: atomicMax's
+    int singles;
+    int crowded;
+    VectorRef vector;  // the query
+    double inverse_norm;
+    Cutter::Exchange exchange;
   };
 
-  __device__ Resolver(const Resolve& args, const BlockMemory& memory, Counts& counts, void* shared)
-      : args_(args),
-        memory_(memory),
-        counts_(counts),
-        words_{static_cast<Word*>(shared)},
-        sums_(reinterpret_cast<T*>(words_.words + memory.capacity)),
-        list_(memory.lists != nullptr ? memory.lists + size_t{blockIdx.x} * memory.room
-                                      : reinterpret_cast<uint32_t*>(sums_ + memory.shape.sums)) {}
+  __device__ Resolver(const Resolve& args, const BlockPlan& plan, Counts& counts, std::byte* shared)
+      : args_(args), plan_(plan), counts_(counts), shared_(shared), cutter_(counts.exchange) {}
 
-  // Returns how many rows it scored, or -1 if the query must be declined.
-  __device__ __forceinline__ int Run(int64_t line) {
-    const bool bounded = args_.cells.data != nullptr;
+  // Returns how many rows it listed, or -1 if the query must be declined. Without cells it lists
+  // all of `columns`.
+  __device__ __forceinline__ int Run(int line, int columns) {
+    const int cells = plan_.cells;
+    const bool bounded = cells > 0;
     if (bounded && !args_.HasBounds(line)) return -1;
     const Query query = args_.queries[line];
-    const int k = static_cast<int>(std::min(query.k(), args_.columns.count));
-    const VectorRef vector = query.vector();
-    for (int chunk = thread_; chunk < memory_.shape.chunks; chunk += threads_) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(vector.data +
-                                                    chunk * kChunkTerms * SizeOf(vector.dtype)));
-    }
-    __syncthreads();  // the last query is done with
-    if (thread_ == 0) counts_ = {};
-    count_ = 0;
-    worst_ = ~Key{0};
+    const int k = static_cast<int>(std::min<int64_t>(query.k(), columns));
+    const bool counts = query.search.counts();
+    Begin(query);
 
-    // Any first round scores the seeds, and the second all other rows.
-    uint32_t scored = 0;
+    // Any first round scores the seeds, and each other the survivors among some more cells.
+    bool seeding = bounded && !counts;
+    int seen = 0;
+    int all_listed = 0;
+    int matches = 0;
 #pragma unroll 1
-    for (int round = bounded && !query.search.counts() ? 0 : 1; round < 2; ++round) {
-      __syncthreads();
-      if (round == 0) {
-        ListSeeds(query, line, k);
-      } else if (bounded) {
-        ListSurvivors(query, line);
-      } else {
-        ListColumns(query);
+    do {
+      int singles = columns;
+      int listed = columns;
+      if (bounded) {
+        const double score =
+            worst_ == ~Key{0} ? query.search.threshold : ScoreOfKey<T>(worst_, less_is_closer());
+        const float bar = Bar(plan_.shape.traits.dot_form, args_.terms[line], score);
+        const int2 found =
+            seeding ? ListSeeds(line, cells, k, bar) : ListSurvivors(line, cells, bar, seen);
+        singles = found.x;
+        listed = singles + found.y * args_.cells.columns;
+        if (listed > plan_.budget - all_listed) return -1;
       }
-      __syncthreads();
-      const uint32_t listed = counts_.listed;
-      if (listed > memory_.room) return -1;
+      all_listed += listed;
 #pragma unroll 1
-      while (scored < listed) {
-        const int count = static_cast<int>(std::min<uint32_t>(listed - scored, batch()));
-        Score(query, list_ + scored, count);
-        scored += count;
-        const bool wanted = scored < listed ? count_ + batch() > memory_.capacity : round == 0;
-        if (wanted && count_ >= k) Tighten(k);
+      for (int done = 0; done < listed;) {
+        const int each = min(32, (listed - done + warps() - 1) >> (__ffs(warps()) - 1));
+        const int own = done + thread() / 32 * each + select::Lane();
+        const int row = select::Lane() < each && own < listed ? RowOf(query, own, singles) : -1;
+        done += each * warps();
+        const T score = __any_sync(~0U, row >= 0)
+                            ? Scorer().Score(counts_.vector, counts_.inverse_norm, row)
+                            : PaddingScore<T>();
+        const bool match = Reaches(less_is_closer(), score, query.search.threshold);
+        // A query that only counts by now keeps no more words.
+        Offer(match && !(counts && count_ > k), score, row);
+        if (query.search.matches != nullptr) matches += __syncthreads_count(match);
+        const bool full = count_ + threads() > plan_.capacity && (done < listed || seen < cells);
+        if (!counts && count_ >= k && (full || (seeding && done >= listed)))
+          Tighten(k, k + k / 32, full);
       }
-    }
-    if (thread_ == 0) query.SetMatches(counts_.matches);
-    if (!query.search.counts() || counts_.matches <= k) Deliver(query, k);
-    return static_cast<int>(scored);
+      seeding = false;
+    } while (seen < cells);
+
+    if (thread() == 0) query.SetMatches(matches);
+    if (!counts || matches <= k) Deliver(query, k);
+    return all_listed;
   }
 
  private:
   static constexpr int kHalfBits = select::kHalfBits<Word>;
-  // Up to this many words, counting those before each beats histograms, and a sorting network.
-  static constexpr int kFewToKeep = 64;
-  static constexpr int kFewToSort = 128;
+  // In the list, this says of a crowded cell's best column that it was a seed.
+  static constexpr uint32_t kTaken = 1U << 31;
 
-  __device__ int batch() const { return memory_.shape.batch; }
-  __device__ bool less_is_closer() const { return TraitsOf(args_.metric).less_is_closer; }
+  __device__ static int thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static int threads() { return static_cast<int>(blockDim.x); }
+  __device__ static int warps() { return threads() / 32; }
+  __device__ bool less_is_closer() const { return plan_.shape.traits.less_is_closer; }
 
-  __device__ __forceinline__ void Add(Key key, uint32_t number) {
-    words_[atomicAdd(&counts_.words, 1)] = Word{key} << kHalfBits | number;
+  __device__ Cell* LineCells(int line) const {
+    return args_.cells.data + int64_t{line} * plan_.cells;
+  }
+  __device__ Word* words() const { return reinterpret_cast<Word*>(shared_); }
+  __device__ QueryChunk<T>* held() const {
+    return reinterpret_cast<QueryChunk<T>*>(shared_ + plan_.query_at);
+  }
+  __device__ uint32_t* list() const { return reinterpret_cast<uint32_t*>(shared_ + plan_.list_at); }
+  __device__ uint32_t* table() const {
+    return plan_.tables != nullptr ? plan_.tables + (size_t{blockIdx.x} << plan_.table_bits)
+                                   : list();
+  }
+  __device__ ListScorer<T> Scorer() const {
+    return {plan_.shape, args_.corpus, held(),
+            shared_ + plan_.scorers_at + thread() / 32 * ListScorer<T>::Bytes(plan_.shape)};
   }
 
-  // False once the list has overflowed.
-  __device__ __forceinline__ bool List(int64_t row) {
-    const uint32_t place = atomicAdd(&counts_.listed, 1);
-    if (place < memory_.room) list_[place] = static_cast<uint32_t>(row);
-    return place < memory_.room;
-  }
-
-  // Sorts no more words than there are threads, and keeps the first `most`.
-  __device__ __forceinline__ void SortFew(int most) {
-    const Word own = thread_ < count_ ? words_[thread_] : 0;
-    int rank = 0;
-    if ((thread_ & ~31) < count_) {
-#pragma unroll 4
-      for (int i = 0; i < count_; ++i) rank += words_[i] < own ? 1 : 0;
-    }
-    __syncthreads();
-    if (thread_ < count_) words_[rank] = own;
-    count_ = min(count_, most);
-    if (thread_ == 0) counts_.words = count_;
-    __syncthreads();
-  }
-
-  // Keeps from `least` to `most` of the lowest words, or all if they are fewer.
-  __device__ __forceinline__ void Keep(int least, int most, int key_bits) {
-    if (count_ <= most) return;
-    if (count_ <= min(threads_, kFewToKeep)) return SortFew(least);
-    count_ = select::KeepLowest(words_, count_, least, most, kHalfBits + key_bits,
-                                reinterpret_cast<int*>(sums_), counts_.words)
-                 .count;
-  }
-
-  // Lists the best columns of a few more than k of the best cells.
-  __device__ __forceinline__ void ListSeeds(const Query& query, int64_t line, int k) {
-    const float bar = args_.BarFor(line, query.search.threshold);
-    const int groups = min((2 * k + threads_ - 1) & -threads_, memory_.capacity);
-    const int least = max(k + k / 4 + 1, min(memory_.shape.at_once, 2 * k + 2));
-    if (groups == 32) return ListSeedsOfWarp(query, line, bar, least);
-    for (int group = thread_; group < groups; group += threads_) {
-      const Resolve::Seed seed = args_.SeedOf(line, group, groups);
-      if (seed.bound >= bar) Add(RankKey(seed.bound, false), seed.slot);
-    }
-    __syncthreads();
-    count_ = counts_.words;
-    Keep(least, least + least / 8, 32);
-    for (int i = thread_; i < count_; i += threads_) {
-      const Word word = words_[i];
-      const auto bound = ScoreOfKey<float>(static_cast<uint32_t>(select::KeyOf(word)), false);
-      const int64_t row = args_.Take(query, line, {bound, static_cast<int>(word)});
-      if (row >= 0) List(row);
-    }
-    __syncthreads();
-    if (thread_ == 0) counts_.words = 0;
-    count_ = 0;
-  }
-
-  // The same for a block of one warp, which takes the best of its lanes again and again.
-  __device__ __forceinline__ void ListSeedsOfWarp(const Query& query, int64_t line, float bar,
-                                                  int count) {
-    const Resolve::Seed seed = args_.SeedOf(line, thread_, 32);
-    // The lane replaces the place that marks a bound, so that no two are equal.
-    uint32_t key = seed.bound >= bar ? (RankKey(seed.bound, false) & ~0xffU) | thread_ : ~0U;
-    for (int i = 0; i < count; ++i) key = key == LeastOfWarp(key) ? ~0U : key;
-    const int64_t row = seed.bound >= bar && key == ~0U ? args_.Take(query, line, seed) : -1;
-    if (row >= 0) List(row);
-  }
-
-  __device__ __forceinline__ void ListSurvivors(const Query& query, int64_t line) {
-    const double score =
-        worst_ == ~Key{0} ? query.search.threshold : ScoreOfKey<T>(worst_, less_is_closer());
-    args_.VisitSurvivors(query, line, thread_, threads_, args_.BarFor(line, score),
-                         [&](int64_t row) { return List(row); });
-  }
-
-  // Lists each row that the query may match, once.
-  __device__ __forceinline__ void ListColumns(const Query& query) {
-    const Search& search = query.search;
-    const int bits = memory_.table_bits;
-    uint32_t* table = memory_.tables != nullptr ? memory_.tables + (size_t{blockIdx.x} << bits)
-                                                : reinterpret_cast<uint32_t*>(sums_);
-    Numbers rows = args_.columns;
+  __device__ __forceinline__ void Begin(const Query& query) {
+    HoldQuery(plan_.shape, query.vector(), args_.corpus.width, held());
     if (args_.listed) {
-      rows.list = search.candidates + query.index * search.candidate_stride;
-      for (int i = thread_; i < 1 << bits; i += threads_) table[i] = ~0U;
-      __syncthreads();
+      auto* slots = reinterpret_cast<uint4*>(table());
+#pragma unroll 1
+      for (int i = thread(); i < 1 << (plan_.table_bits - 2); i += threads())
+        slots[i] = {~0U, ~0U, ~0U, ~0U};
     }
-    const auto is_new = [&](uint32_t row) {
-      for (uint32_t slot = row * 0x9e37'79b9U >> (32 - bits);; slot = (slot + 1) % (1U << bits)) {
-        const uint32_t taken = atomicCAS(table + slot, ~0U, row);
-        if (taken == ~0U || taken == row) return taken != row;
+    if (thread() == 0) {
+      counts_.words = counts_.singles = counts_.crowded = 0;
+      counts_.vector = query.vector();
+    }
+    __syncthreads();
+    if (!plan_.shape.traits.needs_norms) return;
+    if (thread() == 0) counts_.inverse_norm = InverseNormOf(held(), plan_.shape.chunks);
+    __syncthreads();
+  }
+
+  // How many single columns and crowded cells the list has. It passes two barriers.
+  __device__ __forceinline__ int2 Listed() const {
+    __syncthreads();
+    const int2 found = {counts_.singles, counts_.crowded};
+    __syncthreads();
+    return found;
+  }
+
+  // The same, and the next entries begin a new list.
+  __device__ __forceinline__ int2 Closed(int2 found) const {
+    if (thread() == 0) counts_.singles = counts_.crowded = 0;
+    __syncthreads();
+    return found;
+  }
+
+  // Lists the best columns of a few more than k of the best groups. Their words borrow the memory
+  // of the others.
+  __device__ __forceinline__ int2 ListSeeds(int line, int cells, int k, float bar) {
+    auto* seeds = reinterpret_cast<uint64_t*>(shared_);
+    const int groups = min(
+        min((BlockPlan::kGroupsPerResult * k + threads() - 1) & -threads(), plan_.capacity), cells);
+#pragma unroll 1
+    for (int group = thread(); group < groups; group += threads()) {
+      const Resolve::Seed seed = Resolve::SeedOf(LineCells(line), cells, group, groups);
+      if (seed.bound < bar) continue;
+      seeds[atomicAdd(&counts_.words, 1)] = uint64_t{RankKey(seed.bound, false)} << 32 | seed.slot;
+    }
+    __syncthreads();
+    const int count = counts_.words;
+    const int least = k * plan_.seeds / 16 + 1;
+    const uint64_t cut = count <= least
+                             ? ~uint64_t{0}
+                             : cutter_.Cut(seeds, count, least, least + least / 16 + 1, false);
+#pragma unroll 1
+    for (int i = thread(); i < count; i += threads()) {
+      const uint64_t word = seeds[i];
+      const Resolve::Seed seed = {ScoreOfKey<float>(select::KeyOf(word), false),
+                                  static_cast<int>(word)};
+      if (word <= cut)
+        list()[atomicAdd(&counts_.singles, 1)] = Resolve::Take(LineCells(line), args_.cells, seed);
+    }
+    const int2 found = Listed();
+    if (thread() == 0) counts_.words = 0;
+    return Closed(found);
+  }
+
+  // Goes on from `seen` cells until they end or the list may fill up.
+  __device__ __forceinline__ int2 ListSurvivors(int line, int cells, float bar, int& seen) {
+    constexpr int kAtOnce = BlockPlan::kCellsAtOnce;
+    const Cell* line_cells = LineCells(line);
+    int2 found;
+#pragma unroll 1
+    do {
+      Cell loaded[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int slot = seen + i * threads() + thread();
+        loaded[i] = slot < cells ? line_cells[slot] : Cell{kNoBound, kNoBound};
       }
-    };
-    for (int i = thread_; i < rows.count; i += threads_) {
-      const int64_t row = rows[i];
-      if (row >= 0 && query.Allows(row) && (!args_.listed || is_new(row))) List(row);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const Cell cell = loaded[i];
+        if (fmaxf(cell.first, cell.second) < bar) continue;
+        const uint32_t best = BestColumn(args_.cells, seen + i * threads() + thread(), cell.first);
+        const bool taken = cell.first < bar;
+        if (cell.second < bar || (taken && args_.cells.columns == 2)) {
+          list()[atomicAdd(&counts_.singles, 1)] = taken ? best ^ 1 : best;
+        } else {
+          list()[plan_.room - 1 - atomicAdd(&counts_.crowded, 1)] = taken ? best | kTaken : best;
+        }
+      }
+      seen += kAtOnce * threads();
+      found = Listed();
+    } while (seen < cells && found.x + found.y + kAtOnce * threads() <= plan_.room);
+    return Closed(found);
+  }
+
+  // The i-th row of the round, or -1 if the query may not match it or has it already.
+  __device__ __forceinline__ int RowOf(const Query& query, int i, int singles) const {
+    int64_t row = 0;
+    if (args_.listed) {
+      row = query.search.candidates[query.index * query.search.candidate_stride + i];
+      if (row < 0 || row >= args_.corpus.count || !IsNew(static_cast<uint32_t>(row))) return -1;
+    } else if (plan_.cells == 0) {
+      row = args_.columns[i];
+    } else if (i < singles) {
+      row = args_.columns[list()[i]];
+    } else {
+      const uint32_t within = args_.cells.columns - 1;
+      const uint32_t entry = list()[plan_.room - 1 - ((i - singles) >> __popc(within))];
+      const uint32_t column = (entry & ~kTaken & ~within) | ((i - singles) & within);
+      if ((column | kTaken) == entry || column >= args_.columns.count) return -1;
+      row = args_.columns[column];
+    }
+    return query.Allows(row) ? static_cast<int>(row) : -1;
+  }
+
+  __device__ __forceinline__ bool IsNew(uint32_t row) const {
+    const int bits = plan_.table_bits;
+#pragma unroll 1
+    for (uint32_t slot = row * 0x9e37'79b9U >> (32 - bits);;
+         slot = (slot + 1) & ((1U << bits) - 1)) {
+      const uint32_t taken = atomicCAS(table() + slot, ~0U, row);
+      if (taken == ~0U || taken == row) return taken != row;
     }
   }
 
-  // Adds those of `rows` that may be among the best to the words.
-  __device__ __forceinline__ void Score(const Query& query, const uint32_t* rows, int count) {
-    const T score =
-        ScoreList(memory_.shape, args_.metric, query.vector(), args_.corpus, rows, count, sums_);
-    if (thread_ < count && Reaches(less_is_closer(), score, query.search.threshold)) {
-      atomicAdd(&counts_.matches, 1);
-      const Key key = RankKey(score, less_is_closer());
-      if (key <= worst_) Add(key, rows[thread_]);
-    }
-    __syncthreads();
-    count_ = counts_.words;
+  __device__ __forceinline__ void Append(bool wanted, Word word) {
+    if (wanted) words()[atomicAdd(&counts_.words, 1)] = word;
+    count_ += __syncthreads_count(wanted);
   }
 
-  // Keeps hardly more than k words, of which there are that many, and notes the worst.
-  __device__ __forceinline__ void Tighten(int k) {
-    if (thread_ == 0) counts_.worst = 0;
-    Keep(k, k + k / 32, 8 * sizeof(T));
-    __syncthreads();
-    Key worst = 0;
-    for (int i = thread_; i < count_; i += threads_) worst = max(worst, select::KeyOf(words_[i]));
-    if (thread_ < count_) atomicMax(&counts_.worst, worst);
-    __syncthreads();
-    worst_ = counts_.worst;
-    __syncthreads();
+  // Adds a match to the words if it may be among the best.
+  __device__ __forceinline__ void Offer(bool match, T score, int row) {
+    const Key key = RankKey(score, less_is_closer());
+    Append(match && key <= worst_, Word{key} << kHalfBits | static_cast<uint32_t>(row));
+  }
+
+  // Notes a key that from k to `most` words reach, and with `drop`, keeps only those.
+  __device__ __forceinline__ void Tighten(int k, int most, bool drop) {
+    const Word cut = cutter_.Cut(words(), count_, k, most, true);
+    worst_ = select::KeyOf(cut);
+    if (!drop) return;
+    if (thread() == 0) counts_.words = 0;
+    const int count = count_;
+    count_ = 0;
+    // A word moves only to a place that has been read.
+#pragma unroll 1
+    for (int first = 0; first < count; first += threads()) {
+      const Word word = words()[min(first + thread(), count - 1)];
+      __syncthreads();
+      Append(first + thread() < count && word <= cut, word);
+    }
   }
 
   __device__ __forceinline__ void Deliver(const Query& query, int k) {
-    const int few = min(threads_, kFewToSort);
-    if (count_ > few) Keep(k, max(few, select::MostToSort(k)), 8 * sizeof(T));
-    if (count_ > few) {
-      select::SortInBlock(words_, count_);
-    } else if (count_ > 1) {
-      SortFew(k);
-    }
     T* scores = static_cast<T*>(query.search.scores.data) + query.first_result();
     int64_t* indices = query.search.indices + query.first_result();
-    for (int64_t rank = thread_, ranks = query.k(); rank < ranks; rank += threads_) {
-      const Word word = rank < count_ ? words_[static_cast<int>(rank)] : 0;
-      scores[rank] =
-          rank < count_ ? ScoreOfKey<T>(select::KeyOf(word), less_is_closer()) : PaddingScore<T>();
-      indices[rank] = rank < count_ ? int64_t{static_cast<uint32_t>(word)} : -1;
+    const auto write = [&](int rank, Word word) {
+      scores[rank] = ScoreOfKey<T>(select::KeyOf(word), less_is_closer());
+      indices[rank] = static_cast<uint32_t>(word);
+    };
+    // Up to this many words, counting those before each beats a sorting network.
+    const int few = min(max(threads(), 96), 192);
+    const int most = k + k / 8 < few ? max(k + k / 8, 32) : min(1 << CeilLog2(k), k + k / 8);
+    if (count_ > most + (k < few ? 16 : 0)) Tighten(k, most, true);
+    if (count_ <= few) {
+#pragma unroll 1
+      for (int i = thread(); i < count_; i += threads()) {
+        const int rank = RankAmong(words(), count_, words()[i]);
+        if (rank < k) write(rank, words()[i]);
+      }
+    } else {
+      // The network sees the words in another order, which differs only within eights.
+      const select::SharedWords<Word> sorted = {words()};
+      const int padded = (count_ + 7) & -8;
+      if (count_ + thread() < padded) words()[count_ + thread()] = select::NoWord<Word>();
+      __syncthreads();
+      select::SortInBlock(sorted, padded);
+#pragma unroll 1
+      for (int rank = thread(); rank < min(count_, k); rank += threads()) write(rank, sorted[rank]);
+    }
+    if (query.search.matches != nullptr) return;
+#pragma unroll 1
+    for (int64_t rank = min(count_, k) + thread(), ranks = query.k(); rank < ranks;
+         rank += threads()) {
+      scores[rank] = PaddingScore<T>();
+      indices[rank] = -1;
     }
   }
 
   const Resolve& args_;
-  const BlockMemory& memory_;
+  const BlockPlan& plan_;
   Counts& counts_;
-  const int thread_ = static_cast<int>(threadIdx.x);
-  const int threads_ = static_cast<int>(blockDim.x);
-  const select::SharedWords<Word> words_;
-  T* const sums_;
-  uint32_t* const list_;
-  int count_ = 0;  // of the words
-  Key worst_ = 0;  // k rows are known to have this key or a lower one
+  std::byte* const shared_;
+  Cutter cutter_;
+  int count_ = 0;        // of the words
+  Key worst_ = ~Key{0};  // k rows are known to have this key or a lower one
 };
 
 }  // namespace vecreduce::kernels::cuda

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "kernels/core/cuda/context.h"
+#include "kernels/core/cuda/roles.cuh"
 #include "kernels/search/cuda/scan_tile.cuh"
+#include "kernels/search/cuda/write_cells.cuh"
 
 namespace vecreduce::kernels::cuda {
 namespace {
@@ -18,6 +20,11 @@ __device__ Stage<kPackets>* Stages() {
 // The same for all the warp's lanes, in a way that the compiler can see.
 __device__ int Warp() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
 
+__device__ __forceinline__ void Carry(int (&products)[kLaneProducts]) {
+#pragma unroll
+  for (int i = 0; i < kLaneProducts; ++i) products[i] = Carried(products[i]);
+}
+
 // For any card: eight warps copy, multiply and write cells in step.
 namespace in_step {
 
@@ -29,7 +36,7 @@ __host__ __device__ constexpr int StageCount(int architecture) {
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    Scan(const __grid_constant__ ScanSketch args, int tiles, int query_blocks, int steps) {
+    Scan(const __grid_constant__ ScanSketch args, int tiles, int query_blocks, Steps steps) {
 #ifdef __CUDA_ARCH__
   constexpr int kStages = StageCount(__CUDA_ARCH__ / 10);
   Stage<kPackets>* stages = Stages<kPackets>();
@@ -50,8 +57,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (turn < 0) continue;
     const Stage<kPackets>& stage = stages[turn % kStages];
     if (at.first_query + line < args.query_count) {
-      WarpProducts::Add(stage.queries, stage.rows, at.step == 0, products);
-      if (at.step == steps - 1) FinishTile(args, at, stage, line, products);
+      WarpProducts::Add(stage.queries, stage.rows, products);
+      if (at.step == steps.crossed - 1) Carry(products);
+      if (at.step == steps.all - 1) {
+        FinishTile(args, at, stage, line, products);
+#pragma unroll
+        for (int i = 0; i < kLaneProducts; ++i) products[i] = 0;
+      }
     }
     at.Advance();
   }
@@ -115,39 +127,56 @@ __device__ __forceinline__ void Copy(const ScanSketch& args, Cursor at, Ring& ri
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+template <bool kFresh>
+__device__ __forceinline__ void StartStage(Ring& ring, uint32_t turn, int line,
+                                           int (&products)[kLaneProducts]) {
+  const Stage<kPackets>& stage = Stages<kPackets>()[turn % kStages];
+  ring.filled[turn % kStages].Await(turn / kStages);
+  WarpgroupProducts::Start<kFresh>(stage.queries + line * kPackets, stage.rows, products);
+}
+
+// Adds `count` stages, and gives up the one before each.
+__device__ __forceinline__ void AddStages(Ring& ring, uint32_t& turn, int count, int line,
+                                          int (&products)[kLaneProducts]) {
+#pragma unroll 1
+  for (; count > 0; --count, ++turn) {
+    StartStage<false>(ring, turn, line, products);
+    WarpgroupProducts::Await<1>(products);
+    ring.used[(turn - 1) % kStages].ArriveForWarp();
+  }
+  WarpgroupProducts::Await<0>(products);
+}
+
 __device__ __forceinline__ void Multiply(const ScanSketch& args, Cursor at, Ring& ring, int warp) {
   // With few queries, both groups have the same ones and take tiles in turn.
   const bool few = args.query_count <= kBlockQueries / 2;
   const int group_line = few ? 0 : warp / 4 * 64;
   const Stage<kPackets>* stages = Stages<kPackets>();
-  int products[kLaneProducts] = {};
   uint32_t turn = 0;
 #pragma unroll 1
   for (int number = 0; !at.done(); ++number, at.NextPair()) {
     if (few ? number % 2 != warp / 4 : at.first_query + group_line >= args.query_count) {
-      for (int step = 0; step < at.steps; ++step, ++turn) {
+      for (int step = 0; step < at.steps.all; ++step, ++turn) {
         ring.filled[turn % kStages].Await(turn / kStages);
         ring.used[turn % kStages].ArriveForWarp();
       }
       continue;
     }
-#pragma unroll 1
-    for (int step = 0; step < at.steps; ++step, ++turn) {
-      const Stage<kPackets>& stage = stages[turn % kStages];
-      ring.filled[turn % kStages].Await(turn / kStages);
-      WarpgroupProducts::Start(stage.queries + group_line * kPackets, stage.rows, step == 0,
-                               products);
-      WarpgroupProducts::Await<1>(products);
-      if (step > 0) ring.used[(turn - 1) % kStages].ArriveForWarp();
+    int products[kLaneProducts];
+    StartStage<true>(ring, turn++, group_line, products);
+    AddStages(ring, turn, (at.steps.crossed > 0 ? at.steps.crossed : at.steps.all) - 1, group_line,
+              products);
+    if (at.steps.crossed > 0) {
+      Carry(products);
+      AddStages(ring, turn, at.steps.all - at.steps.crossed, group_line, products);
     }
-    WarpgroupProducts::Await<0>(products);
     FinishTile(args, at, stages[(turn - 1) % kStages], group_line + warp % 4 * 16, products);
     ring.used[(turn - 1) % kStages].ArriveForWarp();
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 1)
-    Scan(const __grid_constant__ ScanSketch args, int tiles, int query_blocks, int steps) {
+    Scan(const __grid_constant__ ScanSketch args, int tiles, int query_blocks, Steps steps) {
   __shared__ Ring ring;
   if (threadIdx.x < kStages) {
     ring.filled[threadIdx.x].Expect(kGroupThreads);
@@ -156,17 +185,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   const int warp = Warp();
   if (warp >= 2 * kGroupThreads / 32) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    LeaveRegisters<72>();
     Copy(args, {tiles, query_blocks, steps}, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    TakeRegisters<216>();
     Multiply(args, {tiles, query_blocks, steps}, ring, warp);
   }
 }
 #else
 // Other cards get an empty kernel, which says so by taking a single thread.
 __global__ void __launch_bounds__(1, 1) Scan(const __grid_constant__ ScanSketch /*args*/,
-                                             int /*tiles*/, int /*query_blocks*/, int /*steps*/) {}
+                                             int /*tiles*/, int /*query_blocks*/, Steps /*steps*/) {
+}
 #endif
 
 bool IsCompiled() {
@@ -184,7 +214,11 @@ template <int kPackets, typename Kernel>
 void Start(Kernel kernel, int threads, int stages, const ScanSketch& args, Context& context) {
   const auto tiles = static_cast<int>(CeilDiv(args.columns.count, kTileRows));
   const auto query_blocks = static_cast<int>(CeilDiv(args.query_count, kBlockQueries));
-  const auto steps = static_cast<int>(CeilDiv(args.sketch.pitch, kPackets * kPacketBytes));
+  const auto stages_for = [](int64_t bytes) {
+    return static_cast<int>(CeilDiv(bytes, kPackets * kPacketBytes));
+  };
+  const int crossed = args.sketch.digits == 2 ? stages_for(args.sketch.pitch) : 0;
+  const Steps steps = {crossed, crossed + stages_for(args.sketch.digit_pitch())};
   context.Start(kernel, std::min(tiles * query_blocks, context.multiprocessors), threads,
                 stages * sizeof(Stage<kPackets>) + kStageAlignment, args, tiles, query_blocks,
                 steps);

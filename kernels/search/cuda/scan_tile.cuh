@@ -1,5 +1,5 @@
-// How a block takes 128 queries and a tile of rows through shared memory, and turns their products
-// into cells. Rows are copied one by one, so a list of them is read as fast as a range.
+// How a block takes 128 queries and a tile of rows through shared memory. Rows are copied one by
+// one, so a list of them is read as fast as a range.
 #pragma once
 
 #include <bit>
@@ -49,11 +49,18 @@ __device__ __forceinline__ T Kept(T value) {
       __shfl_sync(~0U, std::bit_cast<Bits>(value), static_cast<int>(threadIdx.x % 32)));
 }
 
+// A tile takes `all` stages. With two digits, the first `crossed` bring whole vectors, and the
+// others their high digits again.
+struct Steps {
+  int crossed;
+  int all;
+};
+
 // A block's place in its work. Blocks that run together share the larger side, which is thus read
 // from memory once.
 class Cursor {
  public:
-  __device__ Cursor(int tiles, int query_blocks, int steps)
+  __device__ Cursor(int tiles, int query_blocks, Steps steps)
       : steps(steps), tiles_(tiles), query_blocks_(query_blocks) {
     MoveTo(blockIdx.x);
   }
@@ -61,10 +68,10 @@ class Cursor {
   __device__ bool done() const { return pair_ >= tiles_ * query_blocks_; }
   __device__ void NextPair() { MoveTo(pair_ + gridDim.x); }
   __device__ void Advance() {
-    if (++step == steps) NextPair();
+    if (++step == steps.all) NextPair();
   }
 
-  int steps;
+  Steps steps;
   int step = 0;
   int tile = 0;
   int first_query = 0;
@@ -85,8 +92,11 @@ class Cursor {
   uint32_t pair_ = 0;
 };
 
-// Copies a block's work into stages, as one of kLoaders threads. The last row stands in for those
-// past the end, and queries past the end keep what the stage held. Both are ignored.
+// The terms of a column past the end, which reaches no bar.
+__device__ const RowTerms kNoRow = {.slack = -kBoundless};
+
+// Copies a block's work into stages, as one of kLoaders threads. The last row's bytes stand in for
+// those past the end, and queries past the end keep what the stage held.
 template <int kPackets, int kLoaders>
 class Loader {
  public:
@@ -97,14 +107,17 @@ class Loader {
   __device__ __forceinline__ void Fill(Stage<kPackets>& stage) {
     if (at_.step == 0) FindRows();
     const auto pitch = static_cast<uint32_t>(args_.sketch.pitch);
-    const uint32_t offset = (at_.step * kPackets + thread() % kPackets) * kPacketBytes;
-    const bool past_end = offset >= pitch;
+    const bool crossed = at_.step < at_.steps.crossed;
+    const uint32_t length = crossed ? pitch : args_.sketch.digit_pitch();
+    const int step = crossed ? at_.step : at_.step - at_.steps.crossed;
+    const uint32_t offset = (step * kPackets + thread() % kPackets) * kPacketBytes;
+    const bool past_end = offset >= length;
     const uint32_t to =
         Kept(SharedAddress(&stage.rows[PlaceOf<kPackets>(line(), thread() % kPackets)]));
     const int8_t* rows = Kept(args_.sketch.bytes + offset);
     const int8_t* queries =
         Kept(args_.queries.bytes + uint64_t{pitch} * (at_.first_query + line()) +
-             (past_end ? 0 : offset));
+             (past_end ? 0 : pitch - length + offset));
     if (!past_end) {
 #pragma unroll
       for (int i = 0; i < kRowPackets; ++i) {
@@ -119,7 +132,7 @@ class Loader {
       CopyPacket(to + sizeof(stage.rows) + i * kLoaders * kPacketBytes,
                  queries + uint64_t{pitch} * (i * kLinesAtOnce), past_end);
     }
-    if (at_.step == at_.steps - 1) FillTerms(stage, queries_left);
+    if (at_.step == at_.steps.all - 1) FillTerms(stage, queries_left);
     at_.Advance();
   }
 
@@ -153,7 +166,9 @@ class Loader {
     const uint32_t to = SharedAddress(&stage.terms[thread()]);
 #pragma unroll
     for (int i = 0; i < kRowTerms; ++i) {
-      CopyPacket(to + i * kLoaders * kPacketBytes, args_.sketch.terms + term_rows_[i]);
+      const int column = at_.tile * kTileRows + ColumnOfLine(thread() + i * kLoaders);
+      CopyPacket(to + i * kLoaders * kPacketBytes,
+                 column < args_.columns.count ? args_.sketch.terms + term_rows_[i] : &kNoRow);
     }
     if (thread() < min(queries_left, kBlockQueries)) {
       CopyPacket(to + sizeof(stage.terms), args_.queries.terms + at_.first_query + thread());
@@ -165,90 +180,5 @@ class Loader {
   uint32_t rows_[kRowPackets];
   uint32_t term_rows_[kRowTerms];
 };
-
-// What a lane needs of one of its two queries in one tile.
-struct LaneQuery {
-  float slack = 0;
-  float weight = 0;
-  uint64_t counted = ~uint64_t{0};  // a bit for each of the lane's columns
-  Cell* cells = nullptr;            // the tile's; null if there is no such query
-
-  __device__ LaneQuery(const ScanSketch& args, const ScanTerms& terms, int query, int tile) {
-    if (query >= args.query_count) return;
-    slack = terms.slack;
-    weight = terms.weight;
-    const int quarter = static_cast<int>(threadIdx.x % 4);
-    if (terms.allowed != nullptr) counted = terms.allowed[(args.first_tile + tile) * 4 + quarter];
-    const int64_t left = args.columns.count - int64_t{tile} * kTileRows - quarter * kLaneColumns;
-    if (left < kLaneColumns) counted &= left > 0 ? (uint64_t{1} << left) - 1 : 0;
-    const int shift = CeilLog2(kTileRows) - CeilLog2(args.cells.columns);
-    cells = args.cells.data + ((query * args.cells.tiles + args.first_tile + tile) << shift);
-  }
-};
-
-// Turns a lane's products into cells. The four lanes that share a query write side by side.
-template <bool kMasked>
-__device__ __forceinline__ void WriteCells(const int (&products)[kLaneProducts],
-                                           const RowTerms* terms, const LaneQuery (&queries)[2],
-                                           int cell_columns) {
-  const int quarter = static_cast<int>(threadIdx.x % 4);
-  const auto placed = [&](float bound) {
-    return __uint_as_float(__float_as_uint(bound) | quarter * kLaneColumns);
-  };
-  Cell cells[2] = {{kNoBound, kNoBound}, {kNoBound, kNoBound}};
-  int slot = quarter;
-#pragma unroll
-  for (int column = 0; column < kLaneColumns; ++column) {
-    const RowTerms row = terms[column / 2 * 8 + 2 * quarter + column % 2];
-#pragma unroll
-    for (int q = 0; q < 2; ++q) {
-      const int product = products[column / 2 * 4 + 2 * q + column % 2];
-      float bound = Bound(product, row, queries[q].slack, queries[q].weight, column);
-      if (kMasked && (queries[q].counted >> column & 1) == 0) bound = kNoBound;
-      Offer(bound, cells[q].first, cells[q].second);
-    }
-    const int next = column + 1;
-    if (next % Cells::kMinColumns == 0 && next < kLaneColumns && (next & (cell_columns - 1)) == 0) {
-#pragma unroll
-      for (int q = 0; q < 2; ++q) {
-        if (queries[q].cells) queries[q].cells[slot] = {placed(cells[q].first), cells[q].second};
-        cells[q] = {kNoBound, kNoBound};
-      }
-      slot += 4;
-    }
-  }
-  // A cell that is wider than a lane's columns joins those of two or four lanes.
-  const int lanes = max(cell_columns / kLaneColumns, 1);
-#pragma unroll
-  for (int q = 0; q < 2; ++q) {
-    Cell cell = {placed(cells[q].first), cells[q].second};
-    for (int step = 1; step < lanes; step *= 2) {
-      const float first = __shfl_xor_sync(~0U, cell.first, step);
-      cell.second = fmaxf(cell.second, __shfl_xor_sync(~0U, cell.second, step));
-      Offer(first, cell.first, cell.second);
-    }
-    if (queries[q].cells && (quarter & (lanes - 1)) == 0) {
-      queries[q].cells[slot >> CeilLog2(lanes)] = cell;
-    }
-  }
-}
-
-// For a warp whose 16 queries begin at `line` of the stage, which is the last of its tile.
-template <int kPackets>
-__device__ __forceinline__ void FinishTile(const ScanSketch& args, const Cursor& at,
-                                           const Stage<kPackets>& stage, int line,
-                                           const int (&products)[kLaneProducts]) {
-  const int first_query = at.first_query;
-  if (first_query + line >= args.query_count) return;
-  line += static_cast<int>(threadIdx.x % 32 / 4);
-  const LaneQuery queries[2] = {
-      {args, stage.query_terms[line], first_query + line, at.tile},
-      {args, stage.query_terms[line + 8], first_query + line + 8, at.tile}};
-  if (__all_sync(~0U, (queries[0].counted & queries[1].counted) == ~uint64_t{0})) {
-    WriteCells<false>(products, stage.terms, queries, args.cells.columns);
-  } else {
-    WriteCells<true>(products, stage.terms, queries, args.cells.columns);
-  }
-}
 
 }  // namespace vecreduce::kernels::cuda

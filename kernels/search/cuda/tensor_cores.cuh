@@ -43,14 +43,9 @@ __device__ int PlaceOf(int line, int packet) {
 struct WarpProducts {
   static constexpr int kPackets = 4;
 
-  // Adds the products of the lines, or with `fresh`, starts from them.
-  __device__ __forceinline__ static void Add(const uint4* queries, const uint4* rows, bool fresh,
+  __device__ __forceinline__ static void Add(const uint4* queries, const uint4* rows,
                                              int (&products)[kLaneProducts]) {
     const int lane = static_cast<int>(threadIdx.x % 32);
-    if (fresh) {
-#pragma unroll
-      for (int& product : products) product = 0;
-    }
 #pragma unroll
     for (int packet = 0; packet < kPackets; packet += 2) {
       const int query = static_cast<int>(threadIdx.x / 32 * 16) + lane % 16;
@@ -80,8 +75,9 @@ struct WarpProducts {
 struct WarpgroupProducts {
   static constexpr int kPackets = 8;
 
-  // Like WarpProducts::Add, for the 64 queries of a warpgroup.
-  __device__ __forceinline__ static void Start(const uint4* queries, const uint4* rows, bool fresh,
+  // Adds the products of a warpgroup's 64 queries, or with kFresh, starts from them.
+  template <bool kFresh>
+  __device__ __forceinline__ static void Start(const uint4* queries, const uint4* rows,
                                                int (&products)[kLaneProducts]) {
     const uint64_t a = Describe(queries);
     const uint64_t b = Describe(rows);
@@ -91,7 +87,7 @@ struct WarpgroupProducts {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int packet = 0; packet < kPackets; packet += 2) {
-      Multiply(products, a + packet, b + packet, packet > 0 || !fresh);
+      Multiply(products, a + packet, b + packet, packet > 0 || !kFresh);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
@@ -116,7 +112,7 @@ struct WarpgroupProducts {
   // Keeps the compiler from moving uses of `products` across this point.
   __device__ __forceinline__ static void Pin(int (&products)[kLaneProducts]) {
 #pragma unroll
-    for (int& product : products) asm volatile("" : "+r"(product)::"memory");
+    for (int i = 0; i < kLaneProducts; ++i) asm volatile("" : "+r"(products[i])::"memory");
   }
 
   __device__ __forceinline__ static void Multiply(int (&d)[kLaneProducts], uint64_t a, uint64_t b,

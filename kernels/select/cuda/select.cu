@@ -213,7 +213,7 @@ class Launcher {
     std::erase_if(by_block, [](const CutTask& task) { return task.windows == 0; });
     StartBlocks(SelectInBlocks<T, Word, true>, BlocksFor(by_block), by_block,
                 [](const CutTask& task) { return task.windows; });
-    if (!by_radix.empty()) SelectByRadix<T>(by_radix, context_);
+    if (!by_radix.empty()) SelectByRadix<T, Word>(by_radix, context_);
   }
 
  private:

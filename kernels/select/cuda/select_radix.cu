@@ -21,6 +21,7 @@ constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kBinsPerThread = kBins / kBlockThreads;
 constexpr int kLoadsInFlight = 8;
+constexpr int kMergedRuns = 8;  // in one launch
 
 // What is known of a vector's k-th entry. All zeros means nothing.
 struct Search {
@@ -36,9 +37,13 @@ struct Search {
 struct RadixTask : CutTask {
   int64_t capacity;  // of each vector's buffer, in whole tiles
   Search* searches;
-  Entry* buffers[2];  // each [vectors, capacity]
+  void* buffers[2];  // of words, each [vectors, capacity]
 
   VR_HOST_DEVICE int64_t tiles_per_vector() const { return capacity / kTileEntries; }
+  template <typename Word>
+  __device__ Word* Buffer(int which, int64_t vector) const {
+    return static_cast<Word*>(buffers[which]) + vector * capacity;
+  }
 };
 
 struct Digit {
@@ -57,23 +62,20 @@ __device__ Entry Masked(const Entry& entry, const Entry& mask) {
   return {entry.key & mask.key, entry.tie & mask.tie};
 }
 
+// Calls `visit` with a few of the part's entries at a time, or with none in their place.
 template <typename T, typename Visit>
 __device__ void ForEachEntry(const CutTask task, const Part& part, const Visit& visit) {
   const T* input = static_cast<const T*>(task.input);
-  for (int64_t first = part.begin + threadIdx.x; first < part.end;
-       first += kBlockThreads * kLoadsInFlight) {
-    T scores[kLoadsInFlight];
+  for (int64_t first = part.begin; first < part.end; first += kBlockThreads * kLoadsInFlight) {
+    Entry entries[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      scores[i] = __ldg(input + min(first + i * kBlockThreads, part.end - 1));
+      const int64_t at = first + i * kBlockThreads + threadIdx.x;
+      const int64_t read = min(at, part.end - 1);
+      entries[i] = task.EntryOf(__ldg(input + read), read, part);
+      if (at >= part.end) entries[i] = Entry::None();
     }
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int64_t at = first + i * kBlockThreads;
-      if (at >= part.end) break;
-      const Entry entry = task.EntryOf(scores[i], at, part);
-      if (!entry.is_none()) visit(entry);
-    }
+    visit(entries);
   }
 }
 
@@ -118,10 +120,13 @@ __global__ void __launch_bounds__(kBlockThreads) CountDigit(WorkList<RadixTask> 
   __syncthreads();
   const Entry known = search.known;
   const Entry prefix = search.prefix;
-  ForEachEntry<T>(task, part, [&](const Entry& entry) {
-    const Entry masked = Masked(entry, known);
-    if (masked.key == prefix.key && masked.tie == prefix.tie)
+  ForEachEntry<T>(task, part, [&](const Entry(&entries)[kLoadsInFlight]) {
+#pragma unroll
+    for (const Entry& entry : entries) {
+      const Entry masked = Masked(entry, known);
+      if (entry.is_none() || masked.key != prefix.key || masked.tie != prefix.tie) continue;
       atomicAdd(&histogram[digit.Of(entry)], 1);
+    }
   });
   __syncthreads();
   for (unsigned bin = threadIdx.x; bin < kBins; bin += kBlockThreads) {
@@ -137,7 +142,7 @@ __global__ void __launch_bounds__(kBlockThreads) CountDigit(WorkList<RadixTask> 
   ChooseBin(task, search, digit);
 }
 
-template <typename T>
+template <typename T, typename Word>
 __global__ void __launch_bounds__(kBlockThreads) Gather(WorkList<RadixTask> work) {
   const auto found = work[blockIdx.x];
   const RadixTask& task = found.task;
@@ -147,11 +152,24 @@ __global__ void __launch_bounds__(kBlockThreads) Gather(WorkList<RadixTask> work
   const Entry known = search.known;
   const Entry prefix = search.prefix;
   const auto capacity = static_cast<Count>(task.capacity);
-  Entry* buffer = task.buffers[0] + part.vector * task.capacity;
-  ForEachEntry<T>(task, part, [&](const Entry& entry) {
-    if (prefix < Masked(entry, known)) return;
-    const Count place = atomicAdd(&search.gathered, 1);
-    if (place < capacity) buffer[place] = entry;
+  Word* buffer = task.Buffer<Word>(0, part.vector);
+  __shared__ Count first;
+  const auto wanted = [&](const Entry& entry) {
+    return !entry.is_none() && !(prefix < Masked(entry, known));
+  };
+  ForEachEntry<T>(task, part, [&](const Entry(&entries)[kLoadsInFlight]) {
+    int count = 0;
+#pragma unroll
+    for (const Entry& entry : entries) count += wanted(entry) ? 1 : 0;
+    const int before = SumBefore(count);
+    if (threadIdx.x == kBlockThreads - 1 && before + count > 0)
+      first = atomicAdd(&search.gathered, before + count);
+    __syncthreads();
+    Count place = count > 0 ? first + before : 0;
+#pragma unroll
+    for (const Entry& entry : entries) {
+      if (wanted(entry) && place < capacity) buffer[place++] = WordOf<Word>(entry);
+    }
   });
 }
 
@@ -163,58 +181,79 @@ struct Tile {
   int64_t count;  // in the whole buffer
 
   __device__ int64_t end() const { return min(begin + kTileEntries, count); }
-  __device__ Entry* buffer(int which) const { return task.buffers[which] + vector * task.capacity; }
 };
 
-__device__ Tile TileOfBlock(const WorkList<RadixTask>& work) {
-  const auto found = work[blockIdx.x];
+__device__ Tile TileOf(const WorkList<RadixTask>& work, int64_t item) {
+  const auto found = work[item];
   const RadixTask& task = found.task;
   const int64_t vector = found.number / task.tiles_per_vector();
   return {task, vector, found.number % task.tiles_per_vector() * kTileEntries,
           min(static_cast<int64_t>(task.searches[vector].gathered), task.capacity)};
 }
 
+template <typename Word>
 __global__ void __launch_bounds__(kBlockThreads) SortTiles(WorkList<RadixTask> work) {
-  __shared__ __uint128_t shared[kTileEntries];
-  const SharedWords<__uint128_t> words{shared};
-  const Tile tile = TileOfBlock(work);
+  __shared__ Word shared[kTileEntries];
+  const SharedWords<Word> words{shared};
+  const Tile tile = TileOf(work, blockIdx.x);
   if (tile.begin >= tile.count) return;
-  Entry* own = tile.buffer(0) + tile.begin;
+  Word* own = tile.task.Buffer<Word>(0, tile.vector) + tile.begin;
   const int count = static_cast<int>(tile.end() - tile.begin);
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads)
-    words[i] = WordOf<__uint128_t>(own[i]);
+#pragma unroll 4
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads) words[i] = own[i];
   __syncthreads();
   SortInBlock(words, count);
-  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads)
-    own[i] = EntryOf(words[i]);
+  for (int i = static_cast<int>(threadIdx.x); i < count; i += kBlockThreads) own[i] = words[i];
 }
 
-// Merges neighbouring sorted runs: an entry's place is its own, plus its rank in the other run.
-__global__ void __launch_bounds__(1024) MergeRuns(WorkList<RadixTask> work, int64_t run, int from) {
-  const Tile tile = TileOfBlock(work);
-  const Entry* entries = tile.buffer(from);
-  const bool left = (tile.begin & run) == 0;
-  const int64_t other_begin = (tile.begin & ~(run - 1)) ^ run;
-  const int64_t other_count = max(min(run, tile.count - other_begin), int64_t{0});
-  for (int64_t at = tile.begin + threadIdx.x; at < tile.end(); at += blockDim.x) {
-    const Entry entry = entries[at];
-    const int64_t ahead = CountWhile(other_count, [&](int64_t i) {
-      const Entry other = entries[other_begin + i];
-      return left ? other < entry : !(entry < other);
-    });
-    tile.buffer(1 - from)[(at & ~run) + ahead] = entry;
+// Where the word at `at` goes once its sorted run and the neighbouring ones are merged. It searches
+// them all side by side. Of equal words, that of the earlier run comes first.
+template <typename Word>
+__device__ int64_t MergedPlace(const Word* words, int64_t count, int64_t run, int64_t at) {
+  const int64_t first = at & ~(kMergedRuns * run - 1);
+  const int64_t own = at & ~(run - 1);
+  const Word* starts[kMergedRuns - 1];
+  uint32_t sizes[kMergedRuns - 1];
+  Word limits[kMergedRuns - 1];  // lower words come before it
+  uint32_t before[kMergedRuns - 1] = {};
+#pragma unroll
+  for (int i = 0; i < kMergedRuns - 1; ++i) {
+    const bool earlier = first + i * run < own;
+    const int64_t begin = first + (earlier ? i : i + 1) * run;
+    starts[i] = words + begin - 1;
+    sizes[i] = std::clamp<int64_t>(count - begin, 0, run);
+    limits[i] = words[at] + (earlier ? 1 : 0);
   }
+  for (auto step = static_cast<uint32_t>(run); step > 0; step /= 2) {
+#pragma unroll
+    for (int i = 0; i < kMergedRuns - 1; ++i) {
+      const uint32_t tried = before[i] + step;
+      const Word other = *(tried <= sizes[i] ? starts[i] + tried : words);
+      before[i] = tried <= sizes[i] && other < limits[i] ? tried : before[i];
+    }
+  }
+  int64_t place = first + at - own;
+#pragma unroll
+  for (int i = 0; i < kMergedRuns - 1; ++i) place += before[i];
+  return place;
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kBlockThreads) WriteResults(WorkList<RadixTask> work, int from) {
-  const Tile tile = TileOfBlock(work);
+// A thread for each word. The `last` launch writes the results, and pads them.
+template <typename T, typename Word>
+__global__ void __launch_bounds__(kBlockThreads)
+    MergeRuns(WorkList<RadixTask> work, int64_t run, int from, bool last) {
+  constexpr int kBlocksPerTile = kTileEntries / kBlockThreads;
+  const Tile tile = TileOf(work, blockIdx.x / kBlocksPerTile);
   const RadixTask& task = tile.task;
-  // The last tile also pads whatever lies beyond the buffer.
-  const int64_t tile_end = tile.begin + kTileEntries;
-  const int64_t end = tile_end == task.capacity ? task.k : min(tile_end, task.k);
-  for (int64_t rank = tile.begin + threadIdx.x; rank < end; rank += kBlockThreads) {
-    task.Write<T>(tile.vector, rank, rank < tile.count ? tile.buffer(from)[rank] : Entry::None());
+  const int64_t at = tile.begin + blockIdx.x % kBlocksPerTile * kBlockThreads + threadIdx.x;
+  const Word* words = task.Buffer<Word>(from, tile.vector);
+  if (at < tile.count) {
+    const int64_t place = MergedPlace(words, tile.count, run, at);
+    if (!last) task.Buffer<Word>(1 - from, tile.vector)[place] = words[at];
+    if (last && place < task.k) task.Write<T>(tile.vector, place, EntryOf(words[at]));
+  }
+  for (int64_t rank = tile.count + at; last && rank < task.k; rank += task.capacity) {
+    task.Write<T>(tile.vector, rank, Entry::None());
   }
 }
 
@@ -223,7 +262,7 @@ void AppendDigits(bool of_tie, int bits, std::vector<Digit>& digits) {
   for (; bits > 0; bits -= kDigitBits) digits.push_back({of_tie, std::max(bits - kDigitBits, 0)});
 }
 
-template <typename T>
+template <typename T, typename Word>
 void Run(const std::vector<RadixTask>& tasks, cuda::Context& context) {
   int tie_bits = 0;
   int64_t capacity = 0;
@@ -247,38 +286,40 @@ void Run(const std::vector<RadixTask>& tasks, cuda::Context& context) {
   for (const Digit& digit : digits) {
     context.Start(CountDigit<T>, part_blocks, kBlockThreads, 0, parts, digit);
   }
-  context.Start(Gather<T>, part_blocks, kBlockThreads, 0, parts);
-  context.Start(SortTiles, tile_blocks, kBlockThreads, 0, tiles);
+  context.Start(Gather<T, Word>, part_blocks, kBlockThreads, 0, parts);
+  context.Start(SortTiles<Word>, tile_blocks, kBlockThreads, 0, tiles);
   int from = 0;
-  for (int64_t run = kTileEntries; run < capacity; run *= 2, from = 1 - from) {
-    context.Start(MergeRuns, tile_blocks, 1024, 0, tiles, run, from);
+  for (int64_t run = kTileEntries; run < capacity || run == kTileEntries;
+       run *= kMergedRuns, from = 1 - from) {
+    context.Start(MergeRuns<T, Word>, tile_blocks * (kTileEntries / kBlockThreads), kBlockThreads,
+                  0, tiles, run, from, run * kMergedRuns >= capacity);
   }
-  context.Start(WriteResults<T>, tile_blocks, kBlockThreads, 0, tiles, from);
 }
 
 }  // namespace
 
-template <typename T>
+template <typename T, typename Word>
 void SelectByRadix(std::span<const CutTask> tasks, cuda::Context& context) {
-  constexpr int64_t kShortestPart = 16 << 10;
+  constexpr int64_t kShortestPart = 4 << 10;
   int64_t vectors = 0;
   for (const CutTask& task : tasks) vectors += task.vectors;
   auto* searches = context.runner.ZeroedScratch<Search>(vectors);
 
   std::vector<RadixTask> radix_tasks;
   for (CutTask task : tasks) {
-    task.CutInto(std::max(kShortestPart, task.elements / (16 * context.multiprocessors)));
+    task.CutInto(std::max(kShortestPart, task.elements / (3 * context.multiprocessors)));
     const int64_t capacity =
         RoundUp(std::min(task.longest, task.kept + task.kept / 4), kTileEntries);
-    auto* buffers = context.runner.Scratch<Entry>(2 * task.vectors * capacity);
+    auto* buffers = context.runner.Scratch<Word>(2 * task.vectors * capacity);
     radix_tasks.push_back({task, capacity, searches, {buffers, buffers + task.vectors * capacity}});
     searches += task.vectors;
   }
-  Run<T>(radix_tasks, context);
+  Run<T, Word>(radix_tasks, context);
 }
 
-template void SelectByRadix<float>(std::span<const CutTask>, cuda::Context&);
-template void SelectByRadix<double>(std::span<const CutTask>, cuda::Context&);
-template void SelectByRadix<int64_t>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<float, uint64_t>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<float, __uint128_t>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<double, __uint128_t>(std::span<const CutTask>, cuda::Context&);
+template void SelectByRadix<int64_t, __uint128_t>(std::span<const CutTask>, cuda::Context&);
 
 }  // namespace vecreduce::kernels::select

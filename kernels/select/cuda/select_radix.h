@@ -8,7 +8,7 @@
 namespace vecreduce::kernels::select {
 
 // Selects for tasks whose k is too large to keep in shared memory. They need not be cut yet.
-template <typename T>
+template <typename T, typename Word>
 void SelectByRadix(std::span<const CutTask> tasks, cuda::Context& context);
 
 }  // namespace vecreduce::kernels::select

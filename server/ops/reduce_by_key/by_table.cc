@@ -195,8 +195,7 @@ class TablePlan {
   }
 
   Outcome Await(const kernels::Table& table) {
-    const auto verdict = workspace_.Read(table.verdict, 1);
-    workspace_.WaitWithSmallResults();
+    const auto verdict = workspace_.ReadWithSmallResults(table.verdict, 1);
     if (verdict[0].stray_key != 0) return Outcome::kStrayKey;
     return verdict[0].unsettled != 0 ? Outcome::kGivenUp : Outcome::kDone;
   }

@@ -12,14 +12,14 @@ namespace {
 using kernels::CeilDiv;
 
 // Measured on an H100. A CPU has about the same ratios.
-constexpr double kFloat32TermCost = 0.3;
-constexpr double kFloat64TermCost = 0.5;
+constexpr double kFloat32TermCost = 0.25;
+constexpr double kFloat64TermCost = 0.46;
 constexpr double kRankingCost = 36;    // writing a score, sifting it and selecting among such
 constexpr double kSurvivorCost = 700;  // listing and ranking it
-constexpr double kCellCost = 48;
-constexpr double kQueryCost = 6000;
-constexpr double kListedCost = 150;  // for a row that a block scores, besides reading it
-constexpr double kLaunchCost = 5e7;
+constexpr double kCellCost = 36;
+constexpr double kQueryCost = 7500;
+constexpr double kListedCost = 80;   // for a row that a block scores, besides reading it
+constexpr double kLaunchCost = 4e7;  // the few launches of a small search
 
 // It takes about this many blocks to keep a GPU busy.
 constexpr double kBlocks = 132;
@@ -28,6 +28,9 @@ constexpr double kCacheBytes = 30e6;
 // Queries that share one reading of a row in the exact kernels, and in a scan.
 constexpr int64_t kTileQueries = 64;
 constexpr int64_t kScanQueries = 128;
+// The exact kernels take columns in tiles of this many, and this many pairs fill the card once.
+constexpr int64_t kTileColumns = 128;
+constexpr int64_t kRoundPairs = int64_t{132} * 128 * 128;
 
 double Real(int64_t value) { return static_cast<double>(value); }
 
@@ -36,110 +39,95 @@ double LoneRowCost(const Pairs& pairs) {
   return 200 + std::max(pairs.row_bytes(), 3 * Real(pairs.width));
 }
 
-// The same by the query's own block, if the card has `queries` of those.
-double ListedRowCost(const Pairs& pairs, int64_t queries) {
+// The same by the query's own block. Rows that are no whole chunks take more instructions.
+double ListedRowCost(const Pairs& pairs) {
   const bool cached = pairs.shares_rows && Real(pairs.columns) * pairs.row_bytes() < kCacheBytes;
-  return (kListedCost + std::max(pairs.row_bytes(), Real(pairs.width)) * (cached ? 0.9 : 1.1)) *
-         std::max(1.0, kBlocks / Real(queries));
+  const double reading = pairs.row_bytes() * (cached && SizeOf(pairs.dtype) < 8 ? 0.7 : 1.15);
+  const double adding = Real(pairs.width) * (pairs.width % 16 == 0 ? 1.1 : 1.7);
+  return (kListedCost + std::max(reading, adding)) * std::max(1.0, kBlocks / Real(pairs.queries));
 }
 
-}  // namespace
-
-ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
-  const int score_bytes = SizeOf(kernels::ScoreDTypeFor(pairs.dtype));
-  const double term = score_bytes == sizeof(float) ? kFloat32TermCost : kFloat64TermCost;
-  const double terms = Real(pairs.width) * term;
-  const double reading =
-      pairs.shares_rows
-          ? pairs.row_bytes() / Real(std::clamp<int64_t>(pairs.queries, 1, kTileQueries))
-          : LoneRowCost(pairs);
-  pair_cost = std::max(terms, reading) + (k > 0 ? kRankingCost : score_bytes);
-
-  // Lists of candidates are copied and hashed, and large k are sorted.
-  const int64_t pair_bytes = k == 0 ? 0 : score_bytes + (pairs.shares_rows ? 4 : 28);
-  // A part fills the device even if its vectors are so long that it then takes longer.
-  int64_t most =
-      std::max(static_cast<int64_t>(kSliceBytes / pair_cost), kTileQueries * kTileQueries);
-  if (k > 0) most = std::min(most, kPassBytes / 2 / pair_bytes);
-
-  // Narrow parts would spend their time on merging. A query's own candidates are never cut.
-  const int64_t kept = std::min(k, pairs.columns);
-  const bool whole = k > 0 && !pairs.shares_rows;
-  const int64_t wide =
-      whole ? pairs.columns : std::min(pairs.columns, std::max<int64_t>(32'768, 16 * kept));
-  const int64_t fitting = std::max<int64_t>(most / std::max<int64_t>(wide + 2 * kept, 16), 1);
-  const int64_t tiles =
-      pairs.shares_rows && fitting >= 8 ? kernels::RoundUp(fitting, 2 * kTileQueries) : fitting;
-  height = std::clamp<int64_t>(pairs.queries, 1, tiles);
-  across = whole ? pairs.columns : std::max(kernels::RoundUp(most / height, 256), 2 * kept);
-  across = std::clamp<int64_t>(pairs.columns, 1, std::max<int64_t>(across, 1));
-  scratch_bytes = height * (across * pair_bytes + kept * 96);
+// One pair in the exact kernels, which are bound either by its terms or by reading its row.
+double ExactScoreCost(const Pairs& pairs) {
+  const bool narrow = kernels::ScoreDTypeFor(pairs.dtype) == DType::kFloat32;
+  const bool subtracts = TraitsOf(pairs.metric).adds_as != kernels::Metric::kDot;
+  double term = (narrow ? kFloat32TermCost : kFloat64TermCost) * (subtracts ? 1.25 : 1);
+  // The largest tiles are faster, but they need long vectors and many pairs.
+  if (narrow && pairs.width > 256 && pairs.count() >= 4 * kRoundPairs &&
+      std::min(pairs.queries, pairs.columns) > kTileQueries) {
+    term *= subtracts ? 0.9 : 0.68;
+  }
+  const double sharing = Real(std::clamp<int64_t>(pairs.queries, 1, kTileQueries));
+  const double reading = std::max(1.4 * pairs.row_bytes(), 2 * Real(pairs.width)) / sharing;
+  return std::max(Real(pairs.width) * term, pairs.shares_rows ? reading : LoneRowCost(pairs));
 }
 
-std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone) {
+// How many rows survive for the best k of rows in random directions, which is more than usual.
+double LikelySurvivors(const Pairs& pairs, int64_t k, int digits) {
+  // Bounds are as wide as this many deviations of the scores, and the k-th best lies `far` out.
+  const double wide = (digits == 1 ? 0.0145 : 0.0003) * std::sqrt(Real(pairs.width));
+  const double far = std::sqrt(2 * std::log(std::max(Real(pairs.columns) / Real(k), 1.0)));
+  return 1.15 * Real(k) * std::exp(std::min(wide * std::max(far - wide / 2, 1.0), 3.0)) + 2;
+}
+
+// The cost of a query, unless all of them cost `allowance` more than the exact kernels would.
+std::optional<double> DirectCostIfBelow(const Pairs& pairs, int64_t k, double allowance) {
   constexpr int64_t kMostColumns = 1 << 14;
   if (pairs.count() == 0 || pairs.columns > kMostColumns || pairs.width == 0 ||
       pairs.width > kernels::Resolve::kMostDirectWidth ||
       std::min(k, pairs.columns) > kernels::Resolve::kMostDirectK) {
     return std::nullopt;
   }
-  const double cost = kQueryCost / 2 + Real(pairs.columns) * ListedRowCost(pairs, pairs.queries);
+  const double cost = kQueryCost / 2 + Real(pairs.columns) * ListedRowCost(pairs);
   const double exact = pairs.count() * ExactPlan(pairs, k).pair_cost;
-  if (cost * Real(pairs.queries) >= exact + (alone ? 2 * kLaunchCost : -kLaunchCost)) {
-    return std::nullopt;
-  }
+  if (cost * Real(pairs.queries) >= exact + allowance) return std::nullopt;
   return cost;
 }
 
-bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone) {
-  const double least = Real(pairs.columns) * pairs.row_bytes() / 2 +
-                       pairs.count() * (2 + pairs.row_bytes() / 200) +
-                       Real(pairs.queries) * kQueryCost;
-  if (!on_gpu) return least >= kLaunchCost / 50;
-  return least >= (alone ? kLaunchCost / 10 : 2 * kLaunchCost);
-}
+struct Priced {
+  PrunePlan plan;
+  double cost;
+};
 
-int64_t PrunePlan::LikelySurvivors(const Pairs& pairs, int64_t k) {
-  // Bounds are as wide as this many deviations of the scores, and the k-th best lies `far` out.
-  const double wide = 0.0145 * std::sqrt(Real(pairs.width));
-  const double far = std::sqrt(2 * std::log(std::max(Real(pairs.columns) / Real(k), 1.0)));
-  return static_cast<int64_t>(1.4 * Real(k) * std::exp(std::min(wide * far, 3.0))) + 1;
-}
-
-std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric metric, int64_t k,
-                                             int64_t survivors, Setting setting) {
-  if (pairs.queries == 0 || !pairs.shares_rows ||
-      TraitsOf(metric).dot_form == kernels::DotForm::kNone || pairs.width == 0 ||
-      pairs.width > kernels::kMaxSketchWidth || survivors > pairs.columns / 2) {
-    return std::nullopt;
-  }
+std::optional<Priced> PlanPruning(const Pairs& pairs, int64_t k, const PrunePlan::Setting& setting,
+                                  int digits) {
   const double columns = Real(pairs.columns);
+  const double survivors = LikelySurvivors(pairs, setting.results, digits) * Real(setting.growth);
+  if (survivors > columns / 2) return std::nullopt;
   const int64_t pitch = kernels::SketchPitch(pairs.width);
 
   // Without blocks, the steps take a dozen launches.
-  PrunePlan plan{};
+  PrunePlan plan = {.digits = digits};
   const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
-  const double listed_cost = ListedRowCost(pairs, pairs.queries);
+  const double listed_cost = ListedRowCost(pairs);
+  const double spread_launches = 8 * kLaunchCost;
   plan.in_blocks = setting.on_gpu && k <= kernels::Resolve::kMostBlockK &&
                    pairs.width <= kernels::Resolve::kMostBlockWidth &&
-                   Real(pairs.queries * survivors) * (listed_cost - spread_cost) < 6 * kLaunchCost;
+                   Real(pairs.queries) * survivors * (listed_cost - spread_cost) < spread_launches;
   const double survivor_cost = plan.in_blocks ? listed_cost : spread_cost;
 
   // Wide cells are fewer to write and to read, but all the columns of a cell survive if two do.
-  const double crowding = Real(survivors) * Real(survivors) / (2 * columns);
+  const double crowding = survivors * survivors / (2 * columns);
   double best = std::cbrt(kCellCost * columns / (2 * crowding * survivor_cost));
   // A few blocks all wait for the one with the most crowded cells.
-  if (plan.in_blocks && Real(pairs.queries) < 16 * kBlocks && columns < 16'384 * best) best *= 0.6;
+  if (plan.in_blocks && Real(pairs.queries) < 64 * kBlocks && columns < 16'384 * best) best *= 0.6;
+  // Any number of rows may meet a threshold, so its cells are as narrow as comes nearly free.
+  if (setting.guessed && setting.on_gpu)
+    best = std::min(best, pairs.count() * kCellCost / (kLaunchCost / 2));
   plan.cell_columns = static_cast<int>(std::bit_floor(static_cast<unsigned>(
       std::clamp<double>(best * 1.3, kernels::Cells::kMinColumns, kernels::kTileRows))));
-  plan.survivors =
-      survivors + static_cast<int64_t>(crowding * plan.cell_columns * plan.cell_columns);
-  const int64_t cells = kernels::RoundUp(pairs.columns, kernels::kTileRows) / plan.cell_columns;
+  plan.survivors = static_cast<int64_t>(survivors + crowding * (plan.cell_columns - 1) *
+                                                        (plan.cell_columns - 2));
+  const int64_t tiled_columns = kernels::RoundUp(pairs.columns, kernels::kTileRows);
+  const int64_t cells = tiled_columns / plan.cell_columns;
 
-  plan.row_cost = Real(pitch + int64_t{sizeof(kernels::RowTerms)});
-  plan.pair_cost = setting.on_gpu ? 1.5 + 0.005 * Real(pitch) : 2 + 0.05 * Real(pitch);
-  plan.query_cost = kQueryCost + Real(cells) * kCellCost + Real(plan.survivors) * survivor_cost;
-  plan.bytes_per_query = kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width) +
+  const double products =
+      Real((2 * digits - 1) * (setting.on_gpu ? kernels::RoundUp(pitch, 128) : pitch));
+  plan.row_cost = Real(kernels::Sketch<kernels::RowTerms>::BytesPerVector(pairs.width, digits));
+  plan.pair_cost = setting.on_gpu ? 1.7 + 0.005 * products : 2 + 0.05 * products;
+  plan.query_cost = kQueryCost + 20 * Real(pitch) + Real(cells) * kCellCost +
+                    Real(plan.survivors) * survivor_cost;
+  plan.bytes_per_query = kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, digits) +
                          cells * int64_t{sizeof(kernels::Cell)} +
                          kernels::Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
   plan.height = std::max<int64_t>(
@@ -150,17 +138,104 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, kernels::Metric
   // A little more scratch is better than reading the sketch again for a few queries.
   if (4 * pairs.queries <= 5 * plan.height) plan.height = pairs.queries;
 
-  const double launch_cost = setting.on_gpu ? kLaunchCost : kLaunchCost / 150;
-  double cost = Real(CeilDiv(pairs.queries, plan.height)) *
-                    (launch_cost + plan.ScanCost(plan.height, pairs.columns)) +
-                Real(pairs.queries) * plan.query_cost;
+  const double launch_cost = setting.on_gpu ? kLaunchCost : kLaunchCost / 120;
+  const double passes = Real(CeilDiv(pairs.queries, plan.height));
+  // The exact scan takes launches too.
+  double cost =
+      (passes - 0.5) * launch_cost +
+      (setting.on_gpu && !plan.in_blocks ? passes * spread_launches : 0) +
+      Real(pairs.queries) *
+          (plan.ScanCost(plan.height, tiled_columns) / Real(plan.height) + plan.query_cost);
   if (!setting.sketched) {
-    cost +=
-        8 * launch_cost + columns * (pairs.row_bytes() + Real(pitch) * (setting.on_gpu ? 3 : 20));
+    cost += 8 * launch_cost +
+            columns * (pairs.row_bytes() + Real(digits * pitch) * (setting.on_gpu ? 3 : 20));
   }
-  if (setting.retry) cost *= 2;
-  if (cost >= pairs.count() * ExactPlan(pairs, k).pair_cost) return std::nullopt;
-  return plan;
+  return Priced{plan, setting.retries() ? 2 * cost : cost};
+}
+
+}  // namespace
+
+ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
+  const int score_bytes = SizeOf(kernels::ScoreDTypeFor(pairs.dtype));
+  const bool tiled = pairs.shares_rows && std::min(pairs.queries, pairs.columns) >= kTileQueries;
+  const double padding =
+      tiled ? Real(kernels::RoundUp(pairs.columns, kTileColumns)) / Real(pairs.columns) : 1;
+  pair_cost = padding * (ExactScoreCost(pairs) + (k > 0 ? kRankingCost : score_bytes));
+
+  // Lists of candidates are copied and hashed, and large k are sorted.
+  const int64_t pair_bytes = k == 0 ? 0 : score_bytes + (pairs.shares_rows ? 4 : 28);
+  // A part fills the device even if its vectors are so long that it then takes longer.
+  int64_t most =
+      std::max(static_cast<int64_t>(kSliceBytes / pair_cost), kTileQueries * kTileQueries);
+  if (k > 0) most = std::min(most, kPassBytes / 2 / pair_bytes);
+  // Its last round of tiles should be a full one.
+  const auto round =
+      static_cast<int64_t>(kRoundPairs / padding) * (score_bytes == sizeof(float) ? 8 : 3) / 8;
+  if (most > round) most -= most % round;
+
+  // Narrow parts would spend their time on merging. A query's own candidates are never cut.
+  const int64_t kept = std::min(k, pairs.columns);
+  const bool whole = k > 0 && !pairs.shares_rows;
+  const int64_t wide =
+      whole ? pairs.columns : std::min(pairs.columns, std::max<int64_t>(32'768, 16 * kept));
+  int64_t fitting = std::max<int64_t>(
+      most / std::max<int64_t>(wide < pairs.columns ? wide + 2 * kept : wide, 16), 1);
+  if (k > 0)
+    fitting = std::clamp<int64_t>(kPassBytes / 2 / 96 / std::max<int64_t>(kept, 1), 1, fitting);
+  const int64_t tiles = pairs.shares_rows && fitting >= 8
+                            ? std::max(fitting - fitting % (2 * kTileQueries), 2 * kTileQueries)
+                            : fitting;
+  height = std::clamp<int64_t>(pairs.queries, 1, tiles);
+  across = whole ? pairs.columns : std::max(kernels::RoundUp(most / height, 256), 2 * kept);
+  across = std::clamp<int64_t>(pairs.columns, 1, std::max<int64_t>(across, 1));
+  scratch_bytes = height * (across * pair_bytes + kept * 96);
+}
+
+std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone) {
+  // The exact kernels take more launches, and with candidates more still.
+  const double launches = pairs.shares_rows ? 1 : 3;
+  return DirectCostIfBelow(pairs, k, (alone ? launches : -1) * kLaunchCost);
+}
+
+bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone) {
+  const double least = Real(pairs.columns) * pairs.row_bytes() / 2 +
+                       pairs.count() * (2 + pairs.row_bytes() / 200) +
+                       Real(pairs.queries) * kQueryCost;
+  if (!on_gpu) return least >= kLaunchCost / 50;
+  return least >= (alone ? kLaunchCost / 10 : 2 * kLaunchCost);
+}
+
+int64_t MostColumnsToRisk(Pairs pairs, int64_t k) {
+  const int64_t rows = pairs.columns;
+  for (; pairs.columns > rows / 1024; pairs.columns = pairs.columns * 2 / 3) {
+    const std::optional<double> cost = DirectCostIfBelow(pairs, k, 4 * kLaunchCost);
+    if (cost && *cost * Real(pairs.queries) < 8 * kLaunchCost) return pairs.columns;
+  }
+  return 0;
+}
+
+std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, int64_t k,
+                                             const Setting& setting) {
+  if (pairs.queries == 0 || !pairs.shares_rows ||
+      TraitsOf(pairs.metric).dot_form == kernels::DotForm::kNone || pairs.width == 0 ||
+      pairs.width > kernels::kMaxSketchWidth) {
+    return std::nullopt;
+  }
+  // A CPU's exact loops come nearer to its limits.
+  double least = pairs.count() * ExactPlan(pairs, k).pair_cost * (setting.on_gpu ? 1 : 0.8);
+  if (const auto direct = setting.on_gpu ? DirectCost(pairs, k, /*alone=*/true) : std::nullopt) {
+    least = std::min(least, *direct * Real(pairs.queries));
+  }
+  std::optional<PrunePlan> best;
+  for (int digits = setting.least_digits; digits <= setting.most_digits; ++digits) {
+    // A second digit must be worth its memory too.
+    const double margin = best ? 1.15 : 1;
+    const std::optional<Priced> priced = PlanPruning(pairs, k, setting, digits);
+    if (!priced || priced->cost * margin >= least) continue;
+    least = priced->cost;
+    best = priced->plan;
+  }
+  return best;
 }
 
 double PrunePlan::ScanCost(int64_t queries, int64_t columns) const {

@@ -3,6 +3,7 @@
 // depends on them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -46,7 +47,8 @@ struct Pairs {
   int64_t queries;
   int64_t columns;
   int64_t width;
-  DType dtype;       // of the corpus
+  DType dtype;  // of the corpus
+  kernels::Metric metric;
   bool shares_rows;  // whether a column is the same row for every query
 
   double count() const { return static_cast<double>(queries) * static_cast<double>(columns); }
@@ -72,21 +74,32 @@ std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone);
 // Whether it is worth waiting to learn which rows a mask keeps, so as to look at those alone.
 bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone);
 
+// Of a mask's `rows`, this many are listed before it is known how many it keeps.
+constexpr int64_t FirstListRoom(int64_t rows) { return std::min(rows, rows / 32 + (1 << 17)); }
+
+// The most of the columns for which blocks that score them directly beat waiting to learn their
+// number. 0 if that is hardly worth a launch.
+int64_t MostColumnsToRisk(Pairs pairs, int64_t k);
+
 // A scan of a sketch, and exact scores for the survivors.
 struct PrunePlan {
   struct Setting {
     bool on_gpu;
-    bool sketched;       // whether the sketch is kept from one search to the next
-    bool retry = false;  // whether the queries have been declined, and so may well be again
+    bool sketched;         // whether the sketch is kept from one search to the next
+    int64_t results;       // that a query is likely to have
+    bool guessed = false;  // whether that is only a guess at the matches of a threshold
+    // These follow from earlier tries, whose queries have been declined and so may well be again.
+    int64_t growth = 1;  // of the survivors, over what rows in random directions give
+    int least_digits = 1;
+    int most_digits = 2;
+
+    bool retries() const { return growth > 1; }
   };
 
-  // How many rows survive for the best k of rows in random directions, which is more than usual.
-  static int64_t LikelySurvivors(const Pairs& pairs, int64_t k);
+  // The cheapest. Nothing if the pairs cannot be pruned, or if exact scores for all are as fast.
+  static std::optional<PrunePlan> IfFaster(const Pairs& pairs, int64_t k, const Setting& setting);
 
-  // Nothing if the pairs cannot be pruned, or if exact scores for all would be as fast.
-  static std::optional<PrunePlan> IfFaster(const Pairs& pairs, kernels::Metric metric, int64_t k,
-                                           int64_t survivors, Setting setting);
-
+  int digits;         // of the sketch
   int64_t survivors;  // expected for each query, with the neighbours that cells bring along
   bool in_blocks;     // as in kernels::Resolve
   int cell_columns;

@@ -47,8 +47,9 @@ class Steps {
     if (matched == nullptr && any([](const Search& s) { return s.matches != nullptr; })) {
       matched = workspace_.ZeroedScratch<int64_t>(lines);
     }
-    const bool all_allowed =
-        scan.listed || !any([](const Search& s) { return s.allowed || s.skips_self; });
+    const bool all_allowed = scan.listed || !any([&](const Search& s) {
+                               return (s.allowed && !scan.all_allowed) || s.skips_self;
+                             });
     if (!all_allowed || scan.HasThresholds()) {
       sifts_.push_back({part.queries, less_is_closer, scores,
                         scan.columns.Part(part.window.begin, length), all_allowed, nullptr,
@@ -82,7 +83,8 @@ class Steps {
     using Task = kernels::DistinctCandidatesTask;
     const int64_t lines = part.queries.count();
     const int64_t length = part.window.size();
-    candidates_.push_back({part.queries, length, workspace_.Scratch<int64_t>(lines * length),
+    candidates_.push_back({part.queries, length, part.scan->corpus.count,
+                           workspace_.Scratch<int64_t>(lines * length),
                            workspace_.ZeroedScratch<uint32_t>(lines << Task::TableBits(length))});
     return candidates_.back().rows;
   }
@@ -119,7 +121,8 @@ class Steps {
   Ranking FinalRanking(const Part& part, const int64_t* matched) {
     const Scan& scan = *part.scan;
     const Search* search = OnlySearch(part);
-    if (search != nullptr && matched == nullptr && scan.columns.list == nullptr) {
+    if (search != nullptr && search->offsets == nullptr && matched == nullptr &&
+        scan.columns.list == nullptr) {
       const int64_t first = part.queries.numbers.first * scan.k;
       return {search->scores.From(first), search->indices + first, scan.k, scan.k};
     }
@@ -176,29 +179,52 @@ void RunInWindows(device::Workspace& workspace, Pacer& pacer, const Scan& scan,
   LaunchOne(workspace, kernels::DeliverTask{queries, scan.k, merging, scan.columns.list, matched});
 }
 
+kernels::Resolve DirectResolve(const Scan& scan) {
+  return {.metric = scan.metric,
+          .corpus = scan.corpus,
+          .queries = scan.queries,
+          .k = scan.k,
+          .survivors = scan.columns.count,
+          .in_blocks = true,
+          .columns = scan.columns,
+          .listed = scan.listed};
+}
+
+bool CanRunDirectly(const Scan& scan) {
+  return scan.on_gpu && scan.corpus.count <= kernels::kMaxSketchRows;
+}
+
 // False if the other way is faster.
 bool RunDirectly(device::Workspace& workspace, Pacer& pacer, const Scan& scan, bool alone) {
-  if (!scan.on_gpu || scan.corpus.count > kernels::kMaxSketchRows) return false;
+  if (!CanRunDirectly(scan)) return false;
   const std::optional<double> cost = DirectCost(scan.pairs(), scan.k, alone);
   if (!cost) return false;
-  const int64_t height = std::max(static_cast<int64_t>(2 * kSliceBytes / *cost), int64_t{512});
+  // A query may need up to 12 bytes for each of its candidates, to find those that repeat.
+  const int64_t fitting = kPassBytes / 2 / (scan.listed ? 12 * scan.columns.count : 1);
+  const int64_t height =
+      std::max(std::min(static_cast<int64_t>(2 * kSliceBytes / *cost), fitting), int64_t{512});
   for (int64_t first = 0; first < scan.queries.count() && scan.Wanted(); first += height) {
     const Queries some = scan.queries.Part(first, std::min(height, scan.queries.count() - first));
     if (!pacer.Spend(*cost * static_cast<double>(some.count()))) break;
     const device::Workspace::ScratchScope scope(workspace);
-    workspace.Launch(kernels::Resolve{.metric = scan.metric,
-                                      .corpus = scan.corpus,
-                                      .queries = some,
-                                      .k = scan.k,
-                                      .survivors = scan.columns.count,
-                                      .in_blocks = true,
-                                      .columns = scan.columns,
-                                      .listed = scan.listed});
+    kernels::Resolve resolve = DirectResolve(scan);
+    resolve.queries = some;
+    workspace.Launch(resolve);
   }
   return true;
 }
 
 }  // namespace
+
+int64_t ScanIfFew(device::Workspace& workspace, const Scan& scan, const int64_t* count) {
+  const int64_t most = CanRunDirectly(scan) ? MostColumnsToRisk(scan.pairs(), scan.k) : 0;
+  if (most == 0) return -1;
+  kernels::Resolve resolve = DirectResolve(scan);
+  resolve.survivors = resolve.columns.count = most;
+  resolve.column_count = count;
+  workspace.Launch(resolve);
+  return most;
+}
 
 void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Scan> scans) {
   std::vector<Part> waiting;

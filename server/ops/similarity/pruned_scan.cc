@@ -17,23 +17,28 @@ using QuerySketch = kernels::Sketch<kernels::QueryTerms>;
 // Queries that were declined are tried again with room for this many times the survivors.
 constexpr int64_t kGrowth = 8;
 
-// A threshold may be met by any number of rows. Guessing low is best, as a query that is declined
-// has cost little.
-int64_t LikelyResults(const Scan& scan) {
+PrunePlan::Setting FirstSetting(const Scan& scan) {
+  // A threshold may be met by any number of rows. Guessing low is best, as a query that is declined
+  // has cost little.
   constexpr int64_t kLikelyMatches = 16;
   const bool all_count = std::ranges::all_of(scan.searches, &kernels::Search::counts);
-  return all_count ? std::min(scan.k, kLikelyMatches) : scan.k;
+  return {.on_gpu = scan.on_gpu,
+          .sketched = scan.stored != nullptr,
+          .results = all_count ? std::min(scan.k, kLikelyMatches) : scan.k,
+          .guessed = all_count};
 }
 
 // The sketch of a scan's columns. The leading ones come from the sketch that a resident corpus
 // keeps, and any others are sketched as they are needed.
 class Sketches {
  public:
-  Sketches(Batch& batch, const Scan& scan) : workspace_(batch.workspace()), scan_(scan) {
+  Sketches(Batch& batch, const Scan& scan, int digits)
+      : workspace_(batch.workspace()), scan_(scan), digits_(digits) {
     frame_.form = TraitsOf(scan.metric).dot_form;
     if (scan.stored != nullptr) UseKept(batch);
   }
 
+  int digits() const { return digits_; }
   bool mostly_kept() const { return 2 * kept_columns_ >= scan_.columns.count; }
 
   // Comes before anything below.
@@ -44,10 +49,10 @@ class Sketches {
       workspace_.Launch(kernels::FindCentre{frame_, scan_.corpus});
     }
     if (room_ > 0 || kept_columns_ == scan_.columns.count) return;
-    const int64_t row_bytes = RowSketch::BytesPerVector(width);
+    const int64_t row_bytes = RowSketch::BytesPerVector(width, digits_);
     room_ = kernels::RoundUp(
         std::min(scan_.columns.count - kept_columns_, kPassBytes / 2 / row_bytes), kTileRows);
-    passing_ = RowSketch::In(workspace_.ScratchBytes(room_ * row_bytes), room_, width);
+    passing_ = RowSketch::In(workspace_.ScratchBytes(room_ * row_bytes), room_, width, digits_);
   }
 
   const kernels::Frame& frame() const { return frame_; }
@@ -78,12 +83,12 @@ class Sketches {
     // The two forms of distance sketch rows alike.
     const kernels::DotForm form =
         kernels::bounds::IsDistance(frame_.form) ? kernels::DotForm::kDistance : frame_.form;
-    const store::Derived block = batch.Derive(
-        *scan_.stored,
-        {static_cast<int>(form), centre_bytes, RowSketch::BytesPerVector(corpus.width)});
+    const store::Derived block =
+        batch.Derive(*scan_.stored, {2 * static_cast<int>(form) + digits_, centre_bytes,
+                                     RowSketch::BytesPerVector(corpus.width, digits_)});
     if (!block) return;
     frame_.centre = reinterpret_cast<float*>(block.data);
-    kept_ = RowSketch::In(block.data + centre_bytes, block.capacity_rows, corpus.width);
+    kept_ = RowSketch::In(block.data + centre_bytes, block.capacity_rows, corpus.width, digits_);
     if (block.needs_filling()) {
       if (block.current_rows == 0) workspace_.Launch(kernels::FindCentre{frame_, corpus});
       const kernels::Numbers added = {block.current_rows, block.rows - block.current_rows};
@@ -103,6 +108,7 @@ class Sketches {
 
   device::Workspace& workspace_;
   const Scan& scan_;
+  const int digits_;
   kernels::Frame frame_;
   RowSketch kept_;
   int64_t kept_columns_ = 0;
@@ -120,11 +126,13 @@ bool Pass(device::Workspace& workspace, Pacer& pacer, const Scan& scan, const Pr
   const int64_t width = scan.corpus.width;
   kernels::ScanSketch args = {
       .queries = QuerySketch::In(
-          workspace.ScratchBytes(queries * QuerySketch::BytesPerVector(width)), queries, width),
+          workspace.ScratchBytes(queries * QuerySketch::BytesPerVector(width, plan.digits)),
+          queries, width, plan.digits),
       .query_count = queries,
       .cells = {.tiles = kernels::CeilDiv(columns, kTileRows), .columns = plan.cell_columns}};
   args.cells.data = workspace.Scratch<kernels::Cell>(queries * args.cells.per_query());
-  workspace.Launch(kernels::SketchQueries{sketches.frame(), resolve.queries, args.queries});
+  workspace.Launch(
+      kernels::SketchQueries{sketches.frame(), resolve.queries, args.queries, scan.all_allowed});
 
   const auto windows = static_cast<int64_t>(plan.ScanCost(queries, columns) / kSliceBytes) + 1;
   const int64_t most = kernels::CeilDiv(args.cells.tiles, windows) * kTileRows;
@@ -146,9 +154,6 @@ bool Pass(device::Workspace& workspace, Pacer& pacer, const Scan& scan, const Pr
 void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sketches& sketches) {
   device::Workspace& workspace = batch.workspace();
   const int64_t count = scan.queries.count();
-  // These zeros go up in one copy with the searches.
-  const device::Workspace::Mirror zeros = workspace.Stage(sizeof(kernels::PruneTally));
-  new (zeros.host) kernels::PruneTally{};
   kernels::Resolve resolve = {.metric = scan.metric,
                               .corpus = scan.corpus,
                               .query_dtype = scan.query_dtype(),
@@ -158,7 +163,7 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
                               .in_blocks = plan.in_blocks,
                               .columns = scan.columns,
                               .declined = workspace.Scratch<int64_t>(count),
-                              .tally = reinterpret_cast<kernels::PruneTally*>(zeros.device)};
+                              .tally = StagedZeros<kernels::PruneTally>(workspace)};
   sketches.Prepare();
   for (int64_t first = 0; first < count; first += plan.height) {
     resolve.queries = scan.queries.Part(first, std::min(plan.height, count - first));
@@ -166,9 +171,8 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
     scan.queries.numbers = {};
     return;
   }
-  const kernels::PruneTally& tally = workspace.Read(resolve.tally, 1).front();
   // Mostly none is declined, and then this download is the batch's last.
-  workspace.WaitWithSmallResults();
+  const kernels::PruneTally& tally = workspace.ReadWithSmallResults(resolve.tally, 1).front();
   scan.queries.numbers = {.count = tally.declined, .list = resolve.declined};
   batch.metrics().searches.survivors.Add(tally.survivors);
 }
@@ -178,27 +182,33 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
 void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
   metrics::Searches& counters = batch.metrics().searches;
   const int64_t asked = scan.queries.count();
-  PrunePlan::Setting setting = {batch.workspace().on_gpu(), scan.stored != nullptr};
-  int64_t survivors = PrunePlan::LikelySurvivors(scan.pairs(), LikelyResults(scan));
-  const auto next_plan = [&] {
-    return PrunePlan::IfFaster(scan.pairs(), scan.metric, scan.k, survivors, setting);
-  };
-  if (scan.corpus.count <= kernels::kMaxSketchRows && next_plan()) {
-    Sketches sketches(batch, scan);
-    setting.sketched = sketches.mostly_kept();
-    while (const std::optional<PrunePlan> plan = next_plan()) {
-      const int64_t tried = scan.queries.count();
-      if (setting.retry) counters.retried.Add(tried);
-      Attempt(batch, pacer, scan, *plan, sketches);
-      setting.retry = true;
-      // If most were declined, the estimate was far off for these rows.
-      survivors *= 2 * scan.queries.count() > tried ? kGrowth * kGrowth : kGrowth;
+  PrunePlan::Setting setting = FirstSetting(scan);
+  std::optional<Sketches> sketches;
+  while (scan.corpus.count <= kernels::kMaxSketchRows) {
+    const std::optional<PrunePlan> plan = PrunePlan::IfFaster(scan.pairs(), scan.k, setting);
+    if (!plan) break;
+    if (!sketches || sketches->digits() != plan->digits) {
+      // The plan may have counted on a sketch for which there is no room. A coarser one may fit.
+      setting.sketched = sketches.emplace(batch, scan, plan->digits).mostly_kept();
+      const bool coarser =
+          scan.stored != nullptr && !setting.sketched && setting.least_digits < plan->digits;
+      setting.least_digits = setting.most_digits = coarser ? 1 : plan->digits;
+      setting.sketched |= coarser;
+      continue;
     }
+    const int64_t tried = scan.queries.count();
+    if (setting.retries()) counters.retried.Add(tried);
+    Attempt(batch, pacer, scan, *plan, *sketches);
+    // If most were declined, the estimate was far off for these rows. Only that is worth the
+    // memory of a finer sketch.
+    const bool most = 2 * scan.queries.count() > tried;
+    setting.growth *= most && plan->digits == 2 ? kGrowth * kGrowth : kGrowth;
+    setting.least_digits = setting.most_digits = most ? 2 : plan->digits;
   }
   // A search with offsets scans some of its queries a second time.
   if (scan.searches.front().offsets != nullptr) return;
   counters.pruned.Add(asked - scan.queries.count());
-  (setting.retry ? counters.fell_back : counters.exact).Add(scan.queries.count());
+  (setting.retries() ? counters.fell_back : counters.exact).Add(scan.queries.count());
 }
 
 }  // namespace vecreduce::ops

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -29,9 +30,10 @@ struct Scan {
   std::span<SimilarityJob* const> jobs;       // one for each of them
   kernels::Queries queries;                   // those that are still to be answered
   int64_t k;                                  // none of them has more results
+  bool all_allowed = false;  // whether `columns` leaves out all that their bitmaps do
 
   Pairs pairs() const {
-    return {queries.count(), columns.count, corpus.width, corpus.dtype, !listed};
+    return {queries.count(), columns.count, corpus.width, corpus.dtype, metric, !listed};
   }
   DType query_dtype() const { return searches.front().queries.dtype; }
   bool HasThresholds() const {
@@ -40,6 +42,14 @@ struct Scan {
   }
   bool Wanted() const { return std::ranges::any_of(jobs, &Job::ok); }
 };
+
+// Zeros on the device, which go up in one copy with whatever else is staged.
+template <typename T>
+T* StagedZeros(device::Workspace& workspace, int64_t count = 1) {
+  const device::Workspace::Mirror zeros = workspace.Stage(count * sizeof(T));
+  std::memset(zeros.host, 0, count * sizeof(T));
+  return reinterpret_cast<T*>(zeros.device);
+}
 
 // One launch, if there is any task.
 template <typename Task>
@@ -55,6 +65,10 @@ void LaunchOne(device::Workspace& workspace, const Task& task) {
 // Answers the queries that are faster to prune, and leaves the others in `scan.queries`. It waits
 // for the device if it prunes any.
 void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan);
+
+// Where the scan's columns are a list of `*count` rows, which only the device knows yet, this
+// answers its queries if that is at most the number returned.
+int64_t ScanIfFew(device::Workspace& workspace, const Scan& scan, const int64_t* count);
 
 // Scores every column. Small scans share their launches.
 void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Scan> scans);

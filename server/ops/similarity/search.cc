@@ -17,6 +17,7 @@
 #include "kernels/search/allowed.h"
 #include "kernels/search/list_rows.h"
 #include "kernels/search/steps.h"
+#include "server/metrics/metrics.h"
 #include "server/ops/similarity/scan.h"
 #include "server/table/filter.h"
 
@@ -54,38 +55,52 @@ struct Counted {
 class Plan {
  public:
   Plan(Batch& batch, DType score_dtype)
-      : batch_(batch), workspace_(batch.workspace()), pacer_(batch), dtype_(score_dtype) {}
+      : batch_(batch),
+        workspace_(batch.workspace()),
+        inputs_(workspace_),
+        pacer_(batch),
+        dtype_(score_dtype) {}
 
   void Run() {
     std::vector<Loaded> loaded = Load();
     ApplyFilters(loaded);
-    MakeBitmaps(loaded);
+    PlanBitmaps(loaded);
     PlaceResults(loaded);
     std::vector<Group> groups = Gather(loaded);
     std::vector<Scan> scans;
     scans.reserve(groups.size());
-    for (Group& group : groups) scans.push_back(ScanOf(group, groups.size() == 1));
-    Answer(scans);
+    for (Group& group : groups) scans.push_back(ScanOf(group));
+    // Nothing is launched before now, so that all the uploads go in one copy.
+    LaunchBitmaps();
+    std::vector<Scan> unanswered;
+    for (size_t i = 0; i < scans.size(); ++i) {
+      if (!SkipRows(*groups[i].first, scans[i], scans.size() == 1)) unanswered.push_back(scans[i]);
+    }
+    Answer(unanswered);
+    inputs_.Judge();
     FinishThresholds(scans);
   }
 
  private:
-  // Of the jobs whose inputs are good.
+  // Of the jobs whose inputs are not known to be bad.
   std::vector<Loaded> Load() {
     std::vector<Loaded> loaded;
-    Inputs inputs(workspace_);
+    double work = 0;
     for (SimilarityJob* job : batch_.Live<SimilarityJob>()) {
-      const auto [queries, corpus] = job->Load(inputs);
+      const auto [queries, corpus] = job->Load(inputs_);
+      work += static_cast<double>(job->demand.work_bytes);
       Loaded one = {job, corpus, {.queries = queries, .skips_self = !job->corpus}};
-      if (job->mask) one.mask = inputs.RowMajor(*job, *job->mask, job->mask->dtype);
+      if (job->mask) one.mask = inputs_.RowMajor(*job, *job->mask, job->mask->dtype);
       if (job->candidates) {
         one.search.candidates =
-            inputs.Indices(*job, *job->candidates, IndexRule::Range(-1, corpus.count));
+            inputs_.Indices(*job, *job->candidates, IndexRule::Range(-1, corpus.count));
         one.search.candidate_stride = job->candidates->rank() == 2 ? job->columns() : 0;
       }
       loaded.push_back(one);
     }
-    inputs.Prepare();
+    inputs_.Start();
+    // A short search does not wait for the verdict on its inputs.
+    if (work > kSliceBytes || !workspace_.on_gpu()) inputs_.Judge();
     std::erase_if(loaded, [](const Loaded& one) { return !one.job->ok(); });
     return loaded;
   }
@@ -117,10 +132,8 @@ class Plan {
   }
 
   // Masks become bitmaps, and so do candidates that many queries share.
-  void MakeBitmaps(std::span<Loaded> loaded) {
+  void PlanBitmaps(std::span<Loaded> loaded) {
     absl::flat_hash_map<std::tuple<const std::byte*, DType, int64_t>, Bitmap> by_mask;
-    std::vector<kernels::MaskBitsTask> masks;
-    std::vector<kernels::CandidateBitsTask> lists;
     for (Loaded& one : loaded) {
       const SimilarityJob& job = *one.job;
       const int64_t rows = one.corpus.count;
@@ -128,19 +141,22 @@ class Plan {
         const auto [entry, added] = by_mask.try_emplace({one.mask, job.mask->dtype, rows});
         if (added) {
           entry->second = {workspace_.Scratch<uint32_t>(Bitmap::WordsFor(rows)), rows};
-          masks.push_back({one.mask, job.mask->dtype, entry->second});
+          masks_.push_back({one.mask, job.mask->dtype, entry->second});
         }
         one.allowed = entry->second;
       }
       if (job.candidates && !job.Listed()) {
         const Bitmap bitmap = {workspace_.ZeroedScratch<uint32_t>(Bitmap::WordsFor(rows)), rows};
-        lists.push_back({one.search.candidates, job.columns(), one.allowed, bitmap});
+        shared_candidates_.push_back({one.search.candidates, job.columns(), one.allowed, bitmap});
         one.allowed = bitmap;
       }
       one.search.allowed = one.allowed.allowed();
     }
-    LaunchEach(workspace_, masks);
-    LaunchEach(workspace_, lists);
+  }
+
+  void LaunchBitmaps() {
+    LaunchEach(workspace_, std::exchange(masks_, {}));
+    LaunchEach(workspace_, std::exchange(shared_candidates_, {}));
   }
 
   // A job with a threshold gets scratch for its first scan, and the others their replies.
@@ -153,7 +169,7 @@ class Plan {
     for (Loaded& one : loaded) {
       SimilarityJob& job = *one.job;
       Search& search = one.search;
-      search.k = job.FirstScanK();
+      search.k = job.FirstScanK(workspace_.on_gpu());
       if (!job.threshold) {
         Emit(job, job.ResultShape(), search);
         continue;
@@ -185,6 +201,7 @@ class Plan {
     if (workspace_.on_gpu() || loaded.size() < 2 || !loaded[0].job->SharesScan()) return {};
     const kernels::Rows& corpus = loaded[0].corpus;
     if (corpus.count * corpus.width * SizeOf(corpus.dtype) < kLeastCorpusBytes) return {};
+    LaunchBitmaps();
     absl::flat_hash_map<const uint32_t*, int64_t> kept = {{nullptr, corpus.count}};
     int64_t pairs = 0;
     for (const Loaded& one : loaded) {
@@ -231,7 +248,7 @@ class Plan {
     return groups;
   }
 
-  Scan ScanOf(Group& group, bool alone) {
+  Scan ScanOf(Group& group) {
     const auto& [job, corpus, search, mask, allowed, stored] = *group.first;
     Scan scan = {.metric = job->metric,
                  .corpus = corpus,
@@ -246,38 +263,42 @@ class Plan {
           std::exchange(scan.queries.numbers.count, scan.queries.count() + each.queries.count);
       scan.k = std::max(scan.k, each.k);
     }
-    const auto same_rows = [&](const Search& each) {
-      return each.allowed == scan.searches[0].allowed;
-    };
-    // Compaction keeps the dead rows of a table few.
-    const bool selective = job->filter == nullptr || !job->filter->steps.empty();
-    if (allowed.words && selective && !scan.listed &&
-        std::ranges::all_of(group.searches, same_rows) &&
-        ShouldListRows(scan.pairs(), scan.on_gpu, alone) && SkipRows(allowed, scan)) {
-      for (Search& each : group.searches) each.allowed = nullptr;
-    }
     scan.queries.searches = workspace_.Upload(group.searches);
     scan.queries.search_count = std::ssize(group.searches);
     return scan;
   }
 
-  // Makes the allowed rows the scan's only columns, unless they are nearly all. Waits for the
-  // device.
-  bool SkipRows(const Bitmap& allowed, Scan& scan) {
+  // If all the scan's searches allow the same rows, this may wait for the device and make those its
+  // only columns. True if they were so few that it has answered the queries too.
+  bool SkipRows(const Loaded& first, Scan& scan, bool alone) {
+    const Bitmap& allowed = first.allowed;
+    const auto same_rows = [&](const Search& each) { return each.allowed == allowed.allowed(); };
+    // Compaction keeps the dead rows of a table few.
+    const bool selective = first.job->filter == nullptr || !first.job->filter->steps.empty();
+    if (allowed.words == nullptr || !selective || scan.listed ||
+        !std::ranges::all_of(scan.searches, same_rows) ||
+        !ShouldListRows(scan.pairs(), scan.on_gpu, alone)) {
+      return false;
+    }
     kernels::ListRows list = {allowed.allowed(), Bitmap::WordsFor(allowed.rows) / 2,
                               workspace_.Scratch<int64_t>(1)};
+    Scan listing = scan;
+    listing.all_allowed = true;
     const auto launch = [&](int64_t room) {
       list.room = room;
       list.rows = workspace_.Scratch<int64_t>(room);
+      listing.columns = {.count = room, .list = list.rows};
       workspace_.Launch(list);
     };
-    launch(allowed.rows / 32 + 4096);
-    const std::span<const int64_t> kept = workspace_.Read(list.count, 1);
-    workspace_.Wait();
-    if (kept[0] > allowed.rows - allowed.rows / 16) return false;
-    if (kept[0] > list.room) launch(kept[0]);
-    scan.columns = {.count = kept[0], .list = list.rows};
-    return true;
+    launch(FirstListRoom(allowed.rows));
+    const int64_t few = ScanIfFew(workspace_, listing, list.count);
+    const int64_t kept = workspace_.ReadWithSmallResults(list.count, 1).front();
+    if (kept > few && kept > allowed.rows - allowed.rows / 16) return false;
+    if (kept > list.room) launch(kept);
+    scan = listing;
+    scan.columns.count = kept;
+    if (kept <= few) batch_.metrics().searches.exact.Add(scan.queries.count());
+    return kept <= few;
   }
 
   void Answer(std::span<const Scan> scans) {
@@ -301,7 +322,8 @@ class Plan {
       scan.searches = {&search, 1};
       scan.jobs = {&job, 1};
       scan.queries = {workspace_.Upload(scan.searches), 1, {.count = search.queries.count}};
-      deliveries.push_back({scan.queries, kept.k, kept});
+      if (tally.with_more < search.queries.count)
+        deliveries.push_back({scan.queries, std::min(kept.k, tally.most), kept});
     }
     LaunchEach(workspace_, deliveries);
     for (const Counted& each : counted) {
@@ -329,7 +351,7 @@ class Plan {
       }
     }
     if (tasks.empty()) return {};
-    auto* on_device = workspace_.ZeroedScratch<Task::Tally>(std::ssize(tasks));
+    auto* on_device = StagedZeros<Task::Tally>(workspace_, std::ssize(tasks));
     for (size_t i = 0; i < tasks.size(); ++i) tasks[i].tally = on_device + i;
     LaunchEach(workspace_, tasks);
     const std::span<const Task::Tally> tallies = workspace_.Read(on_device, std::ssize(tasks));
@@ -338,35 +360,42 @@ class Plan {
     return counted;
   }
 
-  // Answers the queries with more matches than were kept, together with those of about as many.
+  // Answers the queries with more matches than were kept. If a few have far more than the others,
+  // each goes with those of about as many.
   void Rescan(const Counted& counted) {
-    using Tally = kernels::ChooseQueriesTask::Tally;
+    constexpr int64_t kFewResults = 1 << 20;
     SimilarityJob& job = *counted.job;
+    const auto [total, with_more, most] = counted.tally;
+    const bool together = with_more <= (4 * total + kFewResults) / most;
     const kernels::Queries all = counted.scan.queries;
-    const int64_t longest = std::min(counted.tally.total, job.MatchLimit());
     Scan scan = counted.scan;
     int64_t charged = job.demand.scratch_bytes;
-    for (int64_t fewest = counted.search.k; fewest < longest && job.ok(); fewest = scan.k) {
+    for (int64_t fewest = counted.search.k; fewest < most && job.ok(); fewest = scan.k) {
       const device::Workspace::ScratchScope scope(workspace_);
-      scan.k = std::min(4 * fewest, longest);
-      const kernels::ChooseQueriesTask choose = {all, fewest, scan.k,
-                                                 workspace_.Scratch<int64_t>(all.count()),
-                                                 workspace_.ZeroedScratch<Tally>(1)};
-      LaunchOne(workspace_, choose);
-      const Tally& tally = workspace_.Read(choose.tally, 1).front();
-      workspace_.Wait();
-      scan.queries.numbers = {.count = tally.chosen, .list = choose.chosen};
-      const int64_t more =
-          tally.chosen == 0 ? 0 : ExactPlan(scan.pairs(), scan.k).scratch_bytes - charged;
+      scan.k = together ? most : std::min(4 * fewest, most);
+      scan.queries.numbers = all.numbers;
+      if (!together || with_more < all.count()) {
+        const kernels::ChooseQueriesTask choose = {all, fewest, scan.k,
+                                                   workspace_.Scratch<int64_t>(all.count()),
+                                                   workspace_.ZeroedScratch<int64_t>(1)};
+        LaunchOne(workspace_, choose);
+        const int64_t chosen =
+            together ? with_more : workspace_.ReadWithSmallResults(choose.count, 1).front();
+        scan.queries.numbers = {.count = chosen, .list = choose.chosen};
+      }
+      if (scan.queries.count() == 0) continue;
+      const int64_t more = ExactPlan(scan.pairs(), scan.k).scratch_bytes - charged;
       if (more > 0 && !batch_.Charge(job, more)) return;
       charged += std::max<int64_t>(more, 0);
       Answer({&scan, 1});
-      if (tally.with_more == 0) return;
     }
   }
 
   Batch& batch_;
   device::Workspace& workspace_;
+  Inputs inputs_;
+  std::vector<kernels::MaskBitsTask> masks_;
+  std::vector<kernels::CandidateBitsTask> shared_candidates_;
   Pacer pacer_;
   const DType dtype_;
   std::span<int64_t>

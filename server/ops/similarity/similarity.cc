@@ -37,7 +37,8 @@ Pairs PairsOf(const SimilarityJob& job) {
   const bool own_rows =
       job.pairing == Pairing::kRowByRow ||
       (job.searches() ? job.Listed() : job.candidates && job.candidates->rank() == 2);
-  return {job.query_count(), job.columns(), job.width(), job.scanned().dtype, !own_rows};
+  return {job.query_count(),   job.columns(), job.width(),
+          job.scanned().dtype, job.metric,    !own_rows};
 }
 
 int64_t InputScratchBytes(const SimilarityJob& job) {
@@ -63,16 +64,17 @@ Weight WeightOf(const SimilarityJob& job) {
   const double count = pairs.count();
   if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost, 0};
 
-  const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.FirstScanK();
+  const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.FirstScanK(/*on_gpu=*/true);
   // For the bitmap, its list of rows, and each query's place in the lists of later scans.
   int64_t scratch_bytes =
-      (job.mask || job.candidates ? job.row_count() / 2 : 0) + CappedProduct(queries, 32);
+      (job.mask || job.candidates ? job.row_count() / 8 + 8 * FirstListRoom(job.row_count()) : 0) +
+      CappedProduct(queries, 32);
   if (job.threshold) scratch_bytes += CappedProduct(queries, 16 * k);
   if (job.group_by) scratch_bytes += CappedProduct(queries, 128 + 24 * k);  // on the host
   if (job.SharesScan()) pairs.queries = batch::kMaxScanQueries;
-  const PrunePlan::Setting setting = {.on_gpu = true, .sketched = job.StoredCorpus() != nullptr};
-  if (const auto plan = PrunePlan::IfFaster(pairs, job.metric, k,
-                                            PrunePlan::LikelySurvivors(pairs, k), setting)) {
+  const PrunePlan::Setting setting = {
+      .on_gpu = true, .sketched = job.StoredCorpus() != nullptr, .results = k};
+  if (const auto plan = PrunePlan::IfFaster(pairs, k, setting)) {
     const double scan = job.SharesScan() ? 0 : plan->ScanCost(queries, pairs.columns);
     return {scan + plan->query_cost * static_cast<double>(queries),
             scratch_bytes + plan->bytes_per_query * std::min(queries, plan->height)};
@@ -147,12 +149,13 @@ int64_t SimilarityJob::MatchLimit() const {
   return top_k > 0 ? std::min(top_k, columns()) : columns();
 }
 
-int64_t SimilarityJob::FirstScanK() const {
+int64_t SimilarityJob::FirstScanK(bool on_gpu) const {
   if (!threshold) return top_k;
-  // More in a shared scan would slow the searches for a few rows.
-  constexpr int64_t kRoom = 1 << 21;
-  const int64_t room = std::clamp<int64_t>(kRoom / std::max<int64_t>(query_count(), 1), 16,
-                                           SharesScan() ? 256 : 2048);
+  // A GPU hardly pays for room that stays empty. More in a shared scan would slow the others.
+  const int64_t all = on_gpu ? 1 << 23 : 1 << 21;
+  const bool shares = SharesScan() && (!on_gpu || query_count() <= 8);
+  const int64_t room =
+      std::clamp<int64_t>(all / std::max<int64_t>(query_count(), 1), 16, shares ? 256 : 2048);
   return std::clamp<int64_t>(MatchLimit(), 1, room);
 }
 

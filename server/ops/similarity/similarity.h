@@ -35,7 +35,7 @@ class SimilarityJob final : public Job {
   Shape ResultShape() const;
   // The most matches that a query may return, and how many the first scan has room for.
   int64_t MatchLimit() const;
-  int64_t FirstScanK() const;
+  int64_t FirstScanK(bool on_gpu) const;
 
   // Whether a search scores each query's candidates one by one. Those that many queries share
   // become a mask instead.

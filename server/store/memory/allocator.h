@@ -27,6 +27,8 @@ class Allocator {
   // No extent will be longer than `largest_bytes`.
   Allocator(device::Device& device, int64_t largest_bytes);
 
+  bool on_gpu() const { return device_.on_gpu(); }
+
   // Addresses for at least `bytes`, of which Grow backs the first with memory. Both throw
   // device::Error.
   Extent Allocate(int64_t bytes, bool will_grow = true);

@@ -36,7 +36,9 @@ int64_t DeviceRows::Cost(DType dtype, const Shape& shape) {
 DeviceRows::DeviceRows(Allocator& allocator, DType dtype, Shape shape)
     : allocator_(&allocator), dtype_(dtype), shape_(std::move(shape)) {
   arrays_.push_back({RowBytes(dtype_, shape_)});
-  if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0) arrays_.push_back({stats});
+  // A GPU's kernels sum the squares of a row as they read it.
+  if (const int64_t stats = StatsBytes(dtype_, shape_); stats > 0 && !allocator.on_gpu())
+    arrays_.push_back({stats});
   for (Array& array : arrays_) {
     array.extent = allocator.Allocate(count() * array.row_bytes);
     allocator_->Grow(array.extent, count() * array.row_bytes);
@@ -89,7 +91,7 @@ void DeviceRows::Trim() const {
 
 void DeviceRows::Measure(device::Workspace& workspace, int64_t first) const {
   if (stats() == nullptr || first == count()) return;
-  workspace.Launch(
+  workspace.LaunchOnCpu(
       kernels::ComputeRowStats{.matrix = data(),
                                .dtype = dtype_,
                                .width = shape_[1],

@@ -16,8 +16,8 @@
 
 namespace vecreduce::store {
 
-// A tensor's elements on the device and, for a wide float matrix, its row statistics. Copies
-// share their memory, and growing one leaves the others as they were. Methods that take an
+// A tensor's elements on the device and, for a wide float matrix on the CPU, its row statistics.
+// Copies share their memory, and growing one leaves the others as they were. Methods that take an
 // allocator or a workspace may throw device::Error.
 class DeviceRows {
  public:
@@ -33,7 +33,7 @@ class DeviceRows {
   int64_t row_bytes() const { return arrays_[0].row_bytes; }
   int64_t bytes() const { return count() * row_bytes(); }
   std::byte* data() const { return arrays_[0].extent->data(); }
-  // Null unless this is a float matrix of 32 columns or more.
+  // Null unless this is a float matrix of 32 columns or more on the CPU backend.
   std::byte* stats() const { return arrays_.size() > 1 ? arrays_[1].extent->data() : nullptr; }
 
   // Adds uninitialized rows.

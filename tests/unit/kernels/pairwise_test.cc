@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "tests/support/test_device.h"
@@ -126,8 +127,9 @@ class PairwiseTest : public testing::Test {
 };
 
 TEST_F(PairwiseTest, EveryShapeDTypeAndWidthIsRight) {
-  constexpr std::pair<int64_t, int64_t> kShapes[] = {
-      {1, 17'001}, {3, 12'001}, {13, 21'001}, {70, 16'001}, {17'001, 1}, {12'001, 3}, {7'001, 45}};
+  constexpr std::pair<int64_t, int64_t> kShapes[] = {{1, 17'001},  {3, 12'001},  {7, 20'001},
+                                                     {13, 21'001}, {70, 16'001}, {17'001, 1},
+                                                     {12'001, 3},  {7'001, 45}};
   constexpr Metric kMetrics[] = {Metric::kCosine, Metric::kEuclidean, Metric::kDot, Metric::kCosine,
                                  Metric::kSquaredEuclidean};
   constexpr int64_t kWidths[] = {25, 132, 1, 36, 147, 0};
@@ -169,6 +171,27 @@ TEST_F(PairwiseTest, FewPairsOfLongVectors) {
       }
       workspace_.Reset();
     }
+  }
+}
+
+// On a large GPU, some of a block's warps fetch these while the others multiply.
+TEST_F(PairwiseTest, ManyPairsOfLongVectors) {
+  const int64_t count = workspace_.on_gpu() ? 3001 : 131;
+  const std::tuple<DType, Metric, int64_t> kinds[] = {{DType::kFloat32, Metric::kCosine, 384},
+                                                      {DType::kFloat16, Metric::kEuclidean, 273},
+                                                      {DType::kInt8, Metric::kCosine, 321},
+                                                      {DType::kFloat32, Metric::kDot, 300}};
+  for (const auto& [dtype, metric, width] : kinds) {
+    SCOPED_TRACE(width);
+    const Matrix queries = Random(DType::kFloat32, count, width);
+    const Matrix corpus = Random(dtype, count, width);
+    const auto scores = RunBothWays(AllOf(metric, queries, corpus));
+    for (const int64_t query : Some(count)) {
+      for (const int64_t row : Some(count)) {
+        ExpectScore(scores, query * count + row, metric, queries, query, corpus, row);
+      }
+    }
+    workspace_.Reset();
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -30,9 +31,9 @@ struct Setting {
   int64_t width = 24;
   DType dtype = DType::kFloat32;
   Metric metric = Metric::kCosine;
+  int digits = 1;
   int cell_columns = Cells::kMinColumns;
-  // Allows one row in four. With cells of four, each row is then held to its own bound.
-  bool masked = false;
+  bool masked = false;  // allows one row in four
   bool portable = false;
 };
 
@@ -45,7 +46,7 @@ class SketchTest : public testing::Test {
   void Check(const Setting& setting, const Elements& row_element, const Elements& query_element) {
     SCOPED_TRACE(absl::StrCat(setting.queries, " x ", setting.rows, " x ", setting.width, " ",
                               NameOf(setting.dtype), ", metric ", static_cast<int>(setting.metric),
-                              ", cells of ", setting.cell_columns,
+                              ", ", setting.digits, " digits, cells of ", setting.cell_columns,
                               setting.portable ? ", portable" : ""));
     setting_ = setting;
     const DType score_dtype = ScoreDTypeFor(setting.dtype);
@@ -74,7 +75,10 @@ class SketchTest : public testing::Test {
     for (const Metric metric : kMetrics) {
       setting.metric = metric;
       setting.masked = !setting.masked;
-      Check(setting, rows, queries);
+      for (const int digits : {1, 2}) {
+        setting.digits = digits;
+        Check(setting, rows, queries);
+      }
     }
   }
 
@@ -95,15 +99,16 @@ class SketchTest : public testing::Test {
 
   template <typename Terms>
   Sketch<Terms> NewSketch(int64_t count) {
-    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width);
-    return Sketch<Terms>::In(workspace_.ScratchBytes(bytes), count, setting_.width);
+    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width, setting_.digits);
+    return Sketch<Terms>::In(workspace_.ScratchBytes(bytes), count, setting_.width,
+                             setting_.digits);
   }
 
   template <typename Terms>
   Sketch<Terms> OnHost(const Sketch<Terms>& sketch, int64_t count) {
-    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width);
+    const int64_t bytes = count * Sketch<Terms>::BytesPerVector(setting_.width, setting_.digits);
     return Sketch<Terms>::In(const_cast<std::byte*>(workspace_.ReadBytes(sketch.bytes, bytes)),
-                             count, setting_.width);
+                             count, setting_.width, setting_.digits);
   }
 
   void Scan(const Rows& corpus, const Rows& queries) {
@@ -141,14 +146,20 @@ class SketchTest : public testing::Test {
     int32_t product = 0;
     const int8_t* a = queries_.bytes + query * rows_.pitch;
     const int8_t* b = rows_.bytes + row * rows_.pitch;
-    for (int64_t i = 0; i < rows_.pitch; ++i) product += a[i] * b[i];
+    const int length = rows_.digit_pitch();
+    if (setting_.digits == 2) {
+      const int crossed = std::inner_product(a, a + 2 * length, b, 0);
+      product = static_cast<int32_t>(std::ceil(crossed / 256.0));
+      a += length;
+    }
+    product = std::inner_product(a, a + length, b, product);
     const QueryTerms& terms = queries_.terms[query];
-    return Bound(product, rows_.terms[row], terms.slack, terms.weight, row % kTileRows);
+    return Marked(Bound(product, rows_.terms[row], terms.slack, terms.weight), row % kTileRows);
   }
 
   void CheckQuery(int64_t query) {
     const QueryTerms& terms = queries_.terms[query];
-    if (terms.step == 0) return;
+    if (terms.scale == 0) return;
     std::vector<bool> covered(setting_.rows);
     for (int64_t slot = 0; slot < cells_.per_query(); ++slot) {
       const Cell cell = cells_.Of(query)[slot];
@@ -168,7 +179,7 @@ class SketchTest : public testing::Test {
         ++pairs_checked_;
       }
       // The low byte is the column's place, and it may decide between bounds that are that close.
-      if (all.size() > 0) {
+      if (best > -kMaxBar) {
         ASSERT_EQ(std::bit_cast<uint32_t>(cell.first) >> 8, std::bit_cast<uint32_t>(best) >> 8)
             << query;
       }
@@ -202,8 +213,9 @@ TEST_F(SketchTest, EveryScanAgreesWithAPlainLoop) {
                .rows = queries > 20 ? 300 : 777,
                .width = queries == 3 ? 5 * width : width,
                .metric = kMetrics[turn % 4],
-               .cell_columns = Cells::kMinColumns << turn % 7,
-               .masked = turn % 2 == 1,
+               .digits = 1 + turn % 2,
+               .cell_columns = Cells::kMinColumns << turn % 8,
+               .masked = turn % 4 > 1,
                .portable = way == 1},
               Plain, Plain);
         ++turn;
@@ -257,9 +269,10 @@ TEST_F(SketchTest, RowsThatDifferByLessThanTheirScoresErr) {
 // All elements but one are rounded by nearly half a step, towards the other vector or away from it.
 // Rows come in opposite pairs, which keeps the centre near zero.
 TEST_F(SketchTest, EveryRoundingGoesOneWay) {
-  for (const double whole : {0.0, 1.0, 126.0}) {
-    const Elements rounded = [&](int64_t row, int64_t column, double) {
-      const double size = column == 0 ? 127 : whole + (row / 2 % 2 == 0 ? 0.499 : 0.501);
+  for (const auto& [whole, unit] :
+       {std::pair{0.0, 1.0}, {1, 1}, {126, 1}, {0.25, 1.0 / 256}, {126, 1.0 / 256}}) {
+    const Elements rounded = [whole, unit](int64_t row, int64_t column, double) {
+      const double size = column == 0 ? 127 : whole + unit * (row / 2 % 2 == 0 ? 0.499 : 0.501);
       return row % 2 == 0 ? size : -size;
     };
     const Elements level = [](int64_t row, int64_t column, double) {

@@ -180,7 +180,7 @@ TEST_P(WorkspaceTest, ResultsSeenEarlyAreDownloadedAgainOnlyIfMoreHappens) {
   for (const bool more : {false, true}) {
     const Workspace::ResultMemory result = workspace_->Result(8);
     workspace_->Fill(result.device, 1, 8);
-    workspace_->WaitWithSmallResults();
+    EXPECT_EQ(workspace_->ReadWithSmallResults(result.device, 1).front(), std::byte{1});
     EXPECT_TRUE(Holds(result.host.get(), std::vector(8, std::byte{1})));
     const int64_t copies = faults_->copies;
     if (more) workspace_->Fill(result.device, 2, 8);

@@ -121,7 +121,7 @@ Matrix StoreFixture::Read(const Pin& pin) {
   EXPECT_TRUE(Ok(store_->OnDevice([&](device::Workspace& workspace) {
     const size_t bytes = matrix.values.size() * sizeof(float);
     const std::byte* values = workspace.ReadBytes(pin->data, bytes);
-    const bool wide = matrix.width >= 32;
+    const bool wide = matrix.width >= 32 && !workspace.on_gpu();
     EXPECT_EQ(pin->row_stats != nullptr, wide);
     const auto stats = workspace.Read(pin->row_stats, wide ? pin->shape[0] : 0);
     workspace.Wait();
