@@ -12,6 +12,9 @@ struct DerivedKind {
   int key = 0;  // tells a tensor's blocks apart
   int64_t fixed_bytes = 0;
   int64_t bytes_per_row = 0;  // positive
+  // For a kind that plans can do without. Its block is made whole or not at all, and only in free
+  // memory, and gives way to any other at once.
+  bool humble = false;
 
   bool operator==(const DerivedKind&) const = default;
 };

@@ -95,10 +95,13 @@ void DerivedCache::Provide(const Version& tensor, const DerivedKind& kind,
   };
   const int64_t rows = tensor.shape[0];
   const int64_t wanted = (rows + (rows / 4) + kRowStep - 1) / kRowStep * kRowStep;
-  DropOldest(CappedProduct(wanted, kind.bytes_per_row) - room(), clock_.Now() - kPatience,
-             block.get());
+  if (!kind.humble) {
+    DropOldest(CappedProduct(wanted, kind.bytes_per_row) - room(), clock_.Now() - kPatience,
+               block.get());
+  }
   int64_t capacity = std::min(wanted, room() / kind.bytes_per_row / kRowStep * kRowStep);
-  if (capacity <= (block ? block->capacity_rows / 8 * 9 : 0)) return;
+  const int64_t least = kind.humble ? rows : 1;
+  if (capacity < least || (block && capacity <= block->capacity_rows / 8 * 9)) return;
 
   block.reset();
   std::erase_if(owners_, [](const std::weak_ptr<Storage>& owner) { return owner.expired(); });
@@ -106,7 +109,7 @@ void DerivedCache::Provide(const Version& tensor, const DerivedKind& kind,
   allocating_ = std::this_thread::get_id();
   const absl::Cleanup done = [this] { allocating_ = std::thread::id(); };
   // The device may have less than the limits promise.
-  for (int tries = 0; tries < 3 && capacity > 0;
+  for (int tries = 0; tries < 3 && capacity >= least;
        ++tries, capacity = capacity / 2 / kRowStep * kRowStep) {
     const int64_t bytes = kind.fixed_bytes + (kind.bytes_per_row * capacity);
     try {
@@ -122,7 +125,8 @@ void DerivedCache::Provide(const Version& tensor, const DerivedKind& kind,
   }
 }
 
-// Until `bytes` have gone. The memory of a block that is in use follows when its batch ends.
+// Until `bytes` have gone, humble blocks first. The memory of a block that is in use follows when
+// its batch ends.
 void DerivedCache::DropOldest(int64_t bytes, Clock::Time unused_since, const DerivedBlock* spared) {
   if (bytes <= 0) return;
   std::vector<std::shared_ptr<Storage>> storages;  // keeps `blocks` valid
@@ -130,11 +134,13 @@ void DerivedCache::DropOldest(int64_t bytes, Clock::Time unused_since, const Der
   for (const std::weak_ptr<Storage>& owner : owners_) {
     if (!storages.emplace_back(owner.lock())) continue;
     for (auto& [key, block] : storages.back()->derived) {
-      if (block && block.get() != spared && block->last_use <= unused_since)
-        blocks.push_back(&block);
+      if (!block || block.get() == spared) continue;
+      if (block->kind.humble || block->last_use <= unused_since) blocks.push_back(&block);
     }
   }
-  std::ranges::sort(blocks, {}, [](const auto* block) { return (*block)->last_use; });
+  std::ranges::sort(blocks, {}, [](const auto* block) {
+    return std::pair(!(*block)->kind.humble, (*block)->last_use);
+  });
   for (std::shared_ptr<DerivedBlock>* block : blocks) {
     if (bytes > 0) bytes -= std::exchange(*block, nullptr)->charge.bytes();
   }

@@ -83,9 +83,11 @@ class Sketches {
     // The two forms of distance sketch rows alike.
     const kernels::DotForm form =
         kernels::bounds::IsDistance(frame_.form) ? kernels::DotForm::kDistance : frame_.form;
-    const store::Derived block =
-        batch.Derive(*scan_.stored, {2 * static_cast<int>(form) + digits_, centre_bytes,
-                                     RowSketch::BytesPerVector(corpus.width, digits_)});
+    const store::Derived block = batch.Derive(
+        *scan_.stored, {.key = 2 * static_cast<int>(form) + digits_,
+                        .fixed_bytes = centre_bytes,
+                        .bytes_per_row = RowSketch::BytesPerVector(corpus.width, digits_),
+                        .humble = digits_ > 1});
     if (!block) return;
     frame_.centre = reinterpret_cast<float*>(block.data);
     kept_ = RowSketch::In(block.data + centre_bytes, block.capacity_rows, corpus.width, digits_);

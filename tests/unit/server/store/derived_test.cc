@@ -178,6 +178,23 @@ TEST_F(DerivedTest, ABlockGivesWayToAnotherOnlyOnceItIsIdle) {
   EXPECT_FALSE(Refresh("x"));
 }
 
+TEST_F(DerivedTest, AHumbleBlockIsWholeAndKeepsNoOtherFromItsRoom) {
+  constexpr DerivedKind kHumble{.key = 2, .bytes_per_row = kRowBytes, .humble = true};
+  const auto humble_rows = [&](const std::string& name) -> int64_t {
+    const Use use = cache().Acquire(*store_->Find(name), kHumble);
+    return use ? use->view().rows : 0;
+  };
+  Limit(13'000);
+  Add("x", 3000);
+  Add("y", 5000);
+  EXPECT_EQ(humble_rows("y"), 0);
+  EXPECT_EQ(humble_rows("x"), 3000);
+  EXPECT_EQ(Refresh("x").rows, 3000);
+  clock_.Advance(DerivedCache::kPatience);
+  EXPECT_EQ(humble_rows("x"), 0);
+  EXPECT_FALSE(Refresh("x").needs_filling());
+}
+
 TEST_F(DerivedTest, ADeviceThatIsShortGivesFewerRows) {
   Add("x", 100'000);
   device_->device_pool().Trim();
