@@ -14,6 +14,7 @@ use_built_server
 
 # racecheck slows a kernel a hundredfold, so these reach each kernel with few, small calls.
 small_conformance=(
+  ArgMaxTest.LargeKOfFewVectors
   ArgMaxTest.{RaggedAndEmptyVectors,RisingFallingAndEqualVectors,ShapesFollowTheAxisAndK}
   ClusterTest.{RepliesWithALinkageMatrix,ResidentAndTransposedInputsGiveTheSameBits}
   Each/{Normalize,Reduce}DTypeTest.Ragged/FLOAT{16,64}
@@ -24,6 +25,7 @@ small_conformance=(
   ScoreFeaturesTest.{ErrorsTakeTheWeightsDType,WideSamplesOfBytes,WeighsMissesAndFalseAlarms}
   PrunedSearchTest.UnusualRowsAndQueries
   SearchTest.{CandidatesCountOnce,KnownResults,ThresholdsAreInclusiveAndInDoublePrecision}
+  SearchTest.ResidentCandidatesThatAreNoRowsAreRefusedAndStoreNothing
   SimilarityTest.{Candidates,KnownScores,MixedRequestsMakeOneLaunch}
   TensorServiceTest.RowsOfAnySizeAreOverwrittenAndTaken
   TensorViewTest.{ShapeAndOrderReadTheStoredElementsAnew,TakeMayBeResidentNestedOrEmpty}

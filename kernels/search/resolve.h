@@ -22,17 +22,15 @@ namespace vecreduce::kernels {
 
 struct PruneTally {
   int64_t declined;
+  int64_t unbounded;  // those of them that have no bounds
   int64_t survivors;  // of the other queries
 };
 
 struct Resolve {
   // A query has room for at least this many times `survivors`.
   static constexpr int64_t kSpare = 4;
-  // What a GPU's block can take. Without cells, the last two hold, which suit every card.
-  static constexpr int64_t kMostBlockK = 8192;
-  static constexpr int64_t kMostBlockWidth = 8192;
-  static constexpr int64_t kMostDirectK = 1024;
-  static constexpr int64_t kMostDirectWidth = 3072;
+  // The shared memory that every card allows a block.
+  static constexpr int64_t kLeastBlockBytes = 64 << 10;
 
   Metric metric;
   Rows corpus;
@@ -55,6 +53,13 @@ struct Resolve {
   int64_t* declined;  // gets the numbers of those queries, from place tally->declined on
   PruneTally* tally;
 
+  // Whether a block with so much shared memory has room for its words, its list and the query.
+  static bool FitsBlock(int64_t k, int64_t width, DType corpus, int64_t block_bytes) {
+    const int64_t score_bytes = SizeOf(ScoreDTypeFor(corpus));
+    return (k + k / 8) * 2 * score_bytes + 6 * k + width * (score_bytes + 1) + (8 << 10) <=
+           block_bytes;
+  }
+
   // About this much scratch goes into each query.
   static int64_t BytesPerQuery(int64_t k, int64_t survivors, bool in_blocks) {
     return in_blocks ? 0 : (survivors * (kSpare + 1) + 2 * k + 16) * 20;
@@ -66,6 +71,7 @@ struct Resolve {
   VR_HOST_DEVICE bool HasBounds(int64_t line) const { return terms[line].scale != 0; }
   VR_HOST_DEVICE void Decline(int64_t line) const {
     declined[AtomicAdd(tally->declined, 1)] = queries.numbers[line];
+    if (!HasBounds(line)) AtomicAdd(tally->unbounded, 1);
   }
 
   struct Seed {

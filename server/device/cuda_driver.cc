@@ -136,7 +136,8 @@ class CudaDriver final : public Driver {
                     .shares_host_memory = false,
                     .name = card.name,
                     .memory_bytes = static_cast<int64_t>(free_bytes),
-                    .peak_bytes_per_second = PeakBytesPerSecond(card)} {}
+                    .peak_bytes_per_second = PeakBytesPerSecond(card),
+                    .block_bytes = static_cast<int64_t>(card.sharedMemPerBlockOptin)} {}
 
   const Properties& properties() const override { return properties_; }
 

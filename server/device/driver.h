@@ -54,6 +54,7 @@ class Driver {
     int64_t memory_bytes = 0;
     // No kernel reads memory faster than this. 0 if it is not known.
     double peak_bytes_per_second = 0;
+    int64_t block_bytes = 0;  // of shared memory, for one block of a GPU
   };
 
   virtual ~Driver() = default;

@@ -153,6 +153,8 @@ Workspace::~Workspace() { Reset(); }
 
 bool Workspace::on_gpu() const { return state_->device.on_gpu(); }
 
+int64_t Workspace::block_bytes() const { return state_->device.driver().properties().block_bytes; }
+
 std::byte* Workspace::ScratchBytes(size_t bytes) {
   std::byte* scratch = state_->scratch.Take(bytes);
   if (state_->device.options().poison) Fill(scratch, kPoison, bytes);  // a scope may have used it

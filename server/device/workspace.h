@@ -69,6 +69,8 @@ class Workspace final : public kernels::Runner {
   ~Workspace();
 
   bool on_gpu() const;
+  // The shared memory that a block of threads may have, or 0 on the CPU.
+  int64_t block_bytes() const;
 
   std::byte* ScratchBytes(size_t bytes) override;
   const std::byte* UploadBytes(std::span<const std::byte> bytes) override;

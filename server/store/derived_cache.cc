@@ -95,13 +95,21 @@ void DerivedCache::Provide(const Version& tensor, const DerivedKind& kind,
   };
   const int64_t rows = tensor.shape[0];
   const int64_t wanted = (rows + (rows / 4) + kRowStep - 1) / kRowStep * kRowStep;
-  if (!kind.humble) {
-    DropOldest(CappedProduct(wanted, kind.bytes_per_row) - room(), clock_.Now() - kPatience,
-               block.get());
-  }
-  int64_t capacity = std::min(wanted, room() / kind.bytes_per_row / kRowStep * kRowStep);
   const int64_t least = kind.humble ? rows : 1;
-  if (capacity < least || (block && capacity <= block->capacity_rows / 8 * 9)) return;
+  const auto capacity_in = [&](int64_t bytes) {
+    const int64_t capacity = std::min(wanted, bytes / kind.bytes_per_row / kRowStep * kRowStep);
+    return capacity < least || (block && capacity <= block->capacity_rows / 8 * 9) ? 0 : capacity;
+  };
+  if (!kind.humble && capacity_in(room()) < wanted) {
+    // No block is dropped in vain.
+    const std::vector<Place> idle = Oldest(clock_.Now() - kPatience, block.get());
+    int64_t freeable = 0;
+    for (const Place& place : idle) freeable += (*place.block)->charge.bytes();
+    if (capacity_in(room() + freeable) == 0) return;
+    Drop(idle, CappedProduct(wanted, kind.bytes_per_row) - room());
+  }
+  int64_t capacity = capacity_in(room());
+  if (capacity == 0 && !kind.humble) return;  // a humble block that is outgrown goes
 
   block.reset();
   std::erase_if(owners_, [](const std::weak_ptr<Storage>& owner) { return owner.expired(); });
@@ -125,24 +133,29 @@ void DerivedCache::Provide(const Version& tensor, const DerivedKind& kind,
   }
 }
 
-// Until `bytes` have gone, humble blocks first. The memory of a block that is in use follows when
-// its batch ends.
-void DerivedCache::DropOldest(int64_t bytes, Clock::Time unused_since, const DerivedBlock* spared) {
-  if (bytes <= 0) return;
-  std::vector<std::shared_ptr<Storage>> storages;  // keeps `blocks` valid
-  std::vector<std::shared_ptr<DerivedBlock>*> blocks;
+// The blocks that may go, in the order in which they should: humble ones, and then idle ones.
+std::vector<DerivedCache::Place> DerivedCache::Oldest(Clock::Time unused_since,
+                                                      const DerivedBlock* spared) {
+  std::vector<Place> places;
   for (const std::weak_ptr<Storage>& owner : owners_) {
-    if (!storages.emplace_back(owner.lock())) continue;
-    for (auto& [key, block] : storages.back()->derived) {
+    const std::shared_ptr<Storage> storage = owner.lock();
+    if (!storage) continue;
+    for (auto& [key, block] : storage->derived) {
       if (!block || block.get() == spared) continue;
-      if (block->kind.humble || block->last_use <= unused_since) blocks.push_back(&block);
+      if (block->kind.humble || block->last_use <= unused_since)
+        places.push_back({storage, &block});
     }
   }
-  std::ranges::sort(blocks, {}, [](const auto* block) {
-    return std::pair(!(*block)->kind.humble, (*block)->last_use);
+  std::ranges::sort(places, {}, [](const Place& place) {
+    return std::pair(!(*place.block)->kind.humble, (*place.block)->last_use);
   });
-  for (std::shared_ptr<DerivedBlock>* block : blocks) {
-    if (bytes > 0) bytes -= std::exchange(*block, nullptr)->charge.bytes();
+  return places;
+}
+
+// Until `bytes` have gone. The memory of a block that is in use follows when its batch ends.
+void DerivedCache::Drop(std::span<const Place> places, int64_t bytes) {
+  for (const Place& place : places) {
+    if (bytes > 0) bytes -= std::exchange(*place.block, nullptr)->charge.bytes();
   }
 }
 
@@ -168,7 +181,8 @@ void DerivedCache::NoteOverwrite(Storage& storage, std::span<const int64_t> rows
 
 void DerivedCache::GiveWayToTensors() {
   const std::lock_guard lock(mutex_);
-  DropOldest(resident_.used + budget_.used - resident_.limit, Clock::Time::max());
+  const int64_t excess = resident_.used + budget_.used - resident_.limit;
+  if (excess > 0) Drop(Oldest(Clock::Time::max()), excess);
 }
 
 // Waits for the batches that hold blocks, unless this thread is one: it could wait for itself, or
@@ -178,7 +192,7 @@ void DerivedCache::GiveUpAll() {
   if (allocating_ == self) return;  // one block does not push others out
   if (std::unique_lock lock(mutex_); budget_.used > 0) {
     rest_until_ = clock_.Now() + kPatience;
-    DropOldest(INT64_MAX, Clock::Time::max());
+    Drop(Oldest(Clock::Time::max()), INT64_MAX);
     const bool holds_one =
         std::ranges::any_of(uses_, [&](const Use* use) { return use->thread_ == self; });
     while (!holds_one && !uses_.empty() && resting() && !device_.lost())

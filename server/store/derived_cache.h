@@ -73,10 +73,16 @@ class DerivedCache {
   int64_t bytes() const { return budget_.used; }
 
  private:
+  struct Place {
+    std::shared_ptr<Storage> storage;  // keeps `block` valid
+    std::shared_ptr<DerivedBlock>* block;
+  };
+
   // These need the lock.
   void Provide(const Version& tensor, const DerivedKind& kind,
                std::shared_ptr<DerivedBlock>& block);
-  void DropOldest(int64_t bytes, Clock::Time unused_since, const DerivedBlock* spared = nullptr);
+  std::vector<Place> Oldest(Clock::Time unused_since, const DerivedBlock* spared = nullptr);
+  static void Drop(std::span<const Place> places, int64_t bytes);
 
   void GiveUpAll();
 

@@ -219,6 +219,29 @@ TEST(PrunedSearchTest, UnusualRowsAndQueries) {
   }
 }
 
+TEST(PrunedSearchTest, QueriesWithoutBoundsAreTriedOnce) {
+  Request request = Top(3, Random(DType::kFloat32, {8 * kRows, 24}, 1), v1::METRIC_DOT);
+  *request.mutable_queries() = Matrix(DType::kFloat32, Queries(), 24, 2,
+                                      [](int64_t, int64_t, double noise) { return 1e20 * noise; });
+  const Paths paths;
+  EXPECT_TRUE(RanksRight(request));
+  EXPECT_EQ(paths.fell_back(), Queries());
+  EXPECT_EQ(paths.retried(), 0);
+}
+
+// Their words fill a block's shared memory, or do not fit it.
+TEST(PrunedSearchTest, VeryLargeKOfManyQueries) {
+  if (!OnGpu()) GTEST_SKIP() << "only a GPU has blocks";
+  for (const DType dtype : {DType::kFloat16, DType::kFloat64}) {
+    const v1::Tensor corpus = Random(dtype, {200'000, 16}, 1);
+    for (const int k : {4096, 9000, 15'000}) {
+      Request request = Top(k, corpus, v1::METRIC_DOT);
+      *request.mutable_queries() = Random(DType::kFloat32, {40, 16}, 2);
+      EXPECT_TRUE(RanksRight(request)) << k;
+    }
+  }
+}
+
 // The reply for the tensor's rows as they are now, from a server that has never seen them.
 v1::SimilarityResponse AsIfNew(TestServer& server, Request request) {
   *request.mutable_corpus() = GetWhole(server, request.corpus().name()).value();

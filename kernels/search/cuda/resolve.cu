@@ -27,42 +27,55 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
   AtomicAdd(args.tally->survivors, survivors);
 }
 
+// What a block scores in about 0.1 ms holds nobody up, unless it is much of a large corpus.
+int BudgetFor(const Resolve& args, int threads) {
+  const int64_t quick = (int64_t{threads} << 14) / std::max<int64_t>(args.corpus.width, 64);
+  const int64_t small_part = std::max<int64_t>(args.columns.count / 8, 2048);
+  const int64_t budget = std::max(args.survivors * Resolve::kSpare, std::min(quick, small_part));
+  return static_cast<int>(std::min<int64_t>(budget, 1 << 30));
+}
+
+// The plan of blocks that have `most_bytes` of shared memory at most.
 template <typename T>
 struct Blocks {
-  Blocks(const Resolve& args, int threads)
-      : threads(threads), plan{ListShape(args.metric, args.corpus)} {
-    const int64_t k = std::min(args.k, args.columns.count);
-    const int64_t expected = std::min(k, args.survivors);
+  Blocks(const Resolve& args, int threads, int most_bytes)
+      : plan{ListShape(args.metric, args.corpus)} {
+    constexpr int kWordBytes = sizeof(typename Resolver<T>::Word);
+    const auto k = static_cast<int>(std::min(args.k, args.columns.count));
+    const auto expected = static_cast<int>(std::min<int64_t>(k, args.survivors));
     const bool bounded = args.cells.data != nullptr;
     plan.cells = bounded ? static_cast<int>(args.cells.per_query()) : 0;
     // Seeds beyond k raise the bar, and cost nothing where they would survive anyway.
-    plan.seeds = 16 + static_cast<int>(std::min<int64_t>(
-                          8 * (args.survivors - expected) / std::max<int64_t>(k, 1), 4));
-    const int64_t grouped =
-        bounded ? BlockPlan::kGroupsPerResult * expected : expected + expected / 2;
-    plan.capacity =
-        static_cast<int>(RoundUp(std::max(k + k / 8, std::min(grouped, k + 8192)) + threads, 8));
-
-    // What a block scores in about 0.1 ms holds nobody up, unless it is much of a large corpus.
-    const int64_t quick = (int64_t{threads} << 14) / std::max<int64_t>(args.corpus.width, 64);
-    plan.budget = static_cast<int>(std::min<int64_t>(
-        std::max(args.survivors * Resolve::kSpare,
-                 std::min(quick, std::max<int64_t>(args.columns.count / 8, 2048))),
-        1 << 30));
-    plan.room = bounded ? static_cast<int>(std::max<int64_t>(2 * BlockPlan::kCellsAtOnce * threads,
-                                                             k + k / 2 + 4))
-                        : 0;
+    plan.seeds = 16 + static_cast<int>(
+                          std::min<int64_t>(8 * (args.survivors - expected) / std::max(k, 1), 4));
+    plan.budget = BudgetFor(args, threads);
+    plan.room = bounded ? std::max(2 * BlockPlan::kCellsAtOnce * threads, k + k / 2 + 4) : 0;
     plan.table_bits = args.listed ? std::max(CeilLog2(args.columns.count * 3 / 2), 2) : 0;
 
-    plan.query_at = plan.capacity * sizeof(typename Resolver<T>::Word);
-    plan.scorers_at = plan.query_at + plan.shape.chunks * sizeof(QueryChunk<T>);
-    plan.list_at = plan.scorers_at + threads / 32 * ListScorer<T>::Bytes(plan.shape);
-    holds_table = args.listed && 4 << plan.table_bits <= 256 * threads;
-    bytes = plan.list_at + (holds_table ? 4 << plan.table_bits : 4 * plan.room);
+    const int query_bytes = plan.shape.chunks * sizeof(QueryChunk<T>);
+    const int scorer_bytes = threads / 32 * ListScorer<T>::Bytes(plan.shape);
+    const int table_bytes = 4 << plan.table_bits;
+    const auto with_batch = [&](int words) {
+      return static_cast<int>(RoundUp(words + threads, 8));
+    };
+    const int least = with_batch(k + k / 8);
+    const int wanted = std::max(least, with_batch(bounded ? BlockPlan::kGroupsPerResult * expected
+                                                          : expected + expected / 2));
+    const int left = most_bytes - query_bytes - scorer_bytes;
+    holds_table = args.listed && table_bytes <= std::min(256 * threads, left - wanted * kWordBytes);
+    const int list_bytes = holds_table ? table_bytes : 4 * plan.room;
+    plan.capacity = std::min(wanted, (left - list_bytes) / kWordBytes / 8 * 8);
+    // Too few groups would set a low bar, which costs more than having fewer threads does.
+    fits = plan.capacity >= (threads > 256 ? std::min(wanted, with_batch(2 * k)) : least);
+
+    plan.query_at = plan.capacity * kWordBytes;
+    plan.scorers_at = plan.query_at + query_bytes;
+    plan.list_at = plan.scorers_at + scorer_bytes;
+    bytes = plan.list_at + list_bytes;
   }
 
-  int threads;
   BlockPlan plan;
+  bool fits;
   bool holds_table;
   int bytes;
 };
@@ -83,26 +96,25 @@ int ThreadsFor(const Resolve& args, int multiprocessors) {
     return ((args.survivors < 2 * threads ? 352 : 220) << 10) / kMostThreads<T>;
   };
   while (threads < kMostThreads<T> &&
-         Blocks<T>(args, threads).bytes + 1024 > threads * bytes_each())
+         Blocks<T>(args, threads, INT32_MAX).bytes + 1024 > threads * bytes_each())
     threads *= 2;
   return threads;
 }
 
-// False if the card's shared memory is too small.
 template <typename T>
-bool ResolveInBlocks(const Resolve& args, Context& context) {
+void ResolveInBlocks(const Resolve& args, Context& context) {
   for (int threads = ThreadsFor<T>(args, context.multiprocessors); threads >= 32; threads /= 2) {
-    Blocks<T> blocks(args, threads);
-    if (blocks.bytes > context.max_shared_bytes - kStaticSharedBytes) continue;
+    Blocks<T> blocks(args, threads, context.max_shared_bytes - kStaticSharedBytes);
+    if (!blocks.fits) continue;
     if (args.listed && !blocks.holds_table) {
       blocks.plan.tables =
           context.runner.Scratch<uint32_t>(args.queries.count() << blocks.plan.table_bits);
     }
     context.Start(ResolveKernel<T>, static_cast<unsigned>(args.queries.count()), threads,
                   blocks.bytes, args, blocks.plan);
-    return true;
+    return;
   }
-  return false;
+  context.Check(cudaErrorInvalidValue);  // the caller has not asked Resolve::FitsBlock
 }
 
 }  // namespace
@@ -111,10 +123,10 @@ bool ResolveInBlocks(const Resolve& args, Context& context) {
 namespace vecreduce::kernels {
 
 void Launch(const Resolve& args, cuda::Context& context) {
-  const bool done = args.in_blocks && (ScoreDTypeFor(args.corpus.dtype) == DType::kFloat32
-                                           ? cuda::ResolveInBlocks<float>(args, context)
-                                           : cuda::ResolveInBlocks<double>(args, context));
-  if (!done) ResolveInMemory(args, context);
+  if (!args.in_blocks) return ResolveInMemory(args, context);
+  if (ScoreDTypeFor(args.corpus.dtype) == DType::kFloat32)
+    return cuda::ResolveInBlocks<float>(args, context);
+  cuda::ResolveInBlocks<double>(args, context);
 }
 
 }  // namespace vecreduce::kernels

@@ -10,6 +10,7 @@ namespace vecreduce::ops {
 namespace {
 
 using kernels::CeilDiv;
+using kernels::Resolve;
 
 // Measured on an H100. A CPU has about the same ratios.
 constexpr double kFloat32TermCost = 0.25;
@@ -74,8 +75,8 @@ double LikelySurvivors(const Pairs& pairs, int64_t k, int digits) {
 std::optional<double> DirectCostIfBelow(const Pairs& pairs, int64_t k, double allowance) {
   constexpr int64_t kMostColumns = 1 << 14;
   if (pairs.count() == 0 || pairs.columns > kMostColumns || pairs.width == 0 ||
-      pairs.width > kernels::Resolve::kMostDirectWidth ||
-      std::min(k, pairs.columns) > kernels::Resolve::kMostDirectK) {
+      !Resolve::FitsBlock(std::min(k, pairs.columns), pairs.width, pairs.dtype,
+                          Resolve::kLeastBlockBytes)) {
     return std::nullopt;
   }
   const double cost = kQueryCost / 2 + Real(pairs.columns) * ListedRowCost(pairs);
@@ -96,13 +97,13 @@ std::optional<Priced> PlanPruning(const Pairs& pairs, int64_t k, const PrunePlan
   if (survivors > columns / 2) return std::nullopt;
   const int64_t pitch = kernels::SketchPitch(pairs.width);
 
-  // Without blocks, the steps take a dozen launches.
+  // Without blocks, the steps take a dozen launches. A block that barely fits has few threads.
   PrunePlan plan = {.digits = digits};
   const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
   const double listed_cost = ListedRowCost(pairs);
   const double spread_launches = 8 * kLaunchCost;
-  plan.in_blocks = setting.on_gpu && k <= kernels::Resolve::kMostBlockK &&
-                   pairs.width <= kernels::Resolve::kMostBlockWidth &&
+  plan.in_blocks = setting.on_gpu &&
+                   Resolve::FitsBlock(k + k / 2, pairs.width, pairs.dtype, setting.block_bytes) &&
                    Real(pairs.queries) * survivors * (listed_cost - spread_cost) < spread_launches;
   const double survivor_cost = plan.in_blocks ? listed_cost : spread_cost;
 
@@ -129,7 +130,7 @@ std::optional<Priced> PlanPruning(const Pairs& pairs, int64_t k, const PrunePlan
                     Real(plan.survivors) * survivor_cost;
   plan.bytes_per_query = kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, digits) +
                          cells * int64_t{sizeof(kernels::Cell)} +
-                         kernels::Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
+                         Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
   plan.height = std::max<int64_t>(
       std::min(kPassBytes / plan.bytes_per_query,
                std::max(static_cast<int64_t>(kSliceBytes / plan.query_cost), 2 * kScanQueries)),

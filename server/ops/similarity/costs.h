@@ -85,9 +85,10 @@ int64_t MostColumnsToRisk(Pairs pairs, int64_t k);
 struct PrunePlan {
   struct Setting {
     bool on_gpu;
-    bool sketched;         // whether the sketch is kept from one search to the next
-    int64_t results;       // that a query is likely to have
-    bool guessed = false;  // whether that is only a guess at the matches of a threshold
+    int64_t block_bytes = 227 << 10;  // of shared memory; an H100's, where the card is not known
+    bool sketched;                    // whether the sketch is kept from one search to the next
+    int64_t results;                  // that a query is likely to have
+    bool guessed = false;             // whether that is only a guess at the matches of a threshold
     // These follow from earlier tries, whose queries have been declined and so may well be again.
     int64_t growth = 1;  // of the survivors, over what rows in random directions give
     int least_digits = 1;

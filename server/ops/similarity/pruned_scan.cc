@@ -17,12 +17,13 @@ using QuerySketch = kernels::Sketch<kernels::QueryTerms>;
 // Queries that were declined are tried again with room for this many times the survivors.
 constexpr int64_t kGrowth = 8;
 
-PrunePlan::Setting FirstSetting(const Scan& scan) {
+PrunePlan::Setting FirstSetting(const Scan& scan, int64_t block_bytes) {
   // A threshold may be met by any number of rows. Guessing low is best, as a query that is declined
   // has cost little.
   constexpr int64_t kLikelyMatches = 16;
   const bool all_count = std::ranges::all_of(scan.searches, &kernels::Search::counts);
   return {.on_gpu = scan.on_gpu,
+          .block_bytes = block_bytes,
           .sketched = scan.stored != nullptr,
           .results = all_count ? std::min(scan.k, kLikelyMatches) : scan.k,
           .guessed = all_count};
@@ -152,8 +153,9 @@ bool Pass(device::Workspace& workspace, Pacer& pacer, const Scan& scan, const Pr
   return true;
 }
 
-// Leaves the queries that it declines in `scan.queries`.
-void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sketches& sketches) {
+// Leaves the queries that it declines in `scan.queries`, and returns how many of them another try
+// could help.
+int64_t Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sketches& sketches) {
   device::Workspace& workspace = batch.workspace();
   const int64_t count = scan.queries.count();
   kernels::Resolve resolve = {.metric = scan.metric,
@@ -171,12 +173,13 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
     resolve.queries = scan.queries.Part(first, std::min(plan.height, count - first));
     if (Pass(workspace, pacer, scan, plan, sketches, resolve)) continue;
     scan.queries.numbers = {};
-    return;
+    return 0;
   }
   // Mostly none is declined, and then this download is the batch's last.
   const kernels::PruneTally& tally = workspace.ReadWithSmallResults(resolve.tally, 1).front();
   scan.queries.numbers = {.count = tally.declined, .list = resolve.declined};
   batch.metrics().searches.survivors.Add(tally.survivors);
+  return tally.declined - tally.unbounded;
 }
 
 }  // namespace
@@ -184,7 +187,7 @@ void Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, Sket
 void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
   metrics::Searches& counters = batch.metrics().searches;
   const int64_t asked = scan.queries.count();
-  PrunePlan::Setting setting = FirstSetting(scan);
+  PrunePlan::Setting setting = FirstSetting(scan, batch.workspace().block_bytes());
   std::optional<Sketches> sketches;
   while (scan.corpus.count <= kernels::kMaxSketchRows) {
     const std::optional<PrunePlan> plan = PrunePlan::IfFaster(scan.pairs(), scan.k, setting);
@@ -200,12 +203,13 @@ void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
     }
     const int64_t tried = scan.queries.count();
     if (setting.retries()) counters.retried.Add(tried);
-    Attempt(batch, pacer, scan, *plan, *sketches);
+    const int64_t crowded = Attempt(batch, pacer, scan, *plan, *sketches);
     // If most were declined, the estimate was far off for these rows. Only that is worth the
     // memory of a finer sketch.
-    const bool most = 2 * scan.queries.count() > tried;
+    const bool most = 2 * crowded > tried;
     setting.growth *= most && plan->digits == 2 ? kGrowth * kGrowth : kGrowth;
     setting.least_digits = setting.most_digits = most ? 2 : plan->digits;
+    if (crowded == 0) break;
   }
   // A search with offsets scans some of its queries a second time.
   if (scan.searches.front().offsets != nullptr) return;

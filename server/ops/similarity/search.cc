@@ -70,7 +70,7 @@ class Plan {
     std::vector<Scan> scans;
     scans.reserve(groups.size());
     for (Group& group : groups) scans.push_back(ScanOf(group));
-    // Nothing is launched before now, so that all the uploads go in one copy.
+    // These have waited, so that the searches could go up in one copy with the inputs.
     LaunchBitmaps();
     std::vector<Scan> unanswered;
     for (size_t i = 0; i < scans.size(); ++i) {

@@ -195,6 +195,18 @@ TEST_F(DerivedTest, AHumbleBlockIsWholeAndKeepsNoOtherFromItsRoom) {
   EXPECT_FALSE(Refresh("x").needs_filling());
 }
 
+TEST_F(DerivedTest, AHumbleBlockIsNotDroppedInVain) {
+  constexpr DerivedKind kHumble{.key = 2, .bytes_per_row = 1, .humble = true};
+  Limit(10'000);
+  Add("x", 6000);
+  Add("y", 100);
+  ASSERT_LT(Refresh("x").rows, 6000);
+  ASSERT_TRUE(cache().Acquire(*store_->Find("y"), kHumble));
+  const int64_t bytes = cache().bytes();
+  Refresh("x");
+  EXPECT_EQ(cache().bytes(), bytes);
+}
+
 TEST_F(DerivedTest, ADeviceThatIsShortGivesFewerRows) {
   Add("x", 100'000);
   device_->device_pool().Trim();
