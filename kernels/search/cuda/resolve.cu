@@ -27,9 +27,12 @@ __global__ void __launch_bounds__(kMostThreads<T>, 1)
   AtomicAdd(args.tally->survivors, survivors);
 }
 
-// What a block scores in about 0.1 ms holds nobody up, unless it is much of a large corpus.
+// A block may score for about 0.1 ms, or for as long as another reading of the sketch would take,
+// unless that is much of a large corpus.
 int BudgetFor(const Resolve& args, int threads) {
-  const int64_t quick = (int64_t{threads} << 14) / std::max<int64_t>(args.corpus.width, 64);
+  const int64_t terms = int64_t{std::min(threads, 128)} << 14;
+  const int64_t quick =
+      std::max(terms / std::max<int64_t>(args.corpus.width, 64), args.columns.count / 128);
   const int64_t small_part = std::max<int64_t>(args.columns.count / 8, 2048);
   const int64_t budget = std::max(args.survivors * Resolve::kSpare, std::min(quick, small_part));
   return static_cast<int>(std::min<int64_t>(budget, 1 << 30));

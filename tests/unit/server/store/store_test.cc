@@ -198,7 +198,7 @@ TEST_F(StoreTest, NarrowRowsCostOnlyTheirElementsAndNoLaunch) {
 }
 
 TEST_F(StoreTest, ALostDeviceIsUnavailable) {
-  faults_->launches_until_lost = 0;
+  faults_->lost = true;
   EXPECT_TRUE(
       Refused(Put({.name = "x"}, Matrix::Filled(1, kWidth, 1)), StatusCode::kUnavailable, "lost"));
   EXPECT_TRUE(device_->lost());
