@@ -23,7 +23,7 @@ namespace vecreduce::kernels {
 struct PruneTally {
   int64_t declined;
   int64_t unbounded;  // those of them that have no bounds
-  int64_t survivors;  // of the other queries
+  int64_t survivors;  // the rows that were scored, at least for the other queries
 };
 
 struct Resolve {

@@ -36,7 +36,9 @@ struct ListSeedsTask : SurvivorLists {
         args.HasBounds(line) && seed.bound >= args.BarFor(line, query.search.threshold);
     const int64_t row =
         may_match ? args.columns[Resolve::Take(args.cells.Of(line), args.cells, seed)] : -1;
-    rows[line * room + group] = row >= 0 && query.Allows(row) ? row : -1;
+    const bool scored = row >= 0 && query.Allows(row);
+    rows[line * room + group] = scored ? row : -1;
+    if (scored) AtomicAddTogether(args.tally->survivors, 1);
     if (group == 0) filled[line] = groups;
   }
 };
@@ -87,7 +89,7 @@ struct DeclineTask : SurvivorLists {
 
   VR_HOST_DEVICE void Do(int64_t line) const {
     if (args.HasBounds(line) && filled[line] <= room) {
-      AtomicAdd(args.tally->survivors, filled[line]);
+      AtomicAdd(args.tally->survivors, filled[line] - groups);
     } else {
       args.Decline(line);
       filled[line] = 0;

@@ -133,7 +133,9 @@ TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {
   ExpectPruned(request, 200);
   request.clear_top_k();
   ExpectPruned(request, 1000);  // of the 18,000 rows that the mask keeps
-  request.set_threshold(0.5);   // more matches than the first scan keeps
+  request.set_threshold(2);
+  ExpectPruned(request, 0);
+  request.set_threshold(0.5);  // more matches than the first scan keeps
   const Paths many;
   EXPECT_TRUE(RanksRight(request));
   EXPECT_LE(many.pruned() + many.fell_back(), Queries()) << "each counts once";

@@ -73,7 +73,7 @@ class ChunkReader {
  private:
   // Moves the chunk to the first word, and clears what lies past the end of the row.
   __device__ __forceinline__ void Straighten(Loaded& loaded) const {
-    uint32_t(&words)[kLoadedWords] = loaded.words;
+    uint32_t (&words)[kLoadedWords] = loaded.words;
     const int skew = loaded.skew;
 #pragma unroll
     for (int i = 0; i < kWords + 2; ++i) words[i] = (skew & 8) != 0 ? words[i + 2] : words[i];
