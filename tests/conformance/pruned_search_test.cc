@@ -121,7 +121,7 @@ TEST(PrunedSearchTest, WideRowsWithoutBoundsStillMatch) {
   Request request =
       SimilarityOf(Matrix(DType::kFloat32, Queries(), 1200, 2, signs), corpus, v1::METRIC_DOT);
   request.set_threshold(1000);
-  ExpectPruned(request, kRows / 2);
+  ExpectPruned(request, kRows / 2.0);
 }
 
 TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {

@@ -64,8 +64,8 @@ __device__ __forceinline__ void WriteCells(LaneCells cells, int columns, Cell* c
         const Cell a = cells.Placed(q, column);
         const Cell b = cells.Placed(q, column + kColumns);
         if (to[q] == nullptr) continue;
-        __stwb(reinterpret_cast<float4*>(to[q]) + column / kColumns * 2 + quarter,
-               {a.first, a.second, b.first, b.second});
+        reinterpret_cast<float4*>(to[q])[column / kColumns * 2 + quarter] = {a.first, a.second,
+                                                                             b.first, b.second};
       }
     }
   } else if constexpr (kColumns < kMost) {
