@@ -15,7 +15,8 @@ using kernels::Resolve;
 // Measured on an H100. A CPU has about the same ratios.
 constexpr double kFloat32TermCost = 0.25;
 constexpr double kFloat64TermCost = 0.46;
-constexpr double kRankingCost = 36;    // writing a score, sifting it and selecting among such
+constexpr double kRankingCost = 36;    // writing a score and selecting among such
+constexpr double kSiftingCost = 20;    // holding it against a threshold
 constexpr double kSurvivorCost = 700;  // listing and ranking it
 constexpr double kCellCost = 36;
 constexpr double kQueryCost = 7500;
@@ -183,9 +184,10 @@ ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
       most / std::max<int64_t>(wide < pairs.columns ? wide + 2 * kept : wide, 16), 1);
   if (k > 0)
     fitting = std::clamp<int64_t>(kPassBytes / 2 / 96 / std::max<int64_t>(kept, 1), 1, fitting);
-  const int64_t tiles = pairs.shares_rows && fitting >= 8
-                            ? std::max(fitting - fitting % (2 * kTileQueries), 2 * kTileQueries)
-                            : fitting;
+  // Merging many results costs more than lower tiles do.
+  const int64_t step = kept > 2048 ? kTileQueries / 2 : 2 * kTileQueries;
+  const int64_t tiles =
+      pairs.shares_rows && fitting >= 8 ? std::max(fitting - fitting % step, step) : fitting;
   height = std::clamp<int64_t>(pairs.queries, 1, tiles);
   across = whole ? pairs.columns : std::max(kernels::RoundUp(most / height, 256), 2 * kept);
   across = std::clamp<int64_t>(pairs.columns, 1, std::max<int64_t>(across, 1));
@@ -222,8 +224,10 @@ std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, int64_t k,
       pairs.width > kernels::kMaxSketchWidth) {
     return std::nullopt;
   }
+  const double sifting = setting.guessed && setting.on_gpu ? kSiftingCost : 0;
   // A CPU's exact loops come nearer to its limits.
-  double least = pairs.count() * ExactPlan(pairs, k).pair_cost * (setting.on_gpu ? 1 : 0.8);
+  double least =
+      pairs.count() * (ExactPlan(pairs, k).pair_cost + sifting) * (setting.on_gpu ? 1 : 0.8);
   if (const auto direct = setting.on_gpu ? DirectCost(pairs, k, /*alone=*/true) : std::nullopt) {
     least = std::min(least, *direct * Real(pairs.queries));
   }

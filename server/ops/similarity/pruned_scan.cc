@@ -20,12 +20,12 @@ constexpr int64_t kGrowth = 8;
 PrunePlan::Setting FirstSetting(const Scan& scan, int64_t block_bytes) {
   // A threshold may be met by any number of rows. Guessing low is best, as a query that is declined
   // has cost little.
-  constexpr int64_t kLikelyMatches = 16;
+  const int64_t likely_matches = std::clamp<int64_t>(scan.columns.count / 64, 1, 16);
   const bool all_count = std::ranges::all_of(scan.searches, &kernels::Search::counts);
   return {.on_gpu = scan.on_gpu,
           .block_bytes = block_bytes,
           .sketched = scan.stored != nullptr,
-          .results = all_count ? std::min(scan.k, kLikelyMatches) : scan.k,
+          .results = all_count ? std::min(scan.k, likely_matches) : scan.k,
           .guessed = all_count};
 }
 
