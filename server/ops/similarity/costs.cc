@@ -185,7 +185,8 @@ ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
   if (k > 0)
     fitting = std::clamp<int64_t>(kPassBytes / 2 / 96 / std::max<int64_t>(kept, 1), 1, fitting);
   // Merging many results costs more than lower tiles do.
-  const int64_t step = kept > 2048 ? kTileQueries / 2 : 2 * kTileQueries;
+  const int64_t step =
+      kept > 2048 && fitting < 2 * kTileQueries ? kTileQueries / 2 : 2 * kTileQueries;
   const int64_t tiles =
       pairs.shares_rows && fitting >= 8 ? std::max(fitting - fitting % step, step) : fitting;
   height = std::clamp<int64_t>(pairs.queries, 1, tiles);
