@@ -2,7 +2,7 @@
 //
 // On each backend a pair's score depends on the two vectors' values and the metric alone. It has
 // the same bits under every pairing and window, with the two vectors swapped, with or without
-// `stats`, and whichever dtype holds the values. Other kernels get those bits from ScoreList in
+// `stats`, and whichever dtype holds the values. Other kernels get those bits from ListScorer in
 // cuda/list_score.cuh and from Scorer in cpu/scorer.h.
 #pragma once
 

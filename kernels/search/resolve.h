@@ -8,7 +8,6 @@
 // A GPU can also do without cells, for a few columns or candidates. All of them then survive.
 #pragma once
 
-#include <array>
 #include <cstdint>
 
 #include "kernels/core/atomics.h"

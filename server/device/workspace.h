@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 
@@ -82,6 +83,15 @@ class Workspace final : public kernels::Runner {
 
   // Memory to write on the host now, which arrives before the next launch or copy.
   Mirror Stage(size_t bytes);
+
+  // Device memory with `value` in every byte. It goes up in one copy with whatever else is staged,
+  // where a Fill would be an operation of its own.
+  template <typename T>
+  T* StageFilled(uint8_t value, int64_t count = 1) {
+    const Mirror mirror = Stage(count * sizeof(T));
+    std::memset(mirror.host, value, count * sizeof(T));
+    return reinterpret_cast<T*>(mirror.device);
+  }
 
   // Device memory that Finish brings back, if `host` is still held. Small results share one copy.
   ResultMemory Result(size_t bytes);

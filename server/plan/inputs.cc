@@ -174,10 +174,8 @@ void Inputs::Start() {
     return kernels::ConversionMayFail(move.task.from_dtype, move.task.to_dtype);
   });
   if (may_fail) {
-    const size_t bytes = (moves_.size() + checks_.size()) * sizeof(uint64_t);
-    const device::Workspace::Mirror none = workspace_.Stage(bytes);
-    std::memset(none.host, 0xff, bytes);
-    uint64_t* next = faults_ = reinterpret_cast<uint64_t*>(none.device);
+    faults_ = workspace_.StageFilled<uint64_t>(0xff, std::ssize(moves_) + std::ssize(checks_));
+    uint64_t* next = faults_;
     for (Move& move : moves_) move.task.first_fault = next++;
     for (Check& check : checks_) check.task.first_fault = next++;
   }

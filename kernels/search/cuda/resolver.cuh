@@ -162,7 +162,7 @@ class Resolver {
     return found;
   }
 
-  // The same, and the next entries begin a new list.
+  // Returns what Listed found, and lets the next entries begin a new list.
   __device__ __forceinline__ int2 Closed(int2 found) const {
     if (thread() == 0) counts_.singles = counts_.crowded = 0;
     __syncthreads();

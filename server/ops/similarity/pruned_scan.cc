@@ -167,7 +167,7 @@ int64_t Attempt(Batch& batch, Pacer& pacer, Scan& scan, const PrunePlan& plan, S
                               .in_blocks = plan.in_blocks,
                               .columns = scan.columns,
                               .declined = workspace.Scratch<int64_t>(count),
-                              .tally = StagedZeros<kernels::PruneTally>(workspace)};
+                              .tally = workspace.StageFilled<kernels::PruneTally>(0)};
   sketches.Prepare();
   for (int64_t first = 0; first < count; first += plan.height) {
     resolve.queries = scan.queries.Part(first, std::min(plan.height, count - first));

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <span>
 #include <vector>
 
@@ -42,14 +41,6 @@ struct Scan {
   }
   bool Wanted() const { return std::ranges::any_of(jobs, &Job::ok); }
 };
-
-// Zeros on the device, which go up in one copy with whatever else is staged.
-template <typename T>
-T* StagedZeros(device::Workspace& workspace, int64_t count = 1) {
-  const device::Workspace::Mirror zeros = workspace.Stage(count * sizeof(T));
-  std::memset(zeros.host, 0, count * sizeof(T));
-  return reinterpret_cast<T*>(zeros.device);
-}
 
 // One launch, if there is any task.
 template <typename Task>

@@ -351,7 +351,7 @@ class Plan {
       }
     }
     if (tasks.empty()) return {};
-    auto* on_device = StagedZeros<Task::Tally>(workspace_, std::ssize(tasks));
+    auto* on_device = workspace_.StageFilled<Task::Tally>(0, std::ssize(tasks));
     for (size_t i = 0; i < tasks.size(); ++i) tasks[i].tally = on_device + i;
     LaunchEach(workspace_, tasks);
     const std::span<const Task::Tally> tallies = workspace_.Read(on_device, std::ssize(tasks));
