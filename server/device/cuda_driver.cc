@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "kernels/core/cuda/context.h"
 #include "kernels/core/cuda/probe.h"
+#include "kernels/core/cuda/small_copy.h"
 #include "server/device/driver.h"
 #include "server/device/error.h"
 
@@ -82,8 +83,16 @@ class CudaStream final : public Stream {
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
 
+  void CopyAmidKernels(void* to, const void* from, size_t bytes) override {
+    if (bytes > kernels::cuda::kMostSmallCopyBytes) return Copy(to, from, bytes);
+    Check(kernels::cuda::StartSmallCopy(to, from, 0, bytes, stream_.get()), "copying");
+  }
+
   void Fill(void* device, uint8_t value, size_t bytes) override {
-    Check(cudaMemsetAsync(device, value, bytes, stream_.get()), "filling memory");
+    Check(bytes > kernels::cuda::kMostSmallCopyBytes
+              ? cudaMemsetAsync(device, value, bytes, stream_.get())
+              : kernels::cuda::StartSmallCopy(device, nullptr, value, bytes, stream_.get()),
+          "filling memory");
   }
 
   void CheckLaunch() override {

@@ -28,6 +28,9 @@ class Stream {
 
   // Each side is device or pinned memory.
   virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+  // The same where kernels come next. A few bytes may then go by a kernel too, which is sooner done
+  // but waits its turn among other streams' kernels.
+  virtual void CopyAmidKernels(void* to, const void* from, size_t bytes) { Copy(to, from, bytes); }
   virtual void Fill(void* device, uint8_t value, size_t bytes) = 0;
 
   // Comes after a kernel family has run, and throws if it could not be enqueued.

@@ -45,7 +45,11 @@ bool Uploads::Touches(const void* device, size_t bytes) const {
 
 void Uploads::Send(Stream& stream) {
   for (const Range& range : unsent_) {
-    CopyInSlices(stream, range.start.device, range.start.host, range.bytes);
+    if (range.bytes <= kSmallBytes) {
+      stream.CopyAmidKernels(range.start.device, range.start.host, range.bytes);
+    } else {
+      CopyInSlices(stream, range.start.device, range.start.host, range.bytes);
+    }
   }
   unsent_.clear();
   extendable_ = false;

@@ -54,6 +54,7 @@ class Downloads {
   Workspace::ResultMemory Add(Stream& stream, size_t bytes);
   // Enqueues whatever was added since the last time and is still wanted.
   void Send(Stream& stream);
+  bool has_small() const { return !small_.empty(); }
   // Enqueues the small results, and leaves them for Send too. True if there are no others.
   bool Preview(Stream& stream);
   // Once the stream is idle.

@@ -216,7 +216,11 @@ void Workspace::Copy(void* to, const void* from, size_t bytes) {
 const std::byte* Workspace::ReadBytes(const void* device, size_t bytes) {
   std::byte* host = state_->host.Take(bytes);
   state_->uploads.Send(state_->Busy());
-  CopyInSlices(*state_->stream, host, device, bytes);
+  if (bytes <= kSmallBytes) {
+    state_->stream->CopyAmidKernels(host, device, bytes);
+  } else {
+    CopyInSlices(*state_->stream, host, device, bytes);
+  }
   return host;
 }
 
@@ -237,7 +241,10 @@ const std::byte* Workspace::ReadBytesWithSmallResults(const void* device, size_t
   Stream& stream = state_->Busy();
   state_->uploads.Send(stream);
   stream.Record(kBeforeDownload);
-  const std::byte* host = ReadBytes(device, bytes);
+  // Callers who wait for the results must not wait for another stream's kernel too.
+  std::byte* host = state_->host.Take(bytes);
+  state_->downloads.has_small() ? stream.Copy(host, device, bytes)
+                                : stream.CopyAmidKernels(host, device, bytes);
   const bool all = state_->downloads.Preview(stream);
   state_->WaitForAll();
   state_->finished = all;
