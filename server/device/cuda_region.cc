@@ -72,6 +72,9 @@ class CudaRegion final : public Region {
 
   std::byte* data() const override { return std::bit_cast<std::byte*>(base_); }
   size_t capacity() const override { return capacity_; }
+  size_t backed() const override {
+    return pieces_.empty() || pieces_.front().offset > 0 ? 0 : backed_;
+  }
 
   void Grow(size_t bytes) override {
     const size_t before = backed_;

@@ -23,6 +23,7 @@ class HostRegion final : public Region {
 
   std::byte* data() const override { return data_; }
   size_t capacity() const override { return capacity_; }
+  size_t backed() const override { return discarded_ > 0 ? 0 : backed_; }
 
   void Grow(size_t bytes) override {
     const size_t end = WholePages(bytes);

@@ -20,6 +20,9 @@ class Region {
   // The size of the address range.
   virtual size_t capacity() const = 0;
 
+  // How much of its front is backed, in whole pages. 0 after DiscardFront has given back any.
+  virtual size_t backed() const = 0;
+
   // Backs the first `bytes`, at most capacity(). If it throws Error, it is as it was.
   virtual void Grow(size_t bytes) = 0;
 

@@ -35,10 +35,19 @@ class Allocator {
   void Grow(const Extent& extent, int64_t bytes);
 
   // Returns once the memory of every extent that has been dropped is free.
-  void FreeRetired();
+  void FreeRetired() { FreeRetired(/*lingering_bytes=*/0); }
 
  private:
+  struct Retired {
+    std::unique_ptr<device::Region> region;
+    Clock::Time due;
+  };
+
   std::unique_ptr<device::Region> Reserve(int64_t capacity);
+  // A retired region that has just the memory for `bytes`, if there is one.
+  std::unique_ptr<device::Region> Reuse(int64_t bytes);
+  // Spares the latest, up to so many bytes, and returns when the first of those is due.
+  Clock::Time FreeRetired(int64_t lingering_bytes);
 
   device::Device& device_;
   const int64_t whole_range_;
@@ -46,7 +55,7 @@ class Allocator {
 
   std::mutex freeing_;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<device::Region>> retired_;  // guarded by mutex_
+  std::vector<Retired> retired_;  // oldest first; guarded by mutex_
   // Unmapping is slow, and the last pin of a tensor may be dropped by a thread that serves calls.
   Chore janitor_;
 };
