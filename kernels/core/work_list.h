@@ -62,4 +62,26 @@ struct WorkList {
   }
 };
 
+// The same, but a lone task lies in the view itself, which saves an upload before the launch. A
+// kernel that takes it as __grid_constant__ need not copy that.
+template <typename Task>
+struct InlineWorkList {
+  WorkList<Task> list;
+  Task only;
+
+  // There is at least one task.
+  template <typename Count>
+  InlineWorkList(Runner& runner, std::span<const Task> tasks, const Count& items_of)
+      : list(runner, tasks.first(tasks.size() > 1 ? tasks.size() : 0), items_of),
+        only(tasks.front()) {
+    if (tasks.size() == 1) list.items = items_of(only);
+  }
+
+  VR_HOST_DEVICE int64_t items() const { return list.items; }
+  VR_HOST_DEVICE typename WorkList<Task>::Item operator[](int64_t item) const {
+    if (list.tasks == nullptr) return {only, item};
+    return list[item];
+  }
+};
+
 }  // namespace vecreduce::kernels

@@ -38,6 +38,9 @@ struct SelectTask {
   int64_t id_limit =
       int64_t{1} << 62;  // at most this. Below 2^31, floats are twice as fast on the GPU
 
+  // Optional: index i is written as names[i].
+  const int64_t* names = nullptr;
+
   int64_t k = 1;  // 1 or more
   bool smallest = false;
   bool skip_nan = false;  // leave NaNs out, instead of ranking them first
@@ -47,6 +50,8 @@ struct SelectTask {
   void* values = nullptr;
   int64_t* indices = nullptr;
   int64_t output_stride = 0;  // 0 means k
+  // Optional, [vectors]: where they start instead, without padding.
+  const int64_t* output_starts = nullptr;
 };
 
 struct Select {

@@ -137,11 +137,13 @@ struct CutTask : SelectTask {
 
   template <typename T>
   VR_HOST_DEVICE void Write(int64_t vector, int64_t rank, const Entry& entry) const {
-    const int64_t at = vector * output_stride + rank;
-    const T score = ScoreOfKey<T>(static_cast<RankKeyOf<T>>(entry.key), smallest);
     const bool none = entry.is_none();
+    if (none && output_starts != nullptr) return;
+    const int64_t at = (output_starts ? output_starts[vector] : vector * output_stride) + rank;
+    const T score = ScoreOfKey<T>(static_cast<RankKeyOf<T>>(entry.key), smallest);
     static_cast<T*>(values)[at] = none ? PaddingScore<T>() : (entry.tie % 2 == 1 ? -T{0} : score);
-    indices[at] = none ? -1 : static_cast<int64_t>(entry.tie / 2);
+    const auto index = static_cast<int64_t>(entry.tie / 2);
+    indices[at] = none ? -1 : names != nullptr ? names[index] : index;
   }
 
  private:

@@ -12,15 +12,15 @@ namespace cuda {
 
 inline constexpr int kItemThreads = 256;
 
-// A lone task comes as `only`, which saves uploading a list.
 template <typename Task>
-__global__ void __launch_bounds__(kItemThreads) DoItems(WorkList<Task> work, Task only) {
-  for (int64_t item = int64_t{blockIdx.x} * kItemThreads + threadIdx.x; item < work.items;
+__global__ void __launch_bounds__(kItemThreads) DoItems(const InlineWorkList<Task> work) {
+  for (int64_t item = int64_t{blockIdx.x} * kItemThreads + threadIdx.x; item < work.items();
        item += int64_t{gridDim.x} * kItemThreads) {
-    Task task = only;
+    // A copy, so that the compiler knows that no item overwrites it.
+    Task task = work.only;
     int64_t number = item;
-    if (work.tasks != nullptr) {
-      const auto found = work[item];
+    if (work.list.tasks != nullptr) {
+      const auto found = work.list[item];
       task = found.task;
       number = found.number;
     }
@@ -34,15 +34,10 @@ template <typename Task>
 void Launch(const ForEach<Task>& args, cuda::Context& context) {
   constexpr int64_t kMaxBlocks = 1 << 20;
   if (args.tasks.empty()) return;
-  WorkList<Task> work;
-  if (args.tasks.size() == 1) {
-    work.items = args.tasks.front().items();
-  } else {
-    work = {context.runner, args.tasks, [](const Task& task) { return task.items(); }};
-  }
-  const int64_t blocks = std::min(CeilDiv(work.items, cuda::kItemThreads), kMaxBlocks);
-  context.Start(cuda::DoItems<Task>, static_cast<unsigned>(blocks), cuda::kItemThreads, 0, work,
-                args.tasks.front());
+  const InlineWorkList<Task> work(context.runner, args.tasks,
+                                  [](const Task& task) { return task.items(); });
+  const int64_t blocks = std::min(CeilDiv(work.items(), cuda::kItemThreads), kMaxBlocks);
+  context.Start(cuda::DoItems<Task>, static_cast<unsigned>(blocks), cuda::kItemThreads, 0, work);
 }
 
 }  // namespace vecreduce::kernels

@@ -16,6 +16,8 @@ namespace vecreduce::kernels {
 namespace select {
 namespace {
 
+using Work = InlineWorkList<CutTask>;
+
 constexpr int kWarpsInBlock = 8;  // of the kernels whose warps work alone
 constexpr int kMostThreads = 1024;
 constexpr int64_t kLongestPart = 1 << 30;  // so that an int counts its elements
@@ -83,9 +85,10 @@ VR_HOST_DEVICE int TeamLog2(const CutTask& task) {
 
 // Takes the vectors of up to kPerWarp elements, and leaves any others.
 template <typename T, typename Word>
-__global__ void __launch_bounds__(32 * kWarpsInBlock) SortShortVectors(WorkList<CutTask> work) {
+__global__ void __launch_bounds__(32 * kWarpsInBlock)
+    SortShortVectors(const __grid_constant__ Work work) {
   __shared__ Word shared[kWarpsInBlock][kPerWarp];
-  ForEachWarpItem(work.items, [&](int64_t item) {
+  ForEachWarpItem(work.items(), [&](int64_t item) {
     const auto found = work[item];
     const CutTask& task = found.task;
     const int lanes = 1 << TeamLog2(task);
@@ -137,8 +140,9 @@ __global__ void __launch_bounds__(32 * kWarpsInBlock) SortShortVectors(WorkList<
 }
 
 template <typename T, typename Word>
-__global__ void __launch_bounds__(32 * kWarpsInBlock) SelectInWarps(WorkList<CutTask> work) {
-  ForEachWarpItem(work.items, [&](int64_t item) {
+__global__ void __launch_bounds__(32 * kWarpsInBlock)
+    SelectInWarps(const __grid_constant__ Work work) {
+  ForEachWarpItem(work.items(), [&](int64_t item) {
     const auto found = work[item];
     const CutTask& task = found.task;
     const Part part = task.PartOf(found.number);
@@ -154,14 +158,14 @@ __global__ void __launch_bounds__(32 * kWarpsInBlock) SelectInWarps(WorkList<Cut
 // merges the parts of the vector whose second begins there.
 template <typename T, typename Word, bool kMerges>
 __global__ void __launch_bounds__(kMostThreads, 1)
-    SelectInBlocks(WorkList<CutTask> work, int capacity) {
+    SelectInBlocks(const __grid_constant__ Work work, int capacity, int spare_bytes) {
   extern __shared__ uint4 shared[];
-  for (int64_t item = blockIdx.x; item < work.items; item += gridDim.x) {
+  for (int64_t item = blockIdx.x; item < work.items(); item += gridDim.x) {
     const auto found = work[item];
     const CutTask& task = found.task;
     const Part part = kMerges ? task.LongVector(found.number) : task.PartOf(found.number);
     if (!part.exists() || part.vector_end - part.vector_begin <= kPerWarp) continue;
-    BlockSelector<Word> selector(static_cast<int>(task.kept), capacity, 8 * sizeof(T), shared);
+    BlockSelector<T, Word> selector(static_cast<int>(task.kept), capacity, spare_bytes, shared);
     if constexpr (kMerges) {
       selector.Stream(Partials<Word>{task.PartialsOf<Word>(part, 0), task.PartialsOf<Word>(part, 1),
                                      static_cast<int>(task.kept)},
@@ -220,20 +224,25 @@ class Launcher {
   struct Blocks {
     int threads;
     int capacity;
+    int spare_bytes;
   };
 
-  int MostWords() const {
+  int MostBytes() const {
     constexpr int kStaticBytes = 512;
-    const int bytes = context_.max_shared_bytes - kStaticBytes -
-                      BlockSelector<Word>::SharedBytes(0, kMostThreads);
-    return bytes / static_cast<int>(sizeof(Word)) / kPerThread * kPerThread;
+    return context_.max_shared_bytes - kStaticBytes;
+  }
+  int WordsBeside(int spare_bytes) const {
+    return (MostBytes() - spare_bytes) / static_cast<int>(sizeof(Word)) / kPerThread * kPerThread;
   }
 
-  // A few large sorts are better shared by the whole card.
+  // A few large selections from long vectors are better shared by the whole card.
   bool SuitsBlock(const CutTask& task) const {
-    const bool large = task.kept * sizeof(Word) > 64 << 10;
+    const bool large = task.kept * sizeof(Word) > 64 << 10 && task.longest > 16 * task.kept;
     if (large && task.vectors <= context_.multiprocessors / 8) return false;
-    return std::min(task.longest, task.kept + task.kept / 4) <= MostWords();
+    return LeastWords(task.kept, task.longest) <= WordsBeside(Spare::Least(kMostThreads));
+  }
+  static int64_t LeastWords(int64_t kept, int64_t longest) {
+    return RoundUp(std::min(longest, kept + kept / 4), kPerThread);
   }
 
   Blocks BlocksFor(std::span<const CutTask> tasks) const {
@@ -248,9 +257,15 @@ class Launcher {
     // Small blocks wait less at their barriers, if there are enough of them to fill the card.
     const bool many = vectors >= 4 * context_.multiprocessors;
     int threads = kept > 2048 || vectors < context_.multiprocessors ? kMostThreads : 512;
+    if (many && kept <= 4096) threads = 512;
     if (kept <= 2048 && (many || longest <= 2048)) threads = kept <= 512 ? 128 : 256;
-    const int64_t wanted = std::min(longest, std::max<int64_t>(4 * kept, 12 * threads));
-    return {threads, static_cast<int>(std::min<int64_t>(RoundUp(wanted, kPerThread), MostWords()))};
+    if (many && kept <= 256 && longest <= 4096) threads = 64;
+    const int spare_bytes = Spare::Wanted(static_cast<int>(kept), threads);
+    const int64_t wanted = std::min(longest, std::max<int64_t>(3 * kept, 12 * threads));
+    const auto capacity = static_cast<int>(
+        std::max(std::min<int64_t>(RoundUp(wanted, kPerThread), WordsBeside(spare_bytes)),
+                 LeastWords(kept, longest)));
+    return {threads, capacity, std::min<int>(spare_bytes, MostBytes() - capacity * sizeof(Word))};
   }
 
   // Into about as many parts as there can be teams on the card at once.
@@ -268,17 +283,19 @@ class Launcher {
   }
 
   void StartWarps(auto kernel, std::span<const CutTask> tasks, const auto& items_of) {
-    const WorkList<CutTask> work(context_.runner, tasks, items_of);
-    context_.Start(kernel, std::min(CeilDiv(work.items, kWarpsInBlock), kMaxBlocks),
+    if (tasks.empty()) return;
+    const Work work(context_.runner, tasks, items_of);
+    context_.Start(kernel, std::min(CeilDiv(work.items(), kWarpsInBlock), kMaxBlocks),
                    32 * kWarpsInBlock, 0, work);
   }
 
   void StartBlocks(auto kernel, Blocks blocks, std::span<const CutTask> tasks,
                    const auto& items_of) {
-    const WorkList<CutTask> work(context_.runner, tasks, items_of);
-    context_.Start(kernel, std::min(work.items, kMaxBlocks), blocks.threads,
-                   BlockSelector<Word>::SharedBytes(blocks.capacity, blocks.threads), work,
-                   blocks.capacity);
+    if (tasks.empty()) return;
+    const Work work(context_.runner, tasks, items_of);
+    context_.Start(kernel, std::min(work.items(), kMaxBlocks), blocks.threads,
+                   blocks.capacity * sizeof(Word) + blocks.spare_bytes, work, blocks.capacity,
+                   blocks.spare_bytes);
   }
 
   cuda::Context& context_;

@@ -6,9 +6,10 @@
 //   WordAt(i, item)       asked only for the few whose key is good enough
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
-#include "kernels/select/cuda/keep_lowest.cuh"
+#include "kernels/select/cuda/lowest_words.cuh"
 #include "kernels/select/cuda/words.cuh"
 
 namespace vecreduce::kernels::select {
@@ -112,30 +113,76 @@ class WarpSelector {
   Word bound_ = NoWord<Word>();  // words from this one on can no longer be among the best
 };
 
-// Collects words in shared memory, and keeps a few more than k of them whenever that is full. Only
-// the last k are ever sorted.
-template <typename Word>
+// Collects words in shared memory, and keeps a few more than k of them whenever that is full. Their
+// keys are of T.
+template <typename T, typename Word>
 class BlockSelector {
  public:
-  static constexpr int SharedBytes(int capacity, int threads) {
-    return capacity * static_cast<int>(sizeof(Word)) + threads * kBinsPerThread * 4;
-  }
-
-  // The block has a power of two of threads. `capacity` is a multiple of kPerThread, and more than
-  // `k` unless that is all there will be. Keys have `key_bits`.
-  __device__ BlockSelector(int k, int capacity, int key_bits, void* shared)
+  // The block has a power of two of threads. `shared` has `capacity` words and then `spare_bytes`.
+  // The capacity is a multiple of kPerThread, and more than `k` unless that is all there will be.
+  __device__ BlockSelector(int k, int capacity, int spare_bytes, void* shared)
       : k_(k),
         capacity_(capacity),
-        bits_(kHalfBits<Word> + key_bits),
-        words_{static_cast<Word*>(shared)},
-        bins_(reinterpret_cast<int*>(words_.words + capacity)) {
-    __syncthreads();  // an earlier selector may still be reading
+        words_(static_cast<Word*>(shared)),
+        spare_{reinterpret_cast<int*>(words_ + capacity), spare_bytes} {}
+
+  template <typename Source>
+  __device__ void Stream(const Source& source, int count) {
+    constexpr Word kNoBound = NoWord<Word>() - 1;
+#pragma unroll 1
+    for (bound_ = GuessBound(source, count);; bound_ = kNoBound) {
+      Collect(source, count);
+      if (count_ >= k_ || bound_ == kNoBound) return;
+    }
+  }
+
+  // Calls `write(rank, word)` for each rank below `ranks`, on some thread. Unless `sorted`, the
+  // best k come in any order.
+  __device__ void Finish(int64_t ranks, bool sorted, const auto& write) {
+    if (sorted) {
+      RankLowest<T>(words_, count_, k_, spare_, write);
+    } else {
+      if (count_ > k_) Shrink(count_, k_);
+      ForEachInBlock(count_, [&](int i) { write(i, words_[i]); });
+    }
+    for (int64_t rank = min(count_, k_) + threadIdx.x; rank < ranks; rank += blockDim.x) {
+      write(rank, NoWord<Word>());
+    }
+  }
+
+ private:
+  // Of the words. It passes the capacity when there is no room.
+  static __device__ int& Counter() {
+    __shared__ int counter;
+    return counter;
+  }
+
+  __device__ static void Restart() {
+    __syncthreads();  // somebody may still be reading
     if (threadIdx.x == 0) Counter() = 0;
     __syncthreads();
   }
 
+  // A bound that k words nearly always meet, and not many more, from an even sample of them.
   template <typename Source>
-  __device__ void Stream(const Source& source, int count) {
+  __device__ Word GuessBound(const Source& source, int count) {
+    const int threads = static_cast<int>(blockDim.x);
+    if (count < 4 * max(k_, 2 * threads)) return NoWord<Word>() - 1;
+    const int apart = max(count / min(capacity_, kPerThread * threads), 7) + 1;
+    Restart();
+#pragma unroll 4
+    for (int at = static_cast<int>(threadIdx.x) * apart; at < count; at += threads * apart) {
+      Offer(source.WordAt(at, source.Load(at)));
+    }
+    __syncthreads();
+    const float expected = __fdividef(static_cast<float>(k_), static_cast<float>(apart));
+    const int rank = static_cast<int>(expected + 3.5F * sqrtf(expected)) + 3;
+    if (Counter() < 2 * rank) return NoWord<Word>() - 1;
+    return CutLowest(words_, Counter(), rank, rank + rank / 8, spare_).bound;
+  }
+
+  template <typename Source>
+  __device__ void Collect(const Source& source, int count) {
     const int step = static_cast<int>(blockDim.x) * kPerThread;
     int first = static_cast<int>(threadIdx.x / 32) * kPerWarp + Lane();
     decltype(source.Load(0)) items[kPerThread] = {};
@@ -146,6 +193,7 @@ class BlockSelector {
       }
     };
     load(first);
+    Restart();
     for (int base = 0; base < count; base += step, first += step) {
       unsigned pending = 0;
 #pragma unroll
@@ -166,24 +214,6 @@ class BlockSelector {
     count_ = Counter();
   }
 
-  // Calls `write(rank, word)` for each rank below `ranks`, on some thread. Unless `sorted`, the
-  // best k come in any order.
-  __device__ void Finish(int64_t ranks, bool sorted, const auto& write) {
-    const int most = sorted ? MostToSort(k_) : k_;
-    if (count_ > most) Shrink(count_, most);
-    if (sorted) SortInBlock(words_, count_);
-    for (int64_t rank = threadIdx.x; rank < ranks; rank += blockDim.x) {
-      write(rank, rank < min(count_, k_) ? words_[static_cast<int>(rank)] : NoWord<Word>());
-    }
-  }
-
- private:
-  // Of the words. It passes the capacity when there is no room.
-  static __device__ int& Counter() {
-    __shared__ int counter;
-    return counter;
-  }
-
   // False if there is no room.
   __device__ bool Offer(Word word) {
     if (word > bound_) return true;
@@ -194,18 +224,18 @@ class BlockSelector {
 
   // Keeps from k to `most` of `count` words.
   __device__ void Shrink(int count, int most) {
-    const Kept<Word> kept = KeepLowest(words_, count, k_, most, bits_, bins_, Counter());
-    count_ = kept.count;
-    bound_ = kept.bound;
+    const Cut<Word> cut = CutLowest(words_, count, k_, most, spare_);
+    DropAbove(words_, count, cut.bound, Counter());
+    count_ = cut.count;
+    bound_ = std::min(bound_, cut.bound);
   }
 
   const int k_;
   const int capacity_;
-  const int bits_;
-  const SharedWords<Word> words_;
-  int* const bins_;
+  Word* const words_;
+  const Spare spare_;
   int count_ = 0;
-  Word bound_ = NoWord<Word>() - 1;  // words after this one can no longer be among the best
+  Word bound_ = NoWord<Word>() - 1;  // words after this one are not wanted
 };
 
 }  // namespace vecreduce::kernels::select

@@ -4,9 +4,13 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <functional>
+#include <limits>
 #include <numeric>
 #include <random>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -124,6 +128,61 @@ TEST(SelectTest, AMiddlingKOfVeryLongVectors) {
     Check({140'000, 300, with_ids}, workspace);
     workspace.Reset();
   }
+}
+
+// A GPU guesses a bound from a sample, and ranks by the scores' values. None of these may mislead
+// it.
+template <typename T>
+void CheckDistributions(DType dtype, device::Workspace& workspace) {
+  constexpr int kKinds = 8;
+  std::mt19937 random(1);
+  std::normal_distribution<T> normal;
+  for (const auto& [length, k] :
+       {std::pair<int64_t, int64_t>{700, 700}, {5000, 100}, {40'000, 3000}}) {
+    std::vector<T> scores;
+    for (int64_t i = 0; i < kKinds * length; ++i) {
+      const T x = normal(random);
+      const T kinds[kKinds] = {x,
+                               std::exp(9 * x),
+                               1 + x * 8 * std::numeric_limits<T>::epsilon(),
+                               i % 701 == 0 ? T{1e30} : x,
+                               i % 97 == 0 ? std::numeric_limits<T>::infinity() * x : x,
+                               i % length % 8 == 0 ? 9 + x : x,
+                               std::round(3 * x),
+                               x * std::numeric_limits<T>::denorm_min() * 999};
+      scores.push_back(kinds[i / length]);
+    }
+    std::vector<int64_t> starts(kKinds);
+    for (int i = 0; i < kKinds; ++i) starts[i] = (kKinds - 1 - i) * k;
+    const SelectTask task = {.input = workspace.Upload(scores),
+                             .elements = std::ssize(scores),
+                             .vectors = kKinds,
+                             .length = length,
+                             .k = k,
+                             .values = workspace.Scratch<T>(kKinds * k),
+                             .indices = workspace.Scratch<int64_t>(kKinds * k),
+                             .output_starts = workspace.Upload(starts)};
+    workspace.Launch(Select{dtype, {&task, 1}});
+    const auto indices = workspace.Read(task.indices, kKinds * k);
+    workspace.Wait();
+    for (int kind = 0; kind < kKinds; ++kind) {
+      std::vector<int64_t> expected(length);
+      std::iota(expected.begin(), expected.end(), 0);
+      std::ranges::stable_sort(expected, std::greater(),
+                               [&](int64_t i) { return scores[kind * length + i]; });
+      EXPECT_TRUE(
+          std::ranges::equal(indices.subspan(starts[kind], k), std::span(expected).first(k)))
+          << "kind " << kind << " length " << length;
+    }
+    workspace.Reset();
+  }
+}
+
+TEST(SelectTest, ScoresOfAnyDistribution) {
+  const auto device = test::OpenTestDevice();
+  device::Workspace workspace(*device);
+  CheckDistributions<float>(DType::kFloat32, workspace);
+  CheckDistributions<double>(DType::kFloat64, workspace);
 }
 
 }  // namespace
