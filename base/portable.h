@@ -33,4 +33,14 @@ VR_HOST_DEVICE int CeilLog2(Integer n) {
 #endif
 }
 
+// std::popcount compiles for a GPU, but to nothing.
+template <typename Unsigned>
+VR_HOST_DEVICE int PopCount(Unsigned bits) {
+#ifdef __CUDA_ARCH__
+  return sizeof(bits) <= 4 ? __popc(bits) : __popcll(bits);
+#else
+  return std::popcount(bits);
+#endif
+}
+
 }  // namespace vecreduce::kernels

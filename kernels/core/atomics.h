@@ -26,23 +26,37 @@ VR_HOST_DEVICE int64_t AtomicAdd(int64_t& place, int64_t amount) {
 
 // For counters that many items add to at once. On a GPU, lanes of a warp that add to the same one
 // send a single update.
-template <typename Count>
-VR_HOST_DEVICE Count AtomicAddTogether(Count& place, uint32_t amount) {
+template <typename Count, typename Amount>
+VR_HOST_DEVICE Count AtomicAddTogether(Count& place, Amount amount) {
 #ifdef __CUDA_ARCH__
   const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uint64_t>(&place));
   const auto lane = static_cast<int>(threadIdx.x % 32);
-  uint32_t before = 0;
-  uint32_t total = 0;
-  int last = 0;
-  for (unsigned left = peers; left != 0; left &= left - 1) {
-    last = __ffs(static_cast<int>(left)) - 1;
-    if (last == lane) before = total;
-    total += __shfl_sync(peers, amount, last);
+  // Each turn doubles the number of peers in `through`, and `earlier` is the one before those.
+  Amount through = amount;
+  int earlier = 31 - __clz(static_cast<int>(peers & ((1U << lane) - 1)));
+  for (int span = 1; span < __popc(peers); span *= 2) {
+    const int from = earlier < 0 ? lane : earlier;
+    const Amount more = __shfl_sync(peers, through, from);
+    through += earlier < 0 ? 0 : more;
+    earlier = __shfl_sync(peers, earlier, from);
   }
-  const Count first = lane == last ? AtomicAdd(place, static_cast<Count>(total)) : 0;
-  return __shfl_sync(peers, first, last) + before;
+  const int last = 31 - __clz(static_cast<int>(peers));
+  const Count first = lane == last ? AtomicAdd(place, static_cast<Count>(through)) : 0;
+  return __shfl_sync(peers, first, last) + (through - amount);
 #else
   return AtomicAdd(place, static_cast<Count>(amount));
+#endif
+}
+
+// The same for an amount of 1, in fewer steps.
+VR_HOST_DEVICE int64_t AtomicCountTogether(int64_t& place) {
+#ifdef __CUDA_ARCH__
+  const unsigned peers = __match_any_sync(__activemask(), reinterpret_cast<uint64_t>(&place));
+  const int before = __popc(peers & ((1U << threadIdx.x % 32) - 1));
+  const int64_t first = before == 0 ? AtomicAdd(place, __popc(peers)) : 0;
+  return __shfl_sync(peers, first, __ffs(static_cast<int>(peers)) - 1) + before;
+#else
+  return AtomicAdd(place, 1);
 #endif
 }
 

@@ -126,6 +126,16 @@ struct PairwiseTask {
   }
 };
 
+// Whether a GPU scores so many `queries` by `columns` on tensor cores. Sums of these bytes fit 31
+// bits, and smaller tiles would be mostly padding.
+constexpr bool SuitsTensorCores(Metric metric, DType query_dtype, DType corpus_dtype, int64_t width,
+                                int64_t queries, int64_t columns) {
+  const Metric terms = TraitsOf(metric).adds_as;
+  return query_dtype == corpus_dtype && SizeOf(corpus_dtype) == 1 &&
+         (terms == Metric::kDot || terms == Metric::kSquaredEuclidean) && width > 0 &&
+         width <= 32'768 && queries >= 16 && columns >= 48 && queries * columns >= 1 << 18;
+}
+
 struct Pairwise {
   DType score_dtype;  // kFloat32 or kFloat64
   std::span<const PairwiseTask> tasks;

@@ -14,7 +14,8 @@
 
 namespace vecreduce::kernels {
 
-// A vector gets bounds if its elements are at most this. Bounds then stay below 2^107.
+// A vector gets bounds if its elements are at most this, for a distance once the centre is taken
+// away. Bounds then stay below 2^107.
 inline constexpr float kMaxBoundedElement = 0x1p32F;
 // The slack of any other row, which thus always survives. Negated, that of a row with a NaN.
 inline constexpr float kBoundless = 0x1p108F;
@@ -89,7 +90,7 @@ VR_HOST_DEVICE RowTerms TermsOfRow(DotForm form, const Measures& row) {
 VR_HOST_DEVICE QueryTerms TermsOfQuery(DotForm form, const Measures& query,
                                        const uint64_t* allowed) {
   using namespace bounds;  // NOLINT(google-build-using-namespace)
-  if (query.kind != Measures::Kind::kBounded) return {{1, 0, allowed}, 0, 0};
+  if (query.kind != Measures::Kind::kBounded) return {{1, 0, {allowed}}, 0, 0};
   const float norm = Root(query.squares);
   const float lost = Root(query.lost_squares);
   const auto whole = static_cast<float>(IsDistance(form) ? norm : 2 * query.norm);
@@ -103,7 +104,7 @@ VR_HOST_DEVICE QueryTerms TermsOfQuery(DotForm form, const Measures& query,
   double offset = -query.squares / 2 * (1 - kRounding);
   if (form == DotForm::kCosine) offset = query.along + 6e-6;
   if (form == DotForm::kProduct) offset = query.along + 3e-6 * query.norm * query.centre_norm;
-  return {{std::fmax(slack, 1.0F), query.share / query.step, allowed}, 1.0 / query.step, offset};
+  return {{std::fmax(slack, 1.0F), query.share / query.step, {allowed}}, 1.0 / query.step, offset};
 }
 
 // What the products of high digits with low ones add to those of the high ones, rounded up.
@@ -112,22 +113,24 @@ VR_HOST_DEVICE int32_t Carried(int32_t crossed) {
   return (crossed + kDigitBase - 1) >> 8;
 }
 
+// Given a bar, it is how far the bound lies above that.
 VR_HOST_DEVICE float Bound(int32_t product, const RowTerms& row, float query_slack,
-                           float query_weight) {
+                           float query_weight, float bar = 0) {
   return std::fma(static_cast<float>(product), row.step,
-                  std::fma(query_slack, row.slack, query_weight * row.bias));
+                  std::fma(query_slack, row.slack, std::fma(query_weight, row.bias, -bar)));
 }
 
 // A bound carries its column's place in the tile in these bits.
 inline constexpr uint32_t kPlaceBits = kTileRows - 1;
 
-VR_HOST_DEVICE float Marked(float bound, uint32_t place) {
+VR_HOST_DEVICE float WithPlace(float bound, uint32_t place) {
   return std::bit_cast<float>((std::bit_cast<uint32_t>(bound) & ~kPlaceBits) | place);
 }
 
 // A row whose Bound is below this scores strictly worse than `score`, which may be kNoScore.
 VR_HOST_DEVICE float Bar(DotForm form, const QueryTerms& query, double score) {
-  if (score != score) return -kMaxBar;  // NOLINT(misc-redundant-expression): NaN
+  if (score != score || query.scale == 0)
+    return -kMaxBar;  // NOLINT(misc-redundant-expression): NaN
   double closeness = score;
   if (bounds::IsDistance(form)) {
     const double distance = score < 0 ? 0 : score;
@@ -135,7 +138,8 @@ VR_HOST_DEVICE float Bar(DotForm form, const QueryTerms& query, double score) {
     closeness = -squared / 2 * (1 + bounds::kRounding);
   }
   const auto bar = static_cast<float>((closeness - query.offset) * query.scale);
-  // Marking a bound moves it by up to 2^-15 of itself, or by a few subnormals.
+  // Its place moves a bound by up to 2^-15 of itself, or by a few subnormals. Taking the bar from
+  // it errs by less.
   const float lowered = bar * (bar < 0 ? 1 + 0x1p-14F : 1 - 0x1p-14F) - 0x1p-100F;
   return std::fmin(std::fmax(lowered, -kMaxBar), kMaxBar);
 }
@@ -147,7 +151,7 @@ VR_HOST_DEVICE uint32_t BestColumn(const Cells& cells, uint32_t slot, float firs
 
 // What stands for the first bound of a cell once that column has been scored. It keeps the place.
 VR_HOST_DEVICE float Taken(float first) {
-  return Marked(kNoBound, std::bit_cast<uint32_t>(first) & kPlaceBits);
+  return WithPlace(kNoBound, std::bit_cast<uint32_t>(first) & kPlaceBits);
 }
 
 // The columns of a cell that may reach `bar`: none, its best, or, as it knows no more, all.

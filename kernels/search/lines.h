@@ -15,6 +15,7 @@ namespace vecreduce::kernels {
 // neighbouring entries, and each takes enough of them to pay for looking up its query.
 struct Spread {
   static constexpr int64_t kLanes = 32;
+  static constexpr int kEach = 16;  // entries of an item, at most
 
   // An item's entries are `begin`, `begin + kLanes` and so on, up to `end`.
   struct Share {
@@ -25,7 +26,7 @@ struct Spread {
 
   int64_t lines = 0;
   int64_t length = 0;
-  int64_t piece = 16 * kLanes;  // the entries that kLanes items share
+  int64_t piece = kEach * kLanes;  // the entries that kLanes items share
 
   VR_HOST_DEVICE int64_t per_line() const {
     return length < kLanes ? length : CeilDiv(length, piece) * kLanes;

@@ -1,5 +1,6 @@
 // Turns vectors into a sketch, for both backends. A team of threads takes one vector: it has
-// `lane` and `size`, and Sum and Max give every member the result over all of them.
+// `lane`, `size` and Prefetch, and Sum and Max give every member the result over all of them. No
+// vector's values change which of those it calls, so the teams of a warp stay in step.
 #pragma once
 
 #include <algorithm>
@@ -67,7 +68,11 @@ struct Largest {
     for (int i = 0; i < kChunk; ++i) {
       auto magnitude = static_cast<float>(std::abs(chunk.at[i]));
       if (sizeof(T) > sizeof(float) && magnitude == 0 && chunk.at[i] != 0) magnitude = 0x1p-100F;
+#ifdef __CUDA_ARCH__
+      at[i] = fmaxf(at[i], magnitude);
+#else
       at[i] = magnitude > at[i] ? magnitude : at[i];
+#endif
     }
   }
 
@@ -92,8 +97,8 @@ VR_HOST_DEVICE Chunk<int8_t> TakeDigits(Chunk<float>& rest, float step, float in
   return digits;
 }
 
-// Writes the sketch's vector at `place`, in three passes: one sizes up the vector, one its
-// difference from the centre, and one rounds that.
+// Writes the sketch's vector at `place`, in three passes: one sizes up the vector, which a
+// distance does not need, one its difference from the centre, and one rounds that.
 template <typename Element, typename Team, typename Terms>
 VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Element* vector,
                                  int width, const Sketch<Terms>& sketch, int64_t place) {
@@ -105,35 +110,41 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
   const bool distance = bounds::IsDistance(frame.form);
   Measures found = {.share = 1, .digits = sketch.digits};
 
-  Largest largest;
-  double squares = 0;
-  double centre_squares = 0;
-  for (int c = team.lane; c < chunks; c += team.size) {
-    const Chunk<T> chunk = Load(vector, c * kChunk, width);
-    largest.Add(chunk);
-    squares += Product(chunk, chunk);
-    if (!kQuery || distance) continue;
-    const Chunk<float> middle = centre[c];
-    found.along += Product(chunk, middle);
-    centre_squares += Product(middle, middle);
-  }
-  squares = team.Sum(squares);
-  const float size = team.Max(largest.value());
-  const bool unit = frame.form == DotForm::kCosine && size > 0;
-  if (std::isnan(squares) || size > kMaxBoundedElement || (unit && size < 0x1p-40F)) {
-    for (int c = team.lane; c < chunks * sketch.digits; c += team.size) bytes[c] = {};
-    return {.kind = std::isnan(squares) ? Measures::Kind::kNan : Measures::Kind::kBoundless};
-  }
-  const T scale = unit ? static_cast<T>(1 / std::sqrt(static_cast<T>(squares))) : T{1};
-  if (kQuery && !distance) {
-    // Taking away just the query's part along the centre leaves the least of it.
-    centre_squares = team.Sum(centre_squares);
-    found.norm = unit ? 1 : bounds::Root(squares);
-    found.centre_norm = bounds::Root(centre_squares);
-    found.along = team.Sum(found.along) * scale;
-    found.share = centre_squares > 0x1p-60
-                      ? static_cast<float>(found.along) / static_cast<float>(centre_squares)
-                      : 0;
+  team.Prefetch(vector, width * int{sizeof(Element)});
+  const auto kind_of = [](double squares, float size) {
+    if (std::isnan(squares)) return Measures::Kind::kNan;
+    return size > kMaxBoundedElement ? Measures::Kind::kBoundless : Measures::Kind::kBounded;
+  };
+
+  T scale = 1;
+  if (!distance) {
+    Largest largest;
+    double squares = 0;
+    double centre_squares = 0;
+    for (int c = team.lane; c < chunks; c += team.size) {
+      const Chunk<T> chunk = Load(vector, c * kChunk, width);
+      largest.Add(chunk);
+      squares += Product(chunk, chunk);
+      if (!kQuery) continue;
+      const Chunk<float> middle = centre[c];
+      found.along += Product(chunk, middle);
+      centre_squares += Product(middle, middle);
+    }
+    squares = team.Sum(squares);
+    const float size = team.Max(largest.value());
+    const bool unit = frame.form == DotForm::kCosine && size > 0;
+    found.kind = kind_of(squares, unit && size < 0x1p-40F ? INFINITY : size);
+    if (unit) scale = static_cast<T>(1 / std::sqrt(static_cast<T>(squares)));
+    if (kQuery) {
+      // Taking away just the query's part along the centre leaves the least of it.
+      centre_squares = team.Sum(centre_squares);
+      found.norm = unit ? 1 : bounds::Root(squares);
+      found.centre_norm = bounds::Root(centre_squares);
+      found.along = team.Sum(found.along) * scale;
+      found.share = centre_squares > 0x1p-60
+                        ? static_cast<float>(found.along) / static_cast<float>(centre_squares)
+                        : 0;
+    }
   }
   const auto centred = [&](int c, const Chunk<float>& middle) {
     const Chunk<T> chunk = Load(vector, c * kChunk, width);
@@ -145,7 +156,7 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
     return result;
   };
 
-  largest = {};
+  Largest largest;
   for (int c = team.lane; c < chunks; c += team.size) {
     const Chunk<float> middle = centre[c];
     const Chunk<float> chunk = centred(c, middle);
@@ -157,19 +168,22 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
   if (!kQuery && !distance) found.toward = team.Sum(found.toward);
   const float least =
       kQuery ? bounds::LeastQueryStep(frame.form, found.norm, sketch.digits) : 0x1p-66F;
-  found.step = std::fmax(team.Max(largest.value()) / 127, least);
+  const float size = team.Max(largest.value());
+  if (distance) found.kind = kind_of(found.squares, size);
+  found.step = std::fmax(size / 127, least);
 
   const float steps = 1 / found.step;
   const bool fine = sketch.digits == 2;
+  const bool bounded = found.kind == Measures::Kind::kBounded;
   int32_t low_squares = 0;
   for (int c = team.lane; c < chunks; c += team.size) {
     Chunk<float> lost = centred(c, centre[c]);
     const Chunk<int8_t> high = TakeDigits(lost, found.step, steps);
-    bytes[kQuery && fine ? chunks + c : c] = high;
+    bytes[kQuery && fine ? chunks + c : c] = bounded ? high : Chunk<int8_t>{};
     for (int i = 0; i < kChunk && !kQuery; ++i) found.sum += high.at[i];
     if (fine) {
       const Chunk<int8_t> low = TakeDigits(lost, found.step / kDigitBase, steps * kDigitBase);
-      bytes[kQuery ? c : chunks + c] = low;
+      bytes[kQuery ? c : chunks + c] = bounded ? low : Chunk<int8_t>{};
       for (const int8_t digit : low.at) low_squares += digit * digit;
     }
     found.lost_squares += Product(lost, lost);
@@ -199,10 +213,11 @@ VR_HOST_DEVICE void SketchQuery(const Team& team, const SketchQueries& args, int
   const Measures found =
       quantize::Quantize(team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
                          static_cast<int>(query.search.queries.width), args.sketch, i);
-  if (team.lane == 0) {
-    args.sketch.terms[i] =
-        TermsOfQuery(args.frame.form, found, args.all_allowed ? nullptr : query.search.allowed);
-  }
+  if (team.lane != 0) return;
+  QueryTerms terms =
+      TermsOfQuery(args.frame.form, found, args.all_allowed ? nullptr : query.search.allowed);
+  if (args.for_marks) terms.bar = Bar(args.frame.form, terms, query.threshold());
+  args.sketch.terms[i] = terms;
 }
 
 }  // namespace vecreduce::kernels

@@ -10,6 +10,7 @@
 #include "kernels/score/metric.h"
 #include "kernels/score/pairwise.h"
 #include "kernels/search/lines.h"
+#include "kernels/search/match_list.h"
 
 namespace vecreduce::kernels {
 
@@ -26,6 +27,8 @@ struct Search {
   int64_t first = 0;  // how many queries the searches before this one have
 
   double threshold = kNoScore;
+  Scores thresholds;  // optional: one for each query instead
+  int64_t threshold_stride = 0;
   const uint64_t* allowed = nullptr;  // optional: a bit for each row
   bool skips_self = false;            // whether query i may not match row i
   // Optional: query i looks only at the rows listed from candidates[i * candidate_stride] on.
@@ -33,19 +36,15 @@ struct Search {
   const int64_t* candidates = nullptr;
   int64_t candidate_stride = 0;
 
-  // [queries, k]: the closest matches first, ties by ascending row, padded with NaN and -1.
+  // Kernels that rank write k results for each query: the closest rows first, ties by ascending
+  // row, padded with NaN and -1. Rows that miss the threshold may be among them.
   int64_t k = 0;
   Scores scores;
   int64_t* indices = nullptr;
-  // Optional, [queries + 1]: query i instead has offsets[i + 1] - offsets[i] results, unpadded.
-  const int64_t* offsets = nullptr;
-  // Optional, [queries]: how many rows match, up to `max_matches`. The results past that many are
-  // then unspecified, and so are all those of a query with more than k.
-  int64_t* matches = nullptr;
-  int64_t max_matches = 0;
-
-  // Whether matches beyond the k best must be found too.
-  VR_HOST_DEVICE bool counts() const { return matches != nullptr && max_matches > k; }
+  // Kernels that collect add to this instead.
+  MatchList matches;
+  // Results, matches and thresholds begin with this query.
+  int64_t first_line = 0;
 };
 
 struct Query {
@@ -53,19 +52,15 @@ struct Query {
   int64_t index;
 
   VR_HOST_DEVICE VectorRef vector() const { return search.queries[index]; }
-  VR_HOST_DEVICE int64_t k() const {
-    return search.offsets ? search.offsets[index + 1] - search.offsets[index] : search.k;
-  }
-  VR_HOST_DEVICE int64_t first_result() const {
-    return search.offsets ? search.offsets[index] : index * search.k;
+  VR_HOST_DEVICE int64_t line() const { return index - search.first_line; }
+  VR_HOST_DEVICE int64_t first_result() const { return line() * search.k; }
+  VR_HOST_DEVICE double threshold() const {
+    return search.thresholds.data ? search.thresholds[line() * search.threshold_stride]
+                                  : search.threshold;
   }
   VR_HOST_DEVICE bool Allows(int64_t row) const {
     if (search.skips_self && row == index) return false;
     return search.allowed == nullptr || (search.allowed[row / 64] >> (row % 64) & 1) != 0;
-  }
-  VR_HOST_DEVICE void SetMatches(int64_t count) const {
-    if (search.matches == nullptr) return;
-    search.matches[index] = count < search.max_matches ? count : search.max_matches;
   }
 };
 

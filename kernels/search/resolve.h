@@ -8,6 +8,7 @@
 // A GPU can also do without cells, for a few columns or candidates. All of them then survive.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/core/atomics.h"
@@ -35,7 +36,6 @@ struct Resolve {
   Rows corpus;
   Queries queries;
   DType query_dtype;
-  bool thresholds;    // whether any query has one
   int64_t k;          // no query has more results
   int64_t survivors;  // how many a query is expected to have
   bool in_blocks;     // whether a GPU gives each query to one block, which does every step
@@ -59,9 +59,27 @@ struct Resolve {
            block_bytes;
   }
 
+  // Whether several queries share a warp, instead of having a block each. That saves much for each
+  // query, and costs a little more for each term.
+  static bool InTeams(int64_t queries, int64_t k, int64_t survivors, int64_t width) {
+    return queries >= 4096 && k <= 32 && survivors * (width + 32) <= 8000;
+  }
+
   // About this much scratch goes into each query.
   static int64_t BytesPerQuery(int64_t k, int64_t survivors, bool in_blocks) {
     return in_blocks ? 0 : (survivors * (kSpare + 1) + 2 * k + 16) * 20;
+  }
+
+  // The most survivors that `threads` of a GPU take on for a query. They may score for about 0.1
+  // ms, or for as long as another reading of the sketch would take, unless that is much of a large
+  // corpus.
+  int Budget(int threads) const {
+    const int64_t terms = int64_t{std::min(threads, 128)} << 14;
+    const int64_t quick =
+        std::max(terms / std::max<int64_t>(corpus.width, 64), columns.count / 128);
+    const int64_t small_part = std::max<int64_t>(columns.count / 8, 2048);
+    const int64_t budget = std::max(survivors * kSpare, std::min(quick, small_part));
+    return static_cast<int>(std::min<int64_t>(budget, 1 << 30));
   }
 
   VR_HOST_DEVICE float BarFor(int64_t line, double score) const {
@@ -99,7 +117,7 @@ struct Resolve {
   }
 
   VR_HOST_DEVICE static Seed SeedOf(const Cell* line, int count, int group, int groups) {
-    Seed best = {kNoBound, 0};
+    Seed best = {kNoBound, group};
     VisitGroup(line, count, group, groups, [&](Cell cell, int slot) {
       best.slot = cell.first > best.bound ? slot : best.slot;
       best.bound = cell.first > best.bound ? cell.first : best.bound;

@@ -33,12 +33,12 @@ struct ListSeedsTask : SurvivorLists {
     const Query query = args.queries[line];
     const Resolve::Seed seed = Resolve::SeedOf(args.cells.Of(line), cell_count(), group, groups);
     const bool may_match =
-        args.HasBounds(line) && seed.bound >= args.BarFor(line, query.search.threshold);
+        args.HasBounds(line) && seed.bound >= args.BarFor(line, query.threshold());
     const int64_t row =
         may_match ? args.columns[Resolve::Take(args.cells.Of(line), args.cells, seed)] : -1;
     const bool scored = row >= 0 && query.Allows(row);
     rows[line * room + group] = scored ? row : -1;
-    if (scored) AtomicAddTogether(args.tally->survivors, 1);
+    if (scored) AtomicCountTogether(args.tally->survivors);
     if (group == 0) filled[line] = groups;
   }
 };
@@ -54,9 +54,9 @@ struct ListSurvivorsTask : SurvivorLists {
     const auto group = static_cast<int>(item - line * groups);
     if (!args.HasBounds(line)) return;
     const Query query = args.queries[line];
-    double score = query.search.threshold;
-    if (!query.search.counts() && query.k() <= seeds.k) {
-      const double last = seeds.scores[line * seeds.stride + query.k() - 1];
+    double score = query.threshold();
+    if (query.search.k <= seeds.k) {
+      const double last = seeds.scores[line * seeds.stride + query.search.k - 1];
       if (Reaches(TraitsOf(args.metric).less_is_closer, last, score)) score = last;
     }
     int64_t* list = rows + line * room;
@@ -116,7 +116,6 @@ void ResolveInMemory(const Resolve& args, Context& context) {
   const Scores scores = {runner.ScratchBytes(lines * room * SizeOf(dtype)), dtype};
   const Ranking best = Ranking::In(runner, dtype, lines, k, k);
   const auto** vectors = runner.Scratch<const std::byte*>(lines);
-  int64_t* matched = args.thresholds ? runner.ZeroedScratch<int64_t>(lines) : nullptr;
 
   const auto score = [&](Interval columns) {
     const PairwiseTask task = {
@@ -147,17 +146,8 @@ void ResolveInMemory(const Resolve& args, Context& context) {
   launch(ListSurvivorsTask{lists, best});
   launch(DeclineTask{lists});
   score({groups, room});
-  if (args.thresholds) {
-    launch(SiftTask{.queries = args.queries,
-                    .less_is_closer = less_is_closer,
-                    .scores = scores,
-                    .columns = {.count = room},
-                    .all_allowed = true,
-                    .filled = lists.filled,
-                    .matched = matched});
-  }
   rank();
-  launch(DeliverTask{args.queries, args.k, best, nullptr, matched});
+  launch(DeliverTask{args.queries, args.k, best});
 }
 
 }  // namespace vecreduce::kernels

@@ -37,8 +37,11 @@ struct alignas(16) RowTerms {
 // What a scan needs of a query.
 struct alignas(16) ScanTerms {
   float slack;
-  float weight;             // of a row's bias
-  const uint64_t* allowed;  // as in Search
+  float weight;  // of a row's bias
+  union {
+    const uint64_t* allowed;  // for cells: as in Search
+    float bar;                // for marks: that of its threshold
+  };
 };
 
 struct QueryTerms : ScanTerms {
@@ -92,8 +95,10 @@ struct SketchRows {
 struct SketchQueries {
   Frame frame;
   Queries queries;
+  DType dtype;  // of them all
   Sketch<QueryTerms> sketch;
   bool all_allowed = false;  // whether the scan's columns leave out what the bitmaps do
+  bool for_marks = false;
 };
 
 // The two greatest bounds among some neighbouring columns of a scan. The low byte of `first` is
@@ -116,8 +121,19 @@ struct Cells {
   VR_HOST_DEVICE Cell* Of(int64_t query) const { return data + query * per_query(); }
 };
 
-// Bounds every query with every column of a window, and writes the window's cells. Columns that a
-// query's bitmap leaves out do not count.
+// A line of bits for each query: one for each column, which says that its bound reaches the bar.
+struct Marks {
+  static constexpr int kTileWords = kTileRows / 64;
+
+  uint64_t* data = nullptr;
+  int64_t tiles = 0;
+
+  VR_HOST_DEVICE int64_t per_query() const { return tiles * kTileWords; }
+  VR_HOST_DEVICE uint64_t* Of(int64_t query) const { return data + query * per_query(); }
+};
+
+// Bounds every query with every column of a window, and writes either the window's cells or its
+// marks. In cells, columns that a query's bitmap leaves out do not count.
 struct ScanSketch {
   Sketch<QueryTerms> queries;
   int64_t query_count = 0;
@@ -125,6 +141,7 @@ struct ScanSketch {
   Numbers columns;  // places in `sketch`
   int64_t first_tile = 0;
   Cells cells;
+  Marks marks;
   bool portable = false;  // for tests: leaves Hopper's own instructions unused
 };
 

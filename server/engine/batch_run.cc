@@ -154,6 +154,10 @@ bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
   return job.ok();
 }
 
+bool BatchRun::ChargeIfRoom(ops::Job& job, int64_t bytes) {
+  return job.submission.ticket->Grow(bytes).ok();
+}
+
 store::Derived BatchRun::Derive(const store::Pin& tensor, const store::DerivedKind& kind) {
   auto use = cache_.Acquire(*tensor, kind);
   return use ? derived_.emplace_back(std::move(use))->view() : store::Derived();

@@ -29,6 +29,7 @@ class BatchRun final : public ops::Batch {
   metrics::Metrics& metrics() override { return metrics_; }
   std::byte* Emit(ops::Job& job, absl::string_view field, DType dtype, Shape shape) override;
   bool Charge(ops::Job& job, int64_t bytes) override;
+  bool ChargeIfRoom(ops::Job& job, int64_t bytes) override;
   store::Derived Derive(const store::Pin& tensor, const store::DerivedKind& kind) override;
   void DeclareCurrent(const store::Derived& derived) override;
   bool Continue() override;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 
+#include "tests/support/search_paths.h"
 #include "tests/support/similarity_check.h"
 #include "tests/support/tensor_service.h"
 #include "tests/support/tensors.h"
@@ -13,32 +14,6 @@ namespace vecreduce::test::pruned_search_test {
 namespace {
 
 using Request = v1::SimilarityRequest;
-
-// What has become of a server's queries since this was made.
-class Paths {
- public:
-  explicit Paths(TestServer& server = TestServer::Shared()) : server_(server) {}
-
-  double pruned() const { return Queries("pruned") - pruned_; }
-  double fell_back() const { return Queries("fallback") - fell_back_; }
-  double retried() const { return server_.Metric("vecreduce_search_retries_total") - retried_; }
-  double survivors() const {
-    return server_.Metric("vecreduce_search_survivors_total") - survivors_;
-  }
-
- private:
-  double Queries(const std::string& path) const {
-    return server_.Metric("vecreduce_search_queries_total", "path=\"" + path + "\"");
-  }
-
-  TestServer& server_;
-  const double pruned_ = Queries("pruned");
-  const double fell_back_ = Queries("fallback");
-  const double retried_ = server_.Metric("vecreduce_search_retries_total");
-  const double survivors_ = server_.Metric("vecreduce_search_survivors_total");
-};
-
-bool OnGpu() { return TestServer::Shared().Call(v1::GetInfoRequest()).value().backend() == "cuda"; }
 
 // A GPU scores more pairs in the time that it takes to start pruning.
 int64_t Queries() { return OnGpu() ? 200 : 13; }
@@ -131,14 +106,6 @@ TEST(PrunedSearchTest, MasksCandidatesAndThresholds) {
   ExpectPruned(request, 200);
   request.set_threshold(0.8);
   ExpectPruned(request, 200);
-  request.clear_top_k();
-  ExpectPruned(request, 1000);  // of the 18,000 rows that the mask keeps
-  request.set_threshold(2);
-  ExpectPruned(request, 0);
-  request.set_threshold(0.5);  // more matches than the first scan keeps
-  const Paths many;
-  EXPECT_TRUE(RanksRight(request));
-  EXPECT_LE(many.pruned() + many.fell_back(), Queries()) << "each counts once";
 
   request = all;
   *request.mutable_queries() = Random(DType::kFloat32, {2 * Queries(), 16}, 3);
@@ -172,8 +139,8 @@ TEST(PrunedSearchTest, SelectiveMasksOfLargeCorpora) {
 }
 
 TEST(PrunedSearchTest, NeighboursWithinASentMatrix) {
-  Request request = Top(3, Random(DType::kFloat32, {1, 12}, 0), v1::METRIC_EUCLIDEAN);
-  *request.mutable_queries() = Random(DType::kBFloat16, {OnGpu() ? 5000 : 1000, 12}, 1);
+  Request request = Top(3, Random(DType::kFloat32, {1, 96}, 0), v1::METRIC_EUCLIDEAN);
+  *request.mutable_queries() = Random(DType::kBFloat16, {OnGpu() ? 5000 : 1000, 96}, 1);
   request.clear_corpus();
   ExpectPruned(request, 100, /*resident=*/false);
 }

@@ -9,12 +9,15 @@
 
 #include "kernels/core/cuda/context.h"
 #include "kernels/core/work_list.h"
+#include "kernels/score/cuda/byte_tile.cuh"
 #include "kernels/score/cuda/pair_score.cuh"
 #include "kernels/score/cuda/tile.cuh"
 
 namespace vecreduce::kernels {
 namespace cuda {
 namespace {
+
+using Blocks = InlineWorkList<PairwiseTask>;
 
 // By rising number of pairs. The first few are bound by memory, and the last by arithmetic.
 using FloatTiles = std::tuple<Tile<float, 1, 32, 1, 1, 64, 16>, Tile<float, 1, 64, 4, 2, 32, 8>,
@@ -28,6 +31,7 @@ using DoubleTiles =
 struct TileSize {
   int held;
   int swept;
+  bool may_hold_rows;
   int bytes = 0;
   bool splits_vectors = false;
   bool overlaps = false;
@@ -47,7 +51,7 @@ struct Sweep {
   static constexpr int64_t kBand = 16;
 
   VR_HOST_DEVICE Sweep(const PairwiseTask& task, TileSize size)
-      : holds_rows(task.SharesRows() && task.pairing != Pairing::kCondensed &&
+      : holds_rows(size.may_hold_rows && task.SharesRows() && task.pairing != Pairing::kCondensed &&
                    task.column_window.size() <
                        std::min(task.query_window.size(), int64_t{kFewRows})),
         held(holds_rows ? task.column_window : task.query_window),
@@ -70,10 +74,10 @@ struct Sweep {
 
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor)
-    TileKernel(const WorkList<PairwiseTask> blocks) {
+    TileKernel(const __grid_constant__ Blocks blocks) {
   extern __shared__ uint4 memory[];
   const auto [task, number] = blocks[blockIdx.x];
-  const Sweep sweep(task, {Tile::kHeld, Tile::kSwept});
+  const Sweep sweep(task, {Tile::kHeld, Tile::kSwept, Tile::kMayHoldRows});
   const auto block = static_cast<uint32_t>(number);
   const auto band = static_cast<uint32_t>(sweep.band);
   const auto turns = static_cast<uint32_t>(sweep.turns);
@@ -92,16 +96,17 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
 
 template <typename Tile>
 void LaunchTiles(std::span<const PairwiseTask> tasks, Context& context) {
-  const WorkList<PairwiseTask> blocks(context.runner, tasks, [](const PairwiseTask& task) {
-    return Sweep(task, {Tile::kHeld, Tile::kSwept}).blocks();
+  if (tasks.empty()) return;
+  const Blocks blocks(context.runner, tasks, [](const PairwiseTask& task) {
+    return Sweep(task, {Tile::kHeld, Tile::kSwept, Tile::kMayHoldRows}).blocks();
   });
-  context.Start(TileKernel<Tile>, blocks.items, Tile::kThreads, sizeof(Tile), blocks);
+  context.Start(TileKernel<Tile>, blocks.items(), Tile::kThreads, sizeof(Tile), blocks);
 }
 
 // A team for each pair.
 template <typename T>
 __global__ void __launch_bounds__(kTeamThreads, sizeof(T) == 4 ? 8 : 4)
-    TeamKernel(const WorkList<PairwiseTask> blocks) {
+    TeamKernel(const __grid_constant__ Blocks blocks) {
   const auto [task, block] = blocks[blockIdx.x];
   const int64_t pair = block * kTeams + threadIdx.x / kTeamLanes;
   const int64_t query = task.query_window.begin + pair / task.column_window.size();
@@ -124,10 +129,10 @@ int64_t PairsOf(const PairwiseTask& task) {
 
 template <typename T>
 void LaunchTeams(std::span<const PairwiseTask> tasks, Context& context) {
-  const WorkList<PairwiseTask> blocks(context.runner, tasks, [](const PairwiseTask& task) {
-    return CeilDiv(PairsOf(task), kTeams);
-  });
-  context.Start(TeamKernel<T>, blocks.items, kTeamThreads, 0, blocks);
+  if (tasks.empty()) return;
+  const Blocks blocks(context.runner, tasks,
+                      [](const PairwiseTask& task) { return CeilDiv(PairsOf(task), kTeams); });
+  context.Start(TeamKernel<T>, blocks.items(), kTeamThreads, 0, blocks);
 }
 
 // Whether a tile is worth its padding and fits the card, and the launch's `pairs` fill the card.
@@ -147,12 +152,13 @@ bool Suits(const TileSize& size, const PairwiseTask& task, const Sweep& sweep, i
 template <typename T, typename... Tiles>
 void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
                    std::type_identity<std::tuple<Tiles...>>) {
-  constexpr TileSize kSizes[] = {
-      {Tiles::kHeld, Tiles::kSwept, sizeof(Tiles), Tiles::kSplitsVectors, Tiles::kOverlaps}...};
+  constexpr TileSize kSizes[] = {{Tiles::kHeld, Tiles::kSwept, Tiles::kMayHoldRows, sizeof(Tiles),
+                                  Tiles::kSplitsVectors, Tiles::kOverlaps}...};
   int64_t pairs = 0;
   for (const PairwiseTask& task : tasks) pairs += PairsOf(task);
 
   std::vector<PairwiseTask> by_teams;
+  std::vector<PairwiseTask> by_bytes;
   std::array<std::vector<PairwiseTask>, sizeof...(Tiles)> by_tiles;
   for (const PairwiseTask& task : tasks) {
     if (PairsOf(task) == 0) continue;
@@ -162,6 +168,12 @@ void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
       by_teams.push_back(task);
       continue;
     }
+    if (task.SharesRows() && sizeof(ByteTile) <= context.max_shared_bytes &&
+        SuitsTensorCores(task.metric, task.queries.dtype, task.corpus.dtype, task.corpus.width,
+                         task.query_window.size(), task.column_window.size())) {
+      by_bytes.push_back(task);
+      continue;
+    }
     size_t way = 0;
     for (size_t next = 1; next < by_tiles.size() && task.SharesRows(); ++next) {
       if (Suits(kSizes[next], task, sweep, pairs, context)) way = next;
@@ -169,6 +181,7 @@ void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
     by_tiles[way].push_back(task);
   }
   LaunchTeams<T>(by_teams, context);
+  LaunchTiles<ByteTile>(by_bytes, context);
   size_t way = 0;
   (LaunchTiles<Tiles>(by_tiles[way++], context), ...);
 }

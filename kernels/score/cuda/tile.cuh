@@ -31,6 +31,7 @@ class Tile {
   static constexpr int kHeld = kHeldThreads * kHeldEach;
   static constexpr int kSwept = kSweptThreads * kSweptEach;
   static constexpr int kBlocksPerMultiprocessor = kResident;
+  static constexpr bool kMayHoldRows = true;
   static constexpr bool kSplitsVectors = kGroups > 1;
   static constexpr bool kOverlaps = kStagers > 0;
 

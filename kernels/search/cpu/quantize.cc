@@ -17,6 +17,7 @@ struct OneThread {
   static constexpr int lane = 0;  // NOLINT(readability-identifier-naming)
   static constexpr int size = 1;  // NOLINT(readability-identifier-naming)
 
+  void Prefetch(const void* /*vector*/, int /*bytes*/) const {}
   template <typename T>
   T Sum(T value) const {
     return value;
@@ -31,11 +32,9 @@ HWY_FLATTEN void SketchSomeRows(const SketchRows& args, int64_t begin, int64_t e
 }
 
 HWY_FLATTEN void SketchSomeQueries(const SketchQueries& args, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) {
-    VisitDType(args.queries[i].vector().dtype, [&]<typename Element>(Element) HWY_ATTR {
-      SketchQuery<Element>(OneThread(), args, i);
-    });
-  }
+  VisitDType(args.dtype, [&]<typename Element>(Element) HWY_ATTR {
+    for (int64_t i = begin; i < end; ++i) SketchQuery<Element>(OneThread(), args, i);
+  });
 }
 
 }  // namespace vecreduce::kernels::HWY_NAMESPACE

@@ -184,48 +184,119 @@ class Multiplier {
   Products crossed_ = {};
 };
 
-// No bound is NaN, so this compiles to the plain instructions.
-HWY_INLINE void Offer(float bound, float& first, float& second) {
-  const float lesser = first < bound ? first : bound;
-  second = second > lesser ? second : lesser;
-  first = first > bound ? first : bound;
-}
-
-// Scans `tiles` for up to Block::kLanes queries.
-template <typename Block>
-void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
-  constexpr int kLanes = Block::kLanes;
-  const int count = static_cast<int>(queries.size());
-  const int pitch = static_cast<int>(args.sketch.pitch);
-  Multiplier<Block> multiplier(args.queries, queries);
-  const QueryTerms* query_terms = args.queries.terms + queries.begin;
-  float slacks[kLanes] = {};
-  float weights[kLanes] = {};
-  for (int q = 0; q < count; ++q) {
-    slacks[q] = query_terms[q].slack;
-    weights[q] = query_terms[q].weight;
+// Takes the products of up to kLanes queries with the columns of whole tiles, in order. Begin comes
+// before every 32 columns, Add for each that exists, and End after every two.
+template <int kLanes>
+class Writer {
+ protected:
+  Writer(const ScanSketch& args, Interval queries)
+      : terms_(args.queries.terms + queries.begin), count_(static_cast<int>(queries.size())) {
+    for (int q = 0; q < count_; ++q) {
+      slacks_[q] = terms_[q].slack;
+      weights_[q] = terms_[q].weight;
+    }
   }
 
+  const QueryTerms* const terms_;
+  const int count_;
+  float slacks_[kLanes] = {};
+  float weights_[kLanes] = {};
+};
+
+template <int kLanes>
+class CellWriter : Writer<kLanes> {
+ public:
+  CellWriter(const ScanSketch& args, Interval queries)
+      : Writer<kLanes>(args, queries), cells_(args.cells), to_(cells_.Of(queries.begin)) {
+    Clear();
+  }
+
+  HWY_INLINE void Begin(int64_t column) {
+    for (int q = 0; q < this->count_; ++q) {
+      const uint64_t* bits = this->terms_[q].allowed;
+      allowed_[q] = bits ? static_cast<uint32_t>(bits[column / 64] >> (column % 64)) : ~0U;
+    }
+  }
+
+  // No bound is NaN, so the comparisons compile to the plain instructions.
+  HWY_INLINE void Add(uint32_t place, const int32_t* products, const RowTerms& row) {
+    for (int q = 0; q < kLanes; ++q) {
+      float bound = WithPlace(Bound(products[q], row, this->slacks_[q], this->weights_[q]), place);
+      bound = (allowed_[q] & (1U << place % 32)) != 0 ? bound : kNoBound;
+      const float lesser = first_[q] < bound ? first_[q] : bound;
+      second_[q] = second_[q] > lesser ? second_[q] : lesser;
+      first_[q] = first_[q] > bound ? first_[q] : bound;
+    }
+  }
+
+  HWY_INLINE void End(int64_t column) {
+    if (((column + 1) & (cells_.columns - 1)) != 0) return;
+    Cell* cell = to_ + (column >> CeilLog2(cells_.columns));
+    const int64_t line = cells_.per_query();
+    for (int q = 0; q < this->count_; ++q) cell[q * line] = {first_[q], second_[q]};
+    Clear();
+  }
+
+ private:
+  HWY_INLINE void Clear() {
+    std::fill_n(first_, kLanes, kNoBound);
+    std::fill_n(second_, kLanes, kNoBound);
+  }
+
+  const Cells cells_;
+  Cell* const to_;
+  uint32_t allowed_[kLanes] = {};
+  float first_[kLanes];
+  float second_[kLanes];
+};
+
+template <int kLanes>
+class MarkWriter : Writer<kLanes> {
+ public:
+  MarkWriter(const ScanSketch& args, Interval queries)
+      : Writer<kLanes>(args, queries), marks_(args.marks), to_(marks_.Of(queries.begin)) {
+    for (int q = 0; q < this->count_; ++q) bars_[q] = this->terms_[q].bar;
+  }
+
+  HWY_INLINE void Begin(int64_t /*column*/) { std::fill_n(bits_, kLanes, 0); }
+
+  HWY_INLINE void Add(uint32_t place, const int32_t* products, const RowTerms& row) {
+    for (int q = 0; q < kLanes; ++q) {
+      const float above = Bound(products[q], row, this->slacks_[q], this->weights_[q], bars_[q]);
+      bits_[q] |= above >= 0 ? 1U << place % 32 : 0;
+    }
+  }
+
+  HWY_INLINE void End(int64_t column) {
+    if (column % 32 != 31) return;
+    for (int q = 0; q < this->count_; ++q) {
+      uint64_t& word = to_[q * marks_.per_query() + column / 64];
+      word = column % 64 < 32 ? bits_[q] : word | uint64_t{bits_[q]} << 32;
+    }
+  }
+
+ private:
+  const Marks marks_;
+  uint64_t* const to_;
+  float bars_[kLanes] = {};
+  uint32_t bits_[kLanes] = {};
+};
+
+// Scans `tiles` for up to Block::kLanes queries.
+template <typename Block, template <int> typename Output>
+void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
+  const int pitch = static_cast<int>(args.sketch.pitch);
+  Multiplier<Block> multiplier(args.queries, queries);
+  Output<Block::kLanes> output(args, queries);
   const int64_t end = args.columns.count;
   const int64_t ahead = RoundUp(CeilDiv(4096, pitch), kRowsAtOnce);
   const auto place_of = [&](int64_t column) { return args.columns[std::min(column, end - 1)]; };
-  int32_t products[kRowsAtOnce][kLanes] = {};
-  uint32_t allowed[kLanes] = {};
-  const uint32_t within_cell = args.cells.columns - 1;
-  float first[kLanes];
-  float second[kLanes];
-  std::fill_n(first, kLanes, kNoBound);
-  std::fill_n(second, kLanes, kNoBound);
+  int32_t products[kRowsAtOnce][Block::kLanes] = {};
   RowTerms terms[kRowsAtOnce];
   for (int64_t column = tiles.begin * kTileRows; column < tiles.end * kTileRows;
        column += kRowsAtOnce) {
     const int64_t whole_column = args.first_tile * kTileRows + column;
-    if (column % 32 == 0) {
-      for (int q = 0; q < count; ++q) {
-        const uint64_t* bits = query_terms[q].allowed;
-        allowed[q] = bits ? static_cast<uint32_t>(bits[whole_column / 64] >> (column % 64)) : ~0U;
-      }
-    }
+    if (column % 32 == 0) output.Begin(whole_column);
     if (column < end) {
       RowBytes rows;
       for (int r = 0; r < kRowsAtOnce; ++r) {
@@ -239,19 +310,8 @@ void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
     HWY_UNROLL(4)
     for (int r = 0; r < kRowsAtOnce; ++r) {
       const auto place = static_cast<uint32_t>(column & kPlaceBits) + r;
-      if (column + r < end) {
-        for (int q = 0; q < kLanes; ++q) {
-          const float bound = Marked(Bound(products[r][q], terms[r], slacks[q], weights[q]), place);
-          Offer((allowed[q] & (1U << place % 32)) != 0 ? bound : kNoBound, first[q], second[q]);
-        }
-      }
-      if ((r + 1) % Cells::kMinColumns != 0 || ((place + 1) & within_cell) != 0) continue;
-      Cell* cell =
-          args.cells.Of(queries.begin) + ((whole_column + r) >> CeilLog2(args.cells.columns));
-      const int64_t line = args.cells.per_query();
-      for (int q = 0; q < count; ++q) cell[q * line] = {first[q], second[q]};
-      std::fill_n(first, kLanes, kNoBound);
-      std::fill_n(second, kLanes, kNoBound);
+      if (column + r < end) output.Add(place, products[r], terms[r]);
+      if ((r + 1) % Cells::kMinColumns == 0) output.End(whole_column + r);
     }
   }
 }
@@ -262,7 +322,9 @@ void ScanPart(const ScanSketch& args, Interval queries, Interval tiles) {
   while (queries.size() > 0) {
     const auto scan = [&]<typename Block>() HWY_ATTR {
       const int64_t end = std::min(queries.begin + Block::kLanes, queries.end);
-      ScanTiles<Block>(args, {queries.begin, end}, tiles);
+      const auto way =
+          args.marks.data ? ScanTiles<Block, MarkWriter> : ScanTiles<Block, CellWriter>;
+      way(args, {queries.begin, end}, tiles);
       queries.begin = end;
     };
     if (queries.size() == 1) {

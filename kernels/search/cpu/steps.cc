@@ -6,6 +6,8 @@
 #include "kernels/search/allowed.h"
 #include "kernels/search/centre.h"
 #include "kernels/search/list_rows.h"
+#include "kernels/search/matches.h"
+#include "kernels/search/order_matches.h"
 #include "kernels/search/resolve_in_memory.h"
 
 namespace vecreduce::kernels {
@@ -14,10 +16,14 @@ template void Launch(const ForEach<MaskBitsTask>&, cpu::Context&);
 template void Launch(const ForEach<CandidateBitsTask>&, cpu::Context&);
 template void Launch(const ForEach<DistinctCandidatesTask>&, cpu::Context&);
 template void Launch(const ForEach<PointAtQueriesTask>&, cpu::Context&);
+template void Launch(const ForEach<SampleTask>&, cpu::Context&);
 template void Launch(const ForEach<SiftTask>&, cpu::Context&);
 template void Launch(const ForEach<DeliverTask>&, cpu::Context&);
-template void Launch(const ForEach<OffsetsTask>&, cpu::Context&);
-template void Launch(const ForEach<ChooseQueriesTask>&, cpu::Context&);
+template void Launch(const ForEach<CountMarksTask>&, cpu::Context&);
+template void Launch(const ForEach<CollectTask>&, cpu::Context&);
+template void Launch(const ForEach<TallyMatchesTask>&, cpu::Context&);
+template void Launch(const ForEach<LayOutMatchesTask>&, cpu::Context&);
+template void Launch(const ForEach<PlaceMatchesTask>&, cpu::Context&);
 template void Launch(const ForEach<ListSeedsTask>&, cpu::Context&);
 template void Launch(const ForEach<ListSurvivorsTask>&, cpu::Context&);
 template void Launch(const ForEach<DeclineTask>&, cpu::Context&);

@@ -8,26 +8,34 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Neighbouring lanes of a warp. Teams of one warp may take different branches.
+// Neighbouring lanes of a warp.
 struct Team {
   int size;
   int lane = static_cast<int>(threadIdx.x) & (size - 1);
-  unsigned mask = (~0U >> (32 - size)) << (threadIdx.x % 32 - lane);
 
-  __device__ int64_t number() const {
-    return (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> CeilLog2(size);
+  // Which of `count` vectors it takes. Teams past the last take that again, to the same effect.
+  __device__ int64_t number(int64_t count) const {
+    return std::min((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (__ffs(size) - 1), count - 1);
+  }
+
+  // Otherwise a lane would wait for memory once for each of its chunks.
+  __device__ void Prefetch(const void* vector, int bytes) const {
+#pragma unroll 1
+    for (int at = 128 * lane; at < bytes; at += 128 * size)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const std::byte*>(vector) + at));
   }
 
   template <typename T>
   __device__ T Sum(T value) const {
-    for (int step = size / 2; step > 0; step /= 2) value += __shfl_xor_sync(mask, value, step);
+#pragma unroll 1
+    for (int step = size / 2; step > 0; step >>= 1) value += __shfl_xor_sync(~0U, value, step);
     return value;
   }
 
   __device__ float Max(float value) const {
-    for (int step = size / 2; step > 0; step /= 2) {
-      value = fmaxf(value, __shfl_xor_sync(mask, value, step));
-    }
+#pragma unroll 1
+    for (int step = size / 2; step > 0; step >>= 1)
+      value = fmaxf(value, __shfl_xor_sync(~0U, value, step));
     return value;
   }
 };
@@ -35,16 +43,14 @@ struct Team {
 template <typename Element>
 __global__ void __launch_bounds__(kThreads) SketchRowsKernel(const SketchRows args, int team_size) {
   const Team team = {team_size};
-  if (team.number() < args.rows.count) SketchRow<Element>(team, args, team.number());
+  SketchRow<Element>(team, args, team.number(args.rows.count));
 }
 
-__global__ void __launch_bounds__(kThreads)
+template <typename Element>
+__global__ void __launch_bounds__(kThreads, sizeof(Element) < 8 ? 4 : 3)
     SketchQueriesKernel(const SketchQueries args, int team_size) {
   const Team team = {team_size};
-  const int64_t i = team.number();
-  if (i >= args.queries.count()) return;
-  VisitDType(args.queries[i].vector().dtype,
-             [&]<typename Element>(Element) { SketchQuery<Element>(team, args, i); });
+  SketchQuery<Element>(team, args, team.number(args.queries.count()));
 }
 
 // Few vectors want short chains. Many want several chunks for each thread, to pay for the sums.
@@ -66,8 +72,10 @@ void Launch(const SketchRows& args, cuda::Context& context) {
 
 void Launch(const SketchQueries& args, cuda::Context& context) {
   const int size = TeamSize(args.queries.count(), args.sketch.digit_pitch());
-  context.Start(SketchQueriesKernel, CeilDiv(args.queries.count() * size, kThreads), kThreads, 0,
-                args, size);
+  VisitDType(args.dtype, [&]<typename Element>(Element) {
+    context.Start(SketchQueriesKernel<Element>, CeilDiv(args.queries.count() * size, kThreads),
+                  kThreads, 0, args, size);
+  });
 }
 
 }  // namespace vecreduce::kernels

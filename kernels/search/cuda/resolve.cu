@@ -3,7 +3,8 @@
 #include <bit>
 
 #include "kernels/core/cuda/context.h"
-#include "kernels/search/cuda/resolver.cuh"
+#include "kernels/search/cuda/block_resolver.cuh"
+#include "kernels/search/cuda/resolve_in_teams.h"
 #include "kernels/search/resolve_in_memory.h"
 
 namespace vecreduce::kernels::cuda {
@@ -17,25 +18,14 @@ template <typename T>
 __global__ void __launch_bounds__(kMostThreads<T>, 1)
     ResolveKernel(const __grid_constant__ Resolve args, const __grid_constant__ BlockPlan plan) {
   extern __shared__ uint4 shared[];
-  __shared__ typename Resolver<T>::Counts counts;
+  __shared__ typename BlockResolver<T>::Counts counts;
   const int64_t columns = args.column_count != nullptr ? *args.column_count : args.columns.count;
   if (columns > args.columns.count) return;
-  Resolver<T> resolver(args, plan, counts, reinterpret_cast<std::byte*>(shared));
+  BlockResolver<T> resolver(args, plan, counts, reinterpret_cast<std::byte*>(shared));
   const int survivors = resolver.Run(static_cast<int>(blockIdx.x), static_cast<int>(columns));
   if (threadIdx.x != 0 || args.tally == nullptr) return;
   if (survivors < 0) return args.Decline(blockIdx.x);
   AtomicAdd(args.tally->survivors, survivors);
-}
-
-// A block may score for about 0.1 ms, or for as long as another reading of the sketch would take,
-// unless that is much of a large corpus.
-int BudgetFor(const Resolve& args, int threads) {
-  const int64_t terms = int64_t{std::min(threads, 128)} << 14;
-  const int64_t quick =
-      std::max(terms / std::max<int64_t>(args.corpus.width, 64), args.columns.count / 128);
-  const int64_t small_part = std::max<int64_t>(args.columns.count / 8, 2048);
-  const int64_t budget = std::max(args.survivors * Resolve::kSpare, std::min(quick, small_part));
-  return static_cast<int>(std::min<int64_t>(budget, 1 << 30));
 }
 
 // The plan of blocks that have `most_bytes` of shared memory at most.
@@ -43,7 +33,7 @@ template <typename T>
 struct Blocks {
   Blocks(const Resolve& args, int threads, int most_bytes)
       : plan{ListShape(args.metric, args.corpus)} {
-    constexpr int kWordBytes = sizeof(typename Resolver<T>::Word);
+    constexpr int kWordBytes = sizeof(typename BlockResolver<T>::Word);
     const auto k = static_cast<int>(std::min(args.k, args.columns.count));
     const auto expected = static_cast<int>(std::min<int64_t>(k, args.survivors));
     const bool bounded = args.cells.data != nullptr;
@@ -51,12 +41,12 @@ struct Blocks {
     // Seeds beyond k raise the bar, and cost nothing where they would survive anyway.
     plan.seeds = 16 + static_cast<int>(
                           std::min<int64_t>(8 * (args.survivors - expected) / std::max(k, 1), 4));
-    plan.budget = BudgetFor(args, threads);
+    plan.budget = args.Budget(threads);
     plan.room = bounded ? std::max(2 * BlockPlan::kCellsAtOnce * threads, k + k / 2 + 4) : 0;
     plan.table_bits = args.listed ? std::max(CeilLog2(args.columns.count * 3 / 2), 2) : 0;
 
     const int query_bytes = plan.shape.chunks * sizeof(QueryChunk<T>);
-    const int scorer_bytes = threads / 32 * ListScorer<T>::Bytes(plan.shape);
+    const int scorer_bytes = threads / 32 * BlockResolver<T>::Scorer::Bytes(plan.shape);
     const int table_bytes = 4 << plan.table_bits;
     const auto with_batch = [&](int words) {
       return static_cast<int>(RoundUp(words + threads, 8));
@@ -74,13 +64,14 @@ struct Blocks {
     plan.query_at = plan.capacity * kWordBytes;
     plan.scorers_at = plan.query_at + query_bytes;
     plan.list_at = plan.scorers_at + scorer_bytes;
-    bytes = plan.list_at + list_bytes;
+    const int ranking_bytes = select::Spare::Wanted(k, threads) - 2 * k;
+    plan.bytes =
+        std::max(plan.list_at + list_bytes, std::min(plan.scorers_at + ranking_bytes, most_bytes));
   }
 
   BlockPlan plan;
   bool fits;
   bool holds_table;
-  int bytes;
 };
 
 template <typename T>
@@ -99,7 +90,7 @@ int ThreadsFor(const Resolve& args, int multiprocessors) {
     return ((args.survivors < 2 * threads ? 352 : 220) << 10) / kMostThreads<T>;
   };
   while (threads < kMostThreads<T> &&
-         Blocks<T>(args, threads, INT32_MAX).bytes + 1024 > threads * bytes_each())
+         Blocks<T>(args, threads, INT32_MAX).plan.bytes + 1024 > threads * bytes_each())
     threads *= 2;
   return threads;
 }
@@ -114,7 +105,7 @@ void ResolveInBlocks(const Resolve& args, Context& context) {
           context.runner.Scratch<uint32_t>(args.queries.count() << blocks.plan.table_bits);
     }
     context.Start(ResolveKernel<T>, static_cast<unsigned>(args.queries.count()), threads,
-                  blocks.bytes, args, blocks.plan);
+                  blocks.plan.bytes, args, blocks.plan);
     return;
   }
   context.Check(cudaErrorInvalidValue);  // the caller has not asked Resolve::FitsBlock
@@ -127,6 +118,7 @@ namespace vecreduce::kernels {
 
 void Launch(const Resolve& args, cuda::Context& context) {
   if (!args.in_blocks) return ResolveInMemory(args, context);
+  if (cuda::ResolveInTeams(args, context)) return;
   if (ScoreDTypeFor(args.corpus.dtype) == DType::kFloat32)
     return cuda::ResolveInBlocks<float>(args, context);
   cuda::ResolveInBlocks<double>(args, context);

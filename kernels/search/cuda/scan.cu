@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
     if (turn < 0) continue;
     const Stage<kPackets>& stage = stages[turn % kStages];
-    if (at.first_query + line < args.query_count) {
+    if (at.first_query() + line < args.query_count) {
       WarpProducts::Add(stage.queries, stage.rows, products);
       if (at.step == steps.crossed - 1) Carry(products);
       if (at.step == steps.all - 1) {
@@ -79,6 +79,7 @@ namespace specialized {
 constexpr int kGroupThreads = 128;
 constexpr int kThreads = 3 * kGroupThreads;
 constexpr int kPackets = WarpgroupProducts::kPackets;
+constexpr int kStageBytes = kPackets * kPacketBytes;
 constexpr int kStages = 4;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -127,20 +128,22 @@ __device__ __forceinline__ void Copy(const ScanSketch& args, Cursor at, Ring& ri
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// Multiplies the next `bytes` of the lines, or a stage of them. The group's queries begin at
+// `line`.
 template <bool kFresh>
-__device__ __forceinline__ void StartStage(Ring& ring, uint32_t turn, int line,
+__device__ __forceinline__ void StartStage(Ring& ring, uint32_t turn, int line, int bytes,
                                            int (&products)[kLaneProducts]) {
   const Stage<kPackets>& stage = Stages<kPackets>()[turn % kStages];
   ring.filled[turn % kStages].Await(turn / kStages);
-  WarpgroupProducts::Start<kFresh>(stage.queries + line * kPackets, stage.rows, products);
+  WarpgroupProducts::Start<kFresh>(stage.queries + line * kPackets, stage.rows, bytes, products);
 }
 
-// Adds `count` stages, and gives up the one before each.
-__device__ __forceinline__ void AddStages(Ring& ring, uint32_t& turn, int count, int line,
+// Adds the stages of so many `bytes`, and gives up the one before each.
+__device__ __forceinline__ void AddStages(Ring& ring, uint32_t& turn, int line, int bytes,
                                           int (&products)[kLaneProducts]) {
 #pragma unroll 1
-  for (; count > 0; --count, ++turn) {
-    StartStage<false>(ring, turn, line, products);
+  for (; bytes > 0; bytes -= kStageBytes, ++turn) {
+    StartStage<false>(ring, turn, line, bytes, products);
     WarpgroupProducts::Await<1>(products);
     ring.used[(turn - 1) % kStages].ArriveForWarp();
   }
@@ -148,14 +151,18 @@ __device__ __forceinline__ void AddStages(Ring& ring, uint32_t& turn, int count,
 }
 
 __device__ __forceinline__ void Multiply(const ScanSketch& args, Cursor at, Ring& ring, int warp) {
-  // With few queries, both groups have the same ones and take tiles in turn.
+  // With few queries, both groups have the same ones and take tiles in turn. Warps four apart share
+  // a scheduler, so the second group then has them in its last warps if they fit. Its first warps
+  // multiply whatever comes before them.
+  const int group = warp / 4;
   const bool few = args.query_count <= kBlockQueries / 2;
-  const int group_line = few ? 0 : warp / 4 * 64;
-  const Stage<kPackets>* stages = Stages<kPackets>();
+  const int group_line = group * (!few ? 64 : args.query_count <= 32 ? -32 : 0);
+  const int line = group_line + warp % 4 * 16;
+  const auto pitch = static_cast<int>(args.sketch.pitch);
   uint32_t turn = 0;
 #pragma unroll 1
   for (int number = 0; !at.done(); ++number, at.NextPair()) {
-    if (few ? number % 2 != warp / 4 : at.first_query + group_line >= args.query_count) {
+    if (few ? number % 2 != group : at.first_query() + group_line >= args.query_count) {
       for (int step = 0; step < at.steps.all; ++step, ++turn) {
         ring.filled[turn % kStages].Await(turn / kStages);
         ring.used[turn % kStages].ArriveForWarp();
@@ -163,14 +170,13 @@ __device__ __forceinline__ void Multiply(const ScanSketch& args, Cursor at, Ring
       continue;
     }
     int products[kLaneProducts];
-    StartStage<true>(ring, turn++, group_line, products);
-    AddStages(ring, turn, (at.steps.crossed > 0 ? at.steps.crossed : at.steps.all) - 1, group_line,
-              products);
+    StartStage<true>(ring, turn++, group_line, pitch, products);
+    AddStages(ring, turn, group_line, pitch - kStageBytes, products);
     if (at.steps.crossed > 0) {
       Carry(products);
-      AddStages(ring, turn, at.steps.all - at.steps.crossed, group_line, products);
+      AddStages(ring, turn, group_line, pitch / 2, products);
     }
-    FinishTile(args, at, stages[(turn - 1) % kStages], group_line + warp % 4 * 16, products);
+    if (line >= 0) FinishTile(args, at, Stages<kPackets>()[(turn - 1) % kStages], line, products);
     ring.used[(turn - 1) % kStages].ArriveForWarp();
   }
 }

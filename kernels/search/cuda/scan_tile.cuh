@@ -6,11 +6,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/core/cuda/tensor_cores.cuh"
 #include "kernels/search/bounds.h"
-#include "kernels/search/cuda/tensor_cores.cuh"
 
 namespace vecreduce::kernels::cuda {
 
+static_assert(kTileRows == kProductRows);
 inline constexpr int kBlockQueries = 128;
 inline constexpr int kLaneColumns = kTileRows / 4;
 inline constexpr int kStageAlignment = 1024;
@@ -61,35 +62,40 @@ struct Steps {
 class Cursor {
  public:
   __device__ Cursor(int tiles, int query_blocks, Steps steps)
-      : steps(steps), tiles_(tiles), query_blocks_(query_blocks) {
-    MoveTo(blockIdx.x);
-  }
+      : steps(steps),
+        tiles_are_fewer_(tiles < query_blocks),
+        fewer_(min(tiles, query_blocks)),
+        more_(max(tiles, query_blocks)),
+        slow_(static_cast<int>(blockIdx.x) / fewer_),
+        fast_(static_cast<int>(blockIdx.x) % fewer_),
+        slow_stride_(static_cast<int>(gridDim.x) / fewer_),
+        fast_stride_(static_cast<int>(gridDim.x) % fewer_) {}
 
-  __device__ bool done() const { return pair_ >= tiles_ * query_blocks_; }
-  __device__ void NextPair() { MoveTo(pair_ + gridDim.x); }
+  __device__ bool done() const { return slow_ >= more_; }
+  __device__ int tile() const { return tiles_are_fewer_ ? fast_ : slow_; }
+  __device__ int first_query() const { return (tiles_are_fewer_ ? slow_ : fast_) * kBlockQueries; }
+
+  __device__ void NextPair() {
+    step = 0;
+    fast_ += fast_stride_;
+    slow_ += slow_stride_ + (fast_ >= fewer_ ? 1 : 0);
+    fast_ -= fast_ >= fewer_ ? fewer_ : 0;
+  }
   __device__ void Advance() {
     if (++step == steps.all) NextPair();
   }
 
   Steps steps;
   int step = 0;
-  int tile = 0;
-  int first_query = 0;
 
  private:
-  __device__ void MoveTo(uint32_t pair) {
-    const uint32_t fewer = min(tiles_, query_blocks_);
-    const uint32_t slow = pair / fewer;
-    const uint32_t fast = pair - slow * fewer;
-    pair_ = pair;
-    step = 0;
-    tile = static_cast<int>(tiles_ < query_blocks_ ? fast : slow);
-    first_query = static_cast<int>(tiles_ < query_blocks_ ? slow : fast) * kBlockQueries;
-  }
-
-  uint32_t tiles_;
-  uint32_t query_blocks_;
-  uint32_t pair_ = 0;
+  bool tiles_are_fewer_;
+  int fewer_;
+  int more_;
+  int slow_;
+  int fast_;
+  int slow_stride_;
+  int fast_stride_;
 };
 
 // The terms of a column past the end, which reaches no bar.
@@ -116,7 +122,7 @@ class Loader {
         Kept(SharedAddress(&stage.rows[PlaceOf<kPackets>(line(), thread() % kPackets)]));
     const int8_t* rows = Kept(args_.sketch.bytes + offset);
     const int8_t* queries =
-        Kept(args_.queries.bytes + uint64_t{pitch} * (at_.first_query + line()) +
+        Kept(args_.queries.bytes + uint64_t{pitch} * (at_.first_query() + line()) +
              (past_end ? 0 : pitch - length + offset));
     if (!past_end) {
 #pragma unroll
@@ -125,7 +131,7 @@ class Loader {
       }
     }
     // Past the end of a query come zeros, so that it does not matter what the rows have there.
-    const int queries_left = static_cast<int>(args_.query_count) - at_.first_query;
+    const int queries_left = static_cast<int>(args_.query_count) - at_.first_query();
 #pragma unroll
     for (int i = 0; i < kBlockQueries / kLinesAtOnce; ++i) {
       if (line() + i * kLinesAtOnce >= queries_left) break;
@@ -149,7 +155,7 @@ class Loader {
   __device__ __forceinline__ void Find(uint32_t (&rows)[kCount], int first_line, int apart) const {
     const auto first = static_cast<uint32_t>(args_.columns.first);
     const uint32_t last = first + static_cast<uint32_t>(args_.columns.count) - 1;
-    const uint32_t column = first + at_.tile * kTileRows + ColumnOfLine(first_line);
+    const uint32_t column = first + at_.tile() * kTileRows + ColumnOfLine(first_line);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) rows[i] = min(column + i * apart / 4, last);
     if (args_.columns.list == nullptr) return;
@@ -166,12 +172,12 @@ class Loader {
     const uint32_t to = SharedAddress(&stage.terms[thread()]);
 #pragma unroll
     for (int i = 0; i < kRowTerms; ++i) {
-      const int column = at_.tile * kTileRows + ColumnOfLine(thread() + i * kLoaders);
+      const int column = at_.tile() * kTileRows + ColumnOfLine(thread() + i * kLoaders);
       CopyPacket(to + i * kLoaders * kPacketBytes,
                  column < args_.columns.count ? args_.sketch.terms + term_rows_[i] : &kNoRow);
     }
     if (thread() < min(queries_left, kBlockQueries)) {
-      CopyPacket(to + sizeof(stage.terms), args_.queries.terms + at_.first_query + thread());
+      CopyPacket(to + sizeof(stage.terms), args_.queries.terms + at_.first_query() + thread());
     }
   }
 

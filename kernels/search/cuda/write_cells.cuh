@@ -1,5 +1,6 @@
-// How a warp turns its products with a tile of rows into cells. With narrow rows this takes longer
-// than the products do, so it is laid out for few instructions and no branch between two columns.
+// How a warp turns its products with a tile of rows into cells or marks. With narrow rows this
+// takes longer than the products do, so it is laid out for few instructions and no branch between
+// two columns.
 #pragma once
 
 #include <cstdint>
@@ -76,6 +77,59 @@ __device__ __forceinline__ void WriteCells(LaneCells cells, int columns, Cell* c
   }
 }
 
+// The terms of a lane's columns, which it takes in order.
+class LaneTerms {
+ public:
+  __device__ __forceinline__ explicit LaneTerms(const RowTerms* terms)
+      : terms_(SharedAddress(terms + 2 * (threadIdx.x % 4))) {
+#pragma unroll
+    for (int column = 0; column < kAhead; ++column) Fetch(column);
+  }
+
+  __device__ __forceinline__ const RowTerms& operator[](int column) const {
+    return rows_[column % kAhead];
+  }
+  __device__ __forceinline__ void DoneWith(int column) {
+    if (column + kAhead < kLaneColumns) Fetch(column + kAhead);
+  }
+
+ private:
+  // Shared memory is slow while the tensor cores read it, so terms are fetched this far ahead.
+  static constexpr int kAhead = 8;
+
+  __device__ __forceinline__ void Fetch(int column) {
+    RowTerms& row = rows_[column % kAhead];
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(row.step), "=f"(row.slack), "=f"(row.bias), "=r"(row.sum)
+                 : "r"(terms_ + (column / 2 * 8 + column % 2) * uint32_t{sizeof(RowTerms)}));
+  }
+
+  const uint32_t terms_;
+  RowTerms rows_[kAhead];
+};
+
+// Writes a lane's word of marks for each of its queries that has a place `to`.
+__device__ __forceinline__ void WriteMarks(const int (&products)[kLaneProducts],
+                                           const RowTerms* terms, const ScanTerms (&queries)[2],
+                                           uint64_t* const (&to)[2]) {
+  LaneTerms rows(terms);
+  uint32_t signs[2][2] = {};
+#pragma unroll
+  for (int column = 0; column < kLaneColumns; ++column) {
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const float above = Bound(products[column / 2 * 4 + 2 * q + column % 2], rows[column],
+                                queries[q].slack, queries[q].weight, queries[q].bar);
+      signs[q][column / 32] = __funnelshift_l(__float_as_uint(above), signs[q][column / 32], 1);
+    }
+    rows.DoneWith(column);
+  }
+#pragma unroll
+  for (int q = 0; q < 2; ++q) {
+    if (to[q] != nullptr) *to[q] = ~__brevll(uint64_t{signs[q][0]} << 32 | signs[q][1]);
+  }
+}
+
 // Turns a lane's products into cells of kColumns.
 template <bool kMasked, int kColumns>
 class Bounder {
@@ -83,10 +137,7 @@ class Bounder {
   // `counted` has a bit for each of the lane's columns.
   __device__ __forceinline__ Bounder(const RowTerms* terms, const ScanTerms (&queries)[2],
                                      const uint64_t (&counted)[2])
-      : terms_(SharedAddress(terms + 2 * (threadIdx.x % 4))), queries_(queries), counted_(counted) {
-#pragma unroll
-    for (int column = 0; column < kAhead; ++column) Fetch(column);
-  }
+      : rows_(terms), queries_(queries), counted_(counted) {}
 
   // Joining as soon as possible mixes comparisons with arithmetic, which have a pipe each.
   template <int kFirst = 0, int kCount = kLaneColumns>
@@ -102,36 +153,23 @@ class Bounder {
         const float b = BoundOf(cells.words[2 * (kFirst + q) + 1], q, kFirst + 1);
         cells.Set(q, kFirst, {fmaxf(a, b), fminf(a, b)});
       }
-      if constexpr (kFirst + kAhead < kLaneColumns) {
-        Fetch(kFirst + kAhead);
-        Fetch(kFirst + kAhead + 1);
-      }
+      rows_.DoneWith(kFirst);
+      rows_.DoneWith(kFirst + 1);
     }
   }
 
  private:
-  // Shared memory is slow while the tensor cores read it, so terms are fetched this far ahead.
-  static constexpr int kAhead = 8;
-
-  __device__ __forceinline__ void Fetch(int column) {
-    RowTerms& row = rows_[column % kAhead];
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(row.step), "=f"(row.slack), "=f"(row.bias), "=r"(row.sum)
-                 : "r"(terms_ + (column / 2 * 8 + column % 2) * uint32_t{sizeof(RowTerms)}));
-  }
-
   __device__ __forceinline__ float BoundOf(int product, int q, int column) const {
-    float bound = Bound(product, rows_[column % kAhead], queries_[q].slack, queries_[q].weight);
-    // Marked, in one instruction.
-    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+f"(bound) : "r"(unmarked_), "r"(column));
+    float bound = Bound(product, rows_[column], queries_[q].slack, queries_[q].weight);
+    // WithPlace, in one instruction.
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+f"(bound) : "r"(unplaced_), "r"(column));
     return kMasked && (counted_[q] >> column & 1) == 0 ? kNoBound : bound;
   }
 
-  const uint32_t terms_;
+  LaneTerms rows_;
   const ScanTerms (&queries_)[2];
   const uint64_t (&counted_)[2];
-  const uint32_t unmarked_ = Kept(~kPlaceBits);
-  RowTerms rows_[kAhead];
+  const uint32_t unplaced_ = Kept(~kPlaceBits);
 };
 
 // For a warp whose 16 queries begin at `line` of the stage, which is the last of its tile. It
@@ -140,21 +178,27 @@ template <int kPackets>
 __device__ __forceinline__ void FinishTile(const ScanSketch& args, const Cursor& at,
                                            const Stage<kPackets>& stage, int line,
                                            int (&products)[kLaneProducts]) {
-  const int lines = static_cast<int>(args.query_count) - at.first_query;
+  const int lines = static_cast<int>(args.query_count) - at.first_query();
   if (line >= lines) return;
   line += static_cast<int>(threadIdx.x % 32 / 4);
-  const auto tile = static_cast<uint32_t>(args.first_tile + at.tile);
+  const auto tile = static_cast<uint32_t>(args.first_tile + at.tile());
+  const ScanTerms queries[2] = {stage.query_terms[line], stage.query_terms[line + 8]};
+  if (args.marks.data != nullptr) {
+    uint64_t* const word =
+        args.marks.Of(at.first_query() + line) + (tile * Marks::kTileWords + threadIdx.x % 4);
+    return WriteMarks(products, stage.terms, queries,
+                      {line < lines ? word : nullptr,
+                       line + 8 < lines ? word + 8 * args.marks.per_query() : nullptr});
+  }
   const int per_tile = args.cells.per_tile();
-  ScanTerms queries[2];
   uint64_t counted[2];
   Cell* to[2];
 #pragma unroll
   for (int q = 0; q < 2; ++q, line += 8) {
-    queries[q] = stage.query_terms[line];
     const bool masked = line < lines && queries[q].allowed != nullptr;
     counted[q] = masked ? __ldg(queries[q].allowed + tile * 4 + threadIdx.x % 4) : ~uint64_t{0};
     const uint64_t tiles_before =
-        uint64_t{static_cast<uint32_t>(args.cells.tiles)} * (at.first_query + line) + tile;
+        uint64_t{static_cast<uint32_t>(args.cells.tiles)} * (at.first_query() + line) + tile;
     to[q] = line < lines ? args.cells.data + tiles_before * per_tile : nullptr;
   }
   constexpr int kNarrow = Cells::kMinColumns;

@@ -15,13 +15,19 @@ using kernels::Resolve;
 // Measured on an H100. A CPU has about the same ratios.
 constexpr double kFloat32TermCost = 0.25;
 constexpr double kFloat64TermCost = 0.46;
-constexpr double kRankingCost = 36;    // writing a score and selecting among such
-constexpr double kSiftingCost = 20;    // holding it against a threshold
-constexpr double kSurvivorCost = 700;  // listing and ranking it
+constexpr double kByteTermCost = 0.025;  // on tensor cores
+constexpr double kRankingCost = 28;      // writing a score and selecting among such
+constexpr double kCollectingCost = 14;   // or holding it against a threshold
+constexpr double kMatchCost = 200;       // adding a match to a list, and sorting that
+constexpr double kSurvivorCost = 700;    // listing and ranking it
 constexpr double kCellCost = 36;
 constexpr double kQueryCost = 7500;
+constexpr double kTeamQueryCost = 1000;
 constexpr double kListedCost = 80;   // for a row that a block scores, besides reading it
 constexpr double kLaunchCost = 4e7;  // the few launches of a small search
+
+// A second digit must be worth its memory too.
+constexpr double kFineMargin = 1.15;
 
 // It takes about this many blocks to keep a GPU busy.
 constexpr double kBlocks = 132;
@@ -35,6 +41,12 @@ constexpr int64_t kTileColumns = 128;
 constexpr int64_t kRoundPairs = int64_t{132} * 128 * 128;
 
 double Real(int64_t value) { return static_cast<double>(value); }
+
+// What resolving a query on a GPU costs, besides its cells and its survivors.
+double QueryCost(const Pairs& pairs, int64_t k, int64_t survivors) {
+  if (!Resolve::InTeams(pairs.queries, k, survivors, pairs.width)) return kQueryCost;
+  return kTeamQueryCost + Real(survivors * (pairs.width + 32)) * 0.8;
+}
 
 // Scoring a row that is read for one query alone.
 double LoneRowCost(const Pairs& pairs) {
@@ -51,6 +63,13 @@ double ListedRowCost(const Pairs& pairs) {
 
 // One pair in the exact kernels, which are bound either by its terms or by reading its row.
 double ExactScoreCost(const Pairs& pairs) {
+  if (pairs.gpu_query_dtype && pairs.shares_rows &&
+      kernels::SuitsTensorCores(pairs.metric, *pairs.gpu_query_dtype, pairs.dtype, pairs.width,
+                                pairs.queries, pairs.columns)) {
+    const double tiled = Real(kernels::RoundUp(pairs.queries, kScanQueries)) *
+                         Real(kernels::RoundUp(pairs.columns, kTileColumns));
+    return (8 + Real(pairs.width) * kByteTermCost) * tiled / pairs.count();
+  }
   const bool narrow = kernels::ScoreDTypeFor(pairs.dtype) == DType::kFloat32;
   const bool subtracts = TraitsOf(pairs.metric).adds_as != kernels::Metric::kDot;
   double term = (narrow ? kFloat32TermCost : kFloat64TermCost) * (subtracts ? 1.25 : 1);
@@ -80,58 +99,40 @@ std::optional<double> DirectCostIfBelow(const Pairs& pairs, int64_t k, double al
                           Resolve::kLeastBlockBytes)) {
     return std::nullopt;
   }
-  const double cost = kQueryCost / 2 + Real(pairs.columns) * ListedRowCost(pairs);
+  const double cost =
+      QueryCost(pairs, k, pairs.columns) / 2 + Real(pairs.columns) * ListedRowCost(pairs);
   const double exact = pairs.count() * ExactPlan(pairs, k).pair_cost;
   if (cost * Real(pairs.queries) >= exact + allowance) return std::nullopt;
   return cost;
 }
 
-struct Priced {
-  PrunePlan plan;
-  double cost;
-};
+bool CanSketch(const Pairs& pairs) {
+  return pairs.count() > 0 && pairs.shares_rows && pairs.width > 0 &&
+         pairs.width <= kernels::kMaxSketchWidth &&
+         TraitsOf(pairs.metric).dot_form != kernels::DotForm::kNone;
+}
 
-std::optional<Priced> PlanPruning(const Pairs& pairs, int64_t k, const PrunePlan::Setting& setting,
-                                  int digits) {
-  const double columns = Real(pairs.columns);
-  const double survivors = LikelySurvivors(pairs, setting.results, digits) * Real(setting.growth);
-  if (survivors > columns / 2) return std::nullopt;
+double LaunchCost(bool on_gpu) { return on_gpu ? kLaunchCost : kLaunchCost / 120; }
+
+double CostOf(const ExactPlan& plan, const Pairs& pairs, bool on_gpu) {
+  // A CPU's exact loops come nearer to its limits.
+  if (!on_gpu) return pairs.count() * plan.pair_cost * 0.8;
+  constexpr double kStartingPairs = 2.5e5;  // a GPU could score them while it gets going
+  return pairs.count() * plan.pair_cost + kStartingPairs * Real(pairs.width) * kFloat32TermCost;
+}
+
+// Completes a plan that has its digits, and what each query takes after the scan.
+void PlanPasses(const Pairs& pairs, const SketchPlan::Setting& setting, double pass_cost,
+                SketchPlan& plan) {
   const int64_t pitch = kernels::SketchPitch(pairs.width);
-
-  // Without blocks, the steps take a dozen launches. A block that barely fits has few threads.
-  PrunePlan plan = {.digits = digits};
-  const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
-  const double listed_cost = ListedRowCost(pairs);
-  const double spread_launches = 8 * kLaunchCost;
-  plan.in_blocks = setting.on_gpu &&
-                   Resolve::FitsBlock(k + k / 2, pairs.width, pairs.dtype, setting.block_bytes) &&
-                   Real(pairs.queries) * survivors * (listed_cost - spread_cost) < spread_launches;
-  const double survivor_cost = plan.in_blocks ? listed_cost : spread_cost;
-
-  // Wide cells are fewer to write and to read, but all the columns of a cell survive if two do.
-  const double crowding = survivors * survivors / (2 * columns);
-  double best = std::cbrt(kCellCost * columns / (2 * crowding * survivor_cost));
-  // A few blocks all wait for the one with the most crowded cells.
-  if (plan.in_blocks && Real(pairs.queries) < 64 * kBlocks && columns < 16'384 * best) best *= 0.6;
-  // Any number of rows may meet a threshold, so its cells are as narrow as comes nearly free.
-  if (setting.guessed && setting.on_gpu)
-    best = std::min(best, pairs.count() * kCellCost / (kLaunchCost / 2));
-  plan.cell_columns = static_cast<int>(std::bit_floor(static_cast<unsigned>(
-      std::clamp<double>(best * 1.3, kernels::Cells::kMinColumns, kernels::kTileRows))));
-  plan.survivors = static_cast<int64_t>(survivors + crowding * (plan.cell_columns - 1) *
-                                                        (plan.cell_columns - 2));
-  const int64_t tiled_columns = kernels::RoundUp(pairs.columns, kernels::kTileRows);
-  const int64_t cells = tiled_columns / plan.cell_columns;
-
   const double products =
-      Real((2 * digits - 1) * (setting.on_gpu ? kernels::RoundUp(pitch, 128) : pitch));
-  plan.row_cost = Real(kernels::Sketch<kernels::RowTerms>::BytesPerVector(pairs.width, digits));
+      Real((2 * plan.digits - 1) * (setting.on_gpu ? kernels::RoundUp(pitch, 128) : pitch));
+  plan.row_cost =
+      Real(kernels::Sketch<kernels::RowTerms>::BytesPerVector(pairs.width, plan.digits));
   plan.pair_cost = setting.on_gpu ? 1.7 + 0.005 * products : 2 + 0.05 * products;
-  plan.query_cost = kQueryCost + 20 * Real(pitch) + Real(cells) * kCellCost +
-                    Real(plan.survivors) * survivor_cost;
-  plan.bytes_per_query = kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, digits) +
-                         cells * int64_t{sizeof(kernels::Cell)} +
-                         Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
+  plan.query_cost += (setting.on_gpu ? 10 : 20) * Real(pitch);
+  plan.bytes_per_query +=
+      kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, plan.digits);
   plan.height = std::max<int64_t>(
       std::min(kPassBytes / plan.bytes_per_query,
                std::max(static_cast<int64_t>(kSliceBytes / plan.query_cost), 2 * kScanQueries)),
@@ -140,32 +141,110 @@ std::optional<Priced> PlanPruning(const Pairs& pairs, int64_t k, const PrunePlan
   // A little more scratch is better than reading the sketch again for a few queries.
   if (4 * pairs.queries <= 5 * plan.height) plan.height = pairs.queries;
 
-  const double launch_cost = setting.on_gpu ? kLaunchCost : kLaunchCost / 120;
-  const double passes = Real(CeilDiv(pairs.queries, plan.height));
+  const int64_t tiled_columns = kernels::RoundUp(pairs.columns, kernels::kTileRows);
   // The exact scan takes launches too.
-  double cost =
-      (passes - 0.5) * launch_cost +
-      (setting.on_gpu && !plan.in_blocks ? passes * spread_launches : 0) +
-      Real(pairs.queries) *
-          (plan.ScanCost(plan.height, tiled_columns) / Real(plan.height) + plan.query_cost);
-  if (!setting.sketched) {
-    cost += 8 * launch_cost +
-            columns * (pairs.row_bytes() + Real(digits * pitch) * (setting.on_gpu ? 3 : 20));
+  plan.cost = Real(CeilDiv(pairs.queries, plan.height)) * pass_cost -
+              LaunchCost(setting.on_gpu) / 2 +
+              Real(pairs.queries) *
+                  (plan.ScanCost(plan.height, tiled_columns) / Real(plan.height) + plan.query_cost);
+  if (setting.sketched) return;
+  plan.cost += 8 * LaunchCost(setting.on_gpu) +
+               Real(pairs.columns) *
+                   (pairs.row_bytes() + Real(plan.digits * pitch) * (setting.on_gpu ? 3 : 20));
+}
+
+// Of the plans for each number of digits, if it costs less than `limit`.
+template <typename Planner>
+auto Cheapest(const SketchPlan::Setting& setting, double limit, const Planner& plan_for) {
+  decltype(plan_for(1)) best;
+  for (int digits = setting.least_digits; digits <= setting.most_digits; ++digits) {
+    const auto plan = plan_for(digits);
+    if (!plan || plan->cost * (best ? kFineMargin : 1) >= limit) continue;
+    limit = plan->cost;
+    best = plan;
   }
-  return Priced{plan, setting.retries() ? 2 * cost : cost};
+  return best;
+}
+
+std::optional<PrunePlan> PlanPruning(const Pairs& pairs, int64_t k,
+                                     const SketchPlan::Setting& setting, int64_t growth,
+                                     int digits) {
+  const double columns = Real(pairs.columns);
+  const double survivors = LikelySurvivors(pairs, k, digits) * Real(growth);
+  if (survivors > columns / 2) return std::nullopt;
+
+  // Without blocks, the steps take a dozen launches. A block that barely fits has few threads.
+  PrunePlan plan = {{.digits = digits}};
+  const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
+  const double listed_cost = ListedRowCost(pairs);
+  const double spread_launches = 8 * kLaunchCost;
+  plan.in_blocks =
+      setting.on_gpu &&
+      Resolve::FitsBlock(k + k / 2, pairs.width, pairs.dtype, setting.block_bytes) &&
+      (Real(pairs.queries) >= kBlocks ||
+       Real(pairs.queries) * survivors * (listed_cost - spread_cost) < spread_launches);
+  const double survivor_cost = plan.in_blocks ? listed_cost : spread_cost;
+
+  // Wide cells are fewer to write and to read, but all the columns of a cell survive if two do.
+  const double crowding = survivors * survivors / (2 * columns);
+  double best = std::cbrt(kCellCost * columns / (2 * crowding * survivor_cost));
+  // A few blocks all wait for the one with the most crowded cells.
+  if (plan.in_blocks && Real(pairs.queries) < 64 * kBlocks && columns < 16'384 * best) best *= 0.6;
+  plan.cell_columns = static_cast<int>(std::bit_floor(static_cast<unsigned>(
+      std::clamp<double>(best * 1.3, kernels::Cells::kMinColumns, kernels::kTileRows))));
+  plan.survivors = static_cast<int64_t>(survivors + crowding * (plan.cell_columns - 1) *
+                                                        (plan.cell_columns - 2));
+  const int64_t cells = kernels::RoundUp(pairs.columns, kernels::kTileRows) / plan.cell_columns;
+  plan.query_cost = (plan.in_blocks ? QueryCost(pairs, k, plan.survivors) : kQueryCost) +
+                    Real(cells) * kCellCost + Real(plan.survivors) * survivor_cost;
+  plan.bytes_per_query = cells * int64_t{sizeof(kernels::Cell)} +
+                         Resolve::BytesPerQuery(k, plan.survivors, plan.in_blocks);
+  PlanPasses(pairs, setting,
+             LaunchCost(setting.on_gpu) + (setting.on_gpu && !plan.in_blocks ? spread_launches : 0),
+             plan);
+  if (growth > 1) plan.cost *= 2;
+  return plan;
+}
+
+MarkPlan PlanMarking(const Pairs& pairs, int64_t matches, const SketchPlan::Setting& setting,
+                     int digits) {
+  MarkPlan plan = {{.digits = digits}};
+  // A GPU takes the rows a band at a time, which its cache holds for the other queries.
+  const double sharing = Real(pairs.queries * matches) / Real(pairs.columns);
+  const double reading = pairs.row_bytes() * (sharing > 3 ? 0.65 : 1.15);
+  const double adding = Real(pairs.width) * (pairs.width % 16 == 0 ? 1.1 : 1.5);
+  // The query is read again for every few of its rows.
+  const double query_share = 1 + 4 / (Real(matches) + 3);
+  plan.marked_cost =
+      setting.on_gpu ? kListedCost + std::max(reading, adding) * query_share : LoneRowCost(pairs);
+  plan.bytes_per_query = kernels::RoundUp(pairs.columns, kernels::kTileRows) / 8;
+  const double marked = std::min(LikelySurvivors(pairs, matches, digits) - 2, Real(pairs.columns));
+  plan.query_cost = 200 + 3 * Real(plan.bytes_per_query);
+  PlanPasses(pairs, setting, 6 * LaunchCost(setting.on_gpu), plan);
+  plan.cost += Real(pairs.queries) * marked * plan.marked_cost;
+  return plan;
+}
+
+// Of ranking without a sketch.
+double ExactRankingCost(const Pairs& pairs, int64_t k, bool on_gpu) {
+  const double cost = CostOf(ExactPlan(pairs, k), pairs, on_gpu);
+  const auto direct = on_gpu ? DirectCost(pairs, k, /*alone=*/true) : std::nullopt;
+  return direct ? std::min(cost, *direct * Real(pairs.queries)) : cost;
 }
 
 }  // namespace
 
-ExactPlan::ExactPlan(const Pairs& pairs, int64_t k) {
+ExactPlan::ExactPlan(const Pairs& pairs, int64_t k, bool collects) {
   const int score_bytes = SizeOf(kernels::ScoreDTypeFor(pairs.dtype));
   const bool tiled = pairs.shares_rows && std::min(pairs.queries, pairs.columns) >= kTileQueries;
   const double padding =
       tiled ? Real(kernels::RoundUp(pairs.columns, kTileColumns)) / Real(pairs.columns) : 1;
-  pair_cost = padding * (ExactScoreCost(pairs) + (k > 0 ? kRankingCost : score_bytes));
+  const double keeping = collects ? kCollectingCost : kRankingCost;
+  pair_cost = padding * (ExactScoreCost(pairs) + (k > 0 ? keeping : score_bytes));
 
   // Lists of candidates are copied and hashed, and large k are sorted.
-  const int64_t pair_bytes = k == 0 ? 0 : score_bytes + (pairs.shares_rows ? 4 : 28);
+  const int64_t ranking_bytes = pairs.shares_rows ? 4 : 28;
+  const int64_t pair_bytes = k == 0 ? 0 : score_bytes + (collects ? 0 : ranking_bytes);
   // A part fills the device even if its vectors are so long that it then takes longer.
   int64_t most =
       std::max(static_cast<int64_t>(kSliceBytes / pair_cost), kTileQueries * kTileQueries);
@@ -201,12 +280,10 @@ std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone) {
   return DirectCostIfBelow(pairs, k, (alone ? launches : -1) * kLaunchCost);
 }
 
-bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone) {
-  const double least = Real(pairs.columns) * pairs.row_bytes() / 2 +
-                       pairs.count() * (2 + pairs.row_bytes() / 200) +
-                       Real(pairs.queries) * kQueryCost;
-  if (!on_gpu) return least >= kLaunchCost / 50;
-  return least >= (alone ? kLaunchCost / 10 : 2 * kLaunchCost);
+bool ShouldListRows(const Pairs& pairs, int64_t k, const SketchPlan::Setting& setting) {
+  const std::optional<PrunePlan> pruned = PrunePlan::IfFaster(pairs, k, setting);
+  const double unlisted = pruned ? pruned->cost : ExactRankingCost(pairs, k, setting.on_gpu);
+  return unlisted >= (setting.on_gpu ? 5 : 3) * LaunchCost(setting.on_gpu);
 }
 
 int64_t MostColumnsToRisk(Pairs pairs, int64_t k) {
@@ -218,33 +295,72 @@ int64_t MostColumnsToRisk(Pairs pairs, int64_t k) {
   return 0;
 }
 
-std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, int64_t k,
-                                             const Setting& setting) {
-  if (pairs.queries == 0 || !pairs.shares_rows ||
-      TraitsOf(pairs.metric).dot_form == kernels::DotForm::kNone || pairs.width == 0 ||
-      pairs.width > kernels::kMaxSketchWidth) {
-    return std::nullopt;
+std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, int64_t k, const Setting& setting,
+                                             int64_t growth) {
+  if (!CanSketch(pairs)) return std::nullopt;
+  return Cheapest(setting, ExactRankingCost(pairs, k, setting.on_gpu),
+                  [&](int digits) { return PlanPruning(pairs, k, setting, growth, digits); });
+}
+
+std::optional<MarkPlan> MarkPlan::IfFaster(const Pairs& pairs, int64_t matches,
+                                           const Setting& setting) {
+  if (!CanSketch(pairs)) return std::nullopt;
+  return Cheapest(
+      setting, CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu),
+      [&](int digits) { return std::optional(PlanMarking(pairs, matches, setting, digits)); });
+}
+
+MarkPlan::Next MarkPlan::Judge(const Pairs& pairs, int64_t k, int64_t marked, Setting setting,
+                               int64_t& matches) const {
+  const double each = Real(marked) / Real(pairs.queries);
+  // Works LikelySurvivors backwards.
+  for (int turn = 0; turn < 3; ++turn) {
+    const double share = Real(matches) / (LikelySurvivors(pairs, matches, digits) - 2);
+    matches = static_cast<int64_t>(std::max(each * share, 1.0));
   }
-  const double sifting = setting.guessed && setting.on_gpu ? kSiftingCost : 0;
-  // A CPU's exact loops come nearer to its limits.
-  double least =
-      pairs.count() * (ExactPlan(pairs, k).pair_cost + sifting) * (setting.on_gpu ? 1 : 0.8);
-  if (const auto direct = setting.on_gpu ? DirectCost(pairs, k, /*alone=*/true) : std::nullopt) {
-    least = std::min(least, *direct * Real(pairs.queries));
+  if (k < pairs.columns && matches > 4 * k) return Next::kRank;
+  const double scoring = Real(marked) * marked_cost;
+  const double exact = CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu);
+  const double least = std::min(scoring, exact);
+  // One digit may have failed to tell the rows apart, so a cheap second is tried in any case.
+  if (digits == 1 && (PlanMarking(pairs, matches, setting, 2).cost * kFineMargin < least ||
+                      8 * PlanMarking(pairs, 1, setting, 2).cost < least)) {
+    return Next::kRefine;
   }
-  std::optional<PrunePlan> best;
-  for (int digits = setting.least_digits; digits <= setting.most_digits; ++digits) {
-    // A second digit must be worth its memory too.
-    const double margin = best ? 1.15 : 1;
-    const std::optional<Priced> priced = PlanPruning(pairs, k, setting, digits);
-    if (!priced || priced->cost * margin >= least) continue;
-    least = priced->cost;
-    best = priced->plan;
+  return scoring < exact ? Next::kScore : Next::kGiveUp;
+}
+
+std::optional<SamplePlan> SamplePlan::IfFaster(const Pairs& pairs, int64_t k,
+                                               const SketchPlan::Setting& setting) {
+  if (k < 512 || 4 * k > pairs.columns || !CanSketch(pairs)) return std::nullopt;
+  const std::optional<PrunePlan> pruned = PrunePlan::IfFaster(pairs, k, setting);
+  double least = pruned ? pruned->cost : ExactRankingCost(pairs, k, setting.on_gpu);
+  std::optional<SamplePlan> best;
+  for (int64_t apart = 8; apart <= k / 16; apart *= 2) {
+    // The k-th best of all lies beyond this rank of the sample in one search of fifty, or fewer.
+    const double deviations = std::sqrt(2 * std::log(50 * Real(pairs.queries))) - 0.6;
+    const double expected = Real(k) / Real(apart);
+    SamplePlan plan = {apart, static_cast<int64_t>(expected + deviations * std::sqrt(expected)) + 4,
+                       1};
+    plan.height = std::clamp<int64_t>(MostMatches(setting.on_gpu) / plan.room(), 1, pairs.queries);
+    const int64_t passes = CeilDiv(pairs.queries, plan.height);
+    plan.height = CeilDiv(pairs.queries, passes);
+    Pairs pass = pairs;
+    pass.queries = plan.height;
+    const std::optional<MarkPlan> marking = MarkPlan::IfFaster(pass, plan.matches(), setting);
+    if (!marking) continue;
+    const double cost =
+        Real(passes) *
+        (CostOf(ExactPlan(pass, plan.rank), pass, setting.on_gpu) / Real(apart) + marking->cost +
+         Real(plan.height * plan.matches()) * kMatchCost + 8 * LaunchCost(setting.on_gpu));
+    if (cost >= least) continue;
+    least = cost;
+    best = plan;
   }
   return best;
 }
 
-double PrunePlan::ScanCost(int64_t queries, int64_t columns) const {
+double SketchPlan::ScanCost(int64_t queries, int64_t columns) const {
   return Real(columns) * std::max(row_cost, Real(queries) * pair_cost);
 }
 

@@ -18,6 +18,11 @@ inline constexpr double kSliceBytes = 3e9;
 // The scratch that a search uses at a time, unless one query needs more.
 inline constexpr int64_t kPassBytes = int64_t{256} << 20;
 
+// Beyond this k, a search would slow the others of a scan by more than sharing it saves.
+inline constexpr int64_t kSmallK = 256;
+// The room in a list of matches, unless one query needs more.
+constexpr int64_t MostMatches(bool on_gpu) { return on_gpu ? 1 << 24 : 1 << 21; }
+
 // Cuts long work into slices. Between two, other calls get the device and cancelled ones are
 // dropped.
 class Pacer {
@@ -50,6 +55,8 @@ struct Pairs {
   DType dtype;  // of the corpus
   kernels::Metric metric;
   bool shares_rows;  // whether a column is the same row for every query
+  // That of the queries, where the pairs are known to be for a GPU.
+  std::optional<DType> gpu_query_dtype = {};
 
   double count() const { return static_cast<double>(queries) * static_cast<double>(columns); }
   double row_bytes() const { return static_cast<double>(width * SizeOf(dtype)); }
@@ -57,7 +64,9 @@ struct Pairs {
 
 // Exact scores for all the pairs, and with `k` above 0, the best k of each query.
 struct ExactPlan {
-  ExactPlan(const Pairs& pairs, int64_t k);
+  ExactPlan(const Pairs& pairs, int64_t k, bool collects = false);
+  // With all the matches of each query instead.
+  static ExactPlan Collecting(const Pairs& pairs) { return {pairs, 1, /*collects=*/true}; }
 
   double pair_cost;
   // A part of the work has this many queries and columns.
@@ -71,9 +80,6 @@ struct ExactPlan {
 // other scan would share those.
 std::optional<double> DirectCost(const Pairs& pairs, int64_t k, bool alone);
 
-// Whether it is worth waiting to learn which rows a mask keeps, so as to look at those alone.
-bool ShouldListRows(const Pairs& pairs, bool on_gpu, bool alone);
-
 // Of a mask's `rows`, this many are listed before it is known how many it keeps.
 constexpr int64_t FirstListRoom(int64_t rows) { return std::min(rows, rows / 32 + (1 << 17)); }
 
@@ -81,29 +87,17 @@ constexpr int64_t FirstListRoom(int64_t rows) { return std::min(rows, rows / 32 
 // number. 0 if that is hardly worth a launch.
 int64_t MostColumnsToRisk(Pairs pairs, int64_t k);
 
-// A scan of a sketch, and exact scores for the survivors.
-struct PrunePlan {
+// What the plans that scan a sketch have in common.
+struct SketchPlan {
   struct Setting {
     bool on_gpu;
     int64_t block_bytes = 227 << 10;  // of shared memory; an H100's, where the card is not known
     bool sketched;                    // whether the sketch is kept from one search to the next
-    int64_t results;                  // that a query is likely to have
-    bool guessed = false;             // whether that is only a guess at the matches of a threshold
-    // These follow from earlier tries, whose queries have been declined and so may well be again.
-    int64_t growth = 1;  // of the survivors, over what rows in random directions give
     int least_digits = 1;
     int most_digits = 2;
-
-    bool retries() const { return growth > 1; }
   };
 
-  // The cheapest. Nothing if the pairs cannot be pruned, or if exact scores for all are as fast.
-  static std::optional<PrunePlan> IfFaster(const Pairs& pairs, int64_t k, const Setting& setting);
-
-  int digits;         // of the sketch
-  int64_t survivors;  // expected for each query, with the neighbours that cells bring along
-  bool in_blocks;     // as in kernels::Resolve
-  int cell_columns;
+  int digits;      // of the sketch
   int64_t height;  // the queries of a pass
   int64_t bytes_per_query;
 
@@ -111,8 +105,59 @@ struct PrunePlan {
   double row_cost;
   double pair_cost;
   double query_cost;
+  double cost;  // of all the passes
 
   double ScanCost(int64_t queries, int64_t columns) const;
+};
+
+// Whether it is worth waiting to learn which rows a mask keeps, so as to look at those alone.
+bool ShouldListRows(const Pairs& pairs, int64_t k, const SketchPlan::Setting& setting);
+
+// Cells, and exact scores for the survivors among them.
+struct PrunePlan : SketchPlan {
+  // The cheapest. Nothing if the pairs cannot be pruned, or if exact scores for all are as fast.
+  // Above 1, `growth` is that of the survivors over what rows in random directions give. It follows
+  // from earlier tries, whose queries have been declined and so may well be again.
+  static std::optional<PrunePlan> IfFaster(const Pairs& pairs, int64_t k, const Setting& setting,
+                                           int64_t growth = 1);
+
+  int64_t survivors;  // expected for each query, with the neighbours that cells bring along
+  bool in_blocks;     // as in kernels::Resolve
+  int cell_columns;
+};
+
+// Marks, and exact scores for the marked columns.
+struct MarkPlan : SketchPlan {
+  enum class Next : uint8_t {
+    kScore,   // the marked columns
+    kRefine,  // mark again, by a fine sketch
+    kGiveUp,  // score every column
+    kRank,    // so many match that it is better to look for the best k alone
+  };
+
+  // As above, for so many `matches` of each query.
+  static std::optional<MarkPlan> IfFaster(const Pairs& pairs, int64_t matches,
+                                          const Setting& setting);
+
+  // What a pass should do with `marked` of its pairs. It guesses `matches` anew.
+  Next Judge(const Pairs& pairs, int64_t k, int64_t marked, Setting setting,
+             int64_t& matches) const;
+
+  double marked_cost;
+};
+
+// The best k of each query, among all that reach the `rank`-th best of every `apart`-th column.
+struct SamplePlan {
+  // Nothing unless it is faster than the other ways of ranking.
+  static std::optional<SamplePlan> IfFaster(const Pairs& pairs, int64_t k,
+                                            const SketchPlan::Setting& setting);
+
+  int64_t apart;
+  int64_t rank;
+  int64_t height;  // the queries of a pass
+
+  int64_t matches() const { return rank * apart; }  // that a query is likely to have
+  int64_t room() const { return height * (matches() + matches() / 2); }
 };
 
 }  // namespace vecreduce::ops

@@ -1,8 +1,10 @@
-// Searches by scoring every column: Pairwise, a step that drops what does not match, and Select.
-// For a few columns or candidates, a GPU does all three in one kernel.
+// Searches by scoring every column: Pairwise, a step that drops what is not allowed, and Select.
+// For a few columns or candidates, a GPU does all three in one kernel. A scan that collects has one
+// step after Pairwise instead.
 #include <utility>
 
 #include "kernels/search/allowed.h"
+#include "kernels/search/matches.h"
 #include "kernels/search/resolve.h"
 #include "kernels/search/steps.h"
 #include "kernels/select/select.h"
@@ -21,9 +23,7 @@ struct Part {
   const Scan* scan;
   Queries queries;
   Interval window;
-  // For a window that has not all the columns: where its best go, and its count of matches.
-  Ranking ranking;
-  int64_t* matched = nullptr;
+  Ranking ranking;  // for a window that has not all the columns: where its best go
 };
 
 // The launches that some parts share.
@@ -35,38 +35,34 @@ class Steps {
     const Scan& scan = *part.scan;
     const int64_t lines = part.queries.count();
     const int64_t length = part.window.size();
-    const bool less_is_closer = TraitsOf(scan.metric).less_is_closer;
-    dtype_ = kernels::ScoreDTypeFor(scan.corpus.dtype);
+    const bool less_is_closer = scan.less_is_closer();
+    dtype_ = scan.score_dtype();
     const kernels::Scores scores = {workspace_.ScratchBytes(lines * length * SizeOf(dtype_)),
                                     dtype_};
     const int64_t* candidates = scan.listed ? ListCandidates(part) : nullptr;
     if (length > 0) Score(part, candidates, scores);
 
-    const auto any = [&](auto holds) { return std::ranges::any_of(scan.searches, holds); };
-    int64_t* matched = part.matched;
-    if (matched == nullptr && any([](const Search& s) { return s.matches != nullptr; })) {
-      matched = workspace_.ZeroedScratch<int64_t>(lines);
-    }
-    const bool all_allowed = scan.listed || !any([&](const Search& s) {
-                               return (s.allowed && !scan.all_allowed) || s.skips_self;
-                             });
-    if (!all_allowed || scan.HasThresholds()) {
-      sifts_.push_back({part.queries, less_is_closer, scores,
-                        scan.columns.Part(part.window.begin, length), all_allowed, nullptr,
-                        matched});
-    }
+    const kernels::Numbers columns = scan.columns.Part(part.window.begin, length);
+    if (scan.collects) return collects_.push_back({part.queries, less_is_closer, scores, columns});
+    const auto leaves_out = [&](const Search& each) {
+      return (each.allowed != nullptr && !scan.all_allowed) || each.skips_self;
+    };
+    if (!scan.listed && std::ranges::any_of(scan.searches, leaves_out))
+      sifts_.push_back({part.queries, scores, columns});
 
-    const Ranking ranking = part.ranking.k > 0 ? part.ranking : FinalRanking(part, matched);
+    const Ranking ranking = part.ranking.k > 0 ? part.ranking : FinalRanking(part);
     selects_.push_back(ranking.Of(scores, lines, length, less_is_closer));
     selects_.back().ids = candidates;
     selects_.back().id_limit = scan.corpus.count;
     selects_.back().index_base = part.window.begin;
+    selects_.back().names = part.ranking.k > 0 ? nullptr : scan.columns.list;
   }
 
   void Launch() {
     LaunchEach(workspace_, points_);
     LaunchEach(workspace_, candidates_);
     if (!scores_.empty()) workspace_.Launch(kernels::Pairwise{dtype_, scores_});
+    LaunchEach(workspace_, collects_);
     LaunchEach(workspace_, sifts_);
     workspace_.Launch(kernels::Select{dtype_, selects_});
     LaunchEach(workspace_, deliveries_);
@@ -118,17 +114,16 @@ class Steps {
   }
 
   // The results themselves if Select can write those, and otherwise scratch to deliver them from.
-  Ranking FinalRanking(const Part& part, const int64_t* matched) {
+  Ranking FinalRanking(const Part& part) {
     const Scan& scan = *part.scan;
     const Search* search = OnlySearch(part);
-    if (search != nullptr && search->offsets == nullptr && matched == nullptr &&
-        scan.columns.list == nullptr) {
-      const int64_t first = part.queries.numbers.first * scan.k;
+    if (search != nullptr) {
+      const int64_t first = (part.queries.numbers.first - search->first_line) * scan.k;
       return {search->scores.From(first), search->indices + first, scan.k, scan.k};
     }
     const int64_t k = std::clamp<int64_t>(scan.columns.count, 1, scan.k);
     const Ranking ranking = Ranking::In(workspace_, dtype_, part.queries.count(), k, k);
-    deliveries_.push_back({part.queries, scan.k, ranking, scan.columns.list, matched});
+    deliveries_.push_back({part.queries, scan.k, ranking});
     return ranking;
   }
 
@@ -137,6 +132,7 @@ class Steps {
   std::vector<kernels::PointAtQueriesTask> points_;
   std::vector<kernels::DistinctCandidatesTask> candidates_;
   std::vector<kernels::PairwiseTask> scores_;
+  std::vector<kernels::CollectTask> collects_;
   std::vector<kernels::SiftTask> sifts_;
   std::vector<kernels::SelectTask> selects_;
   std::vector<kernels::DeliverTask> deliveries_;
@@ -154,35 +150,34 @@ void Run(device::Workspace& workspace, std::span<const Part> parts) {
 void RunInWindows(device::Workspace& workspace, Pacer& pacer, const Scan& scan,
                   const Queries& queries, const ExactPlan& plan) {
   const device::Workspace::ScratchScope scope(workspace);
-  const DType dtype = kernels::ScoreDTypeFor(scan.corpus.dtype);
+  const DType dtype = scan.score_dtype();
   const int64_t lines = queries.count();
   const int64_t k = std::min(scan.k, scan.columns.count);
   Ranking merging = Ranking::In(workspace, dtype, lines, k, 2 * k);
   Ranking merged = Ranking::In(workspace, dtype, lines, k, 2 * k);
-  auto* matched = workspace.ZeroedScratch<int64_t>(lines);
   for (int64_t begin = 0; begin < scan.columns.count; begin += plan.across) {
     const Interval window = {begin, std::min(begin + plan.across, scan.columns.count)};
     const double cost = plan.pair_cost * static_cast<double>(lines * window.size());
     if (!pacer.Spend(cost) || !scan.Wanted()) return;
     const Ranking latest = {merging.scores.From(k), merging.indices + k, k, 2 * k};
-    const Part part = {&scan, queries, window, begin == 0 ? merging : latest, matched};
+    const Part part = {&scan, queries, window, begin == 0 ? merging : latest};
     Run(workspace, {&part, 1});
     if (begin == 0) continue;
 
     const device::Workspace::ScratchScope inner(workspace);
-    kernels::SelectTask merge =
-        merged.Of(merging.scores, lines, 2 * k, TraitsOf(scan.metric).less_is_closer);
+    kernels::SelectTask merge = merged.Of(merging.scores, lines, 2 * k, scan.less_is_closer());
     merge.ids = merging.indices;
     workspace.Launch(kernels::Select{dtype, {&merge, 1}});
     std::swap(merging, merged);
   }
-  LaunchOne(workspace, kernels::DeliverTask{queries, scan.k, merging, scan.columns.list, matched});
+  LaunchOne(workspace, kernels::DeliverTask{queries, scan.k, merging, scan.columns.list});
 }
 
 kernels::Resolve DirectResolve(const Scan& scan) {
   return {.metric = scan.metric,
           .corpus = scan.corpus,
           .queries = scan.queries,
+          .query_dtype = scan.query_dtype(),
           .k = scan.k,
           .survivors = scan.columns.count,
           .in_blocks = true,
@@ -191,7 +186,7 @@ kernels::Resolve DirectResolve(const Scan& scan) {
 }
 
 bool CanRunDirectly(const Scan& scan) {
-  return scan.on_gpu && scan.corpus.count <= kernels::kMaxSketchRows;
+  return scan.on_gpu && !scan.collects && scan.corpus.count <= kernels::kMaxSketchRows;
 }
 
 // False if the other way is faster.
@@ -231,22 +226,27 @@ void ScanExactly(device::Workspace& workspace, Pacer& pacer, std::span<const Sca
   int64_t waiting_bytes = 0;
   for (const Scan& scan : scans) {
     if (RunDirectly(workspace, pacer, scan, scans.size() == 1)) continue;
-    const ExactPlan plan(scan.pairs(), scan.k);
+    const ExactPlan plan =
+        scan.collects ? ExactPlan::Collecting(scan.pairs()) : ExactPlan(scan.pairs(), scan.k);
     for (int64_t first = 0; first < scan.queries.count() && scan.Wanted(); first += plan.height) {
       const Queries some =
           scan.queries.Part(first, std::min(plan.height, scan.queries.count() - first));
-      if (plan.across < scan.columns.count) {
+      if (plan.across < scan.columns.count && !scan.collects) {
         RunInWindows(workspace, pacer, scan, some, plan);
         continue;
       }
-      const double cost = plan.pair_cost * static_cast<double>(some.count() * scan.columns.count);
-      if (!pacer.Fits(cost) || waiting_bytes + plan.scratch_bytes > kPassBytes / 2) {
-        Run(workspace, std::exchange(waiting, {}));
-        waiting_bytes = 0;
+      for (int64_t part = 0; part == 0 || part * plan.across < scan.columns.count; ++part) {
+        const Interval window = Interval{0, scan.columns.count}.Part(part, plan.across);
+        const double cost = plan.pair_cost * static_cast<double>(some.count() * window.size());
+        if (!pacer.Fits(cost) || waiting_bytes + plan.scratch_bytes > kPassBytes / 2) {
+          Run(workspace, std::exchange(waiting, {}));
+          waiting_bytes = 0;
+        }
+        if (!pacer.Spend(cost)) return;
+        if (!scan.Wanted()) break;
+        waiting.push_back({&scan, some, window});
+        waiting_bytes += plan.scratch_bytes;
       }
-      if (!pacer.Spend(cost)) return;
-      waiting.push_back({&scan, some, {0, scan.columns.count}});
-      waiting_bytes += plan.scratch_bytes;
     }
   }
   Run(workspace, waiting);

@@ -1,6 +1,4 @@
-// Every search is one for the best k. With a threshold, the size of the reply is not known, so a
-// first scan counts the matches and keeps a few of them. Only queries that have more are scanned
-// again, once their reply is known to be within the limits.
+// Loads the searches of a batch, works out which rows they allow, and gathers them into scans.
 #include "server/ops/similarity/search.h"
 
 #include <algorithm>
@@ -13,12 +11,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "kernels/core/running_sums.h"
 #include "kernels/search/allowed.h"
 #include "kernels/search/list_rows.h"
-#include "kernels/search/steps.h"
 #include "server/metrics/metrics.h"
 #include "server/ops/similarity/scan.h"
+#include "server/ops/similarity/sketches.h"
+#include "server/ops/similarity/thresholds.h"
 #include "server/table/filter.h"
 
 namespace vecreduce::ops {
@@ -26,6 +24,8 @@ namespace {
 
 using kernels::Bitmap;
 using kernels::Search;
+
+bool Collects(const SimilarityJob& job) { return job.threshold && !job.RanksBeforeMatching(); }
 
 // A job with its inputs on the device.
 struct Loaded {
@@ -44,14 +44,6 @@ struct Group {
   std::vector<SimilarityJob*> jobs;
 };
 
-// A search with a threshold, after its first scan.
-struct Counted {
-  Scan scan;
-  Search search;
-  SimilarityJob* job;
-  kernels::OffsetsTask::Tally tally{};
-};
-
 class Plan {
  public:
   Plan(Batch& batch, DType score_dtype)
@@ -59,7 +51,7 @@ class Plan {
         workspace_(batch.workspace()),
         inputs_(workspace_),
         pacer_(batch),
-        dtype_(score_dtype) {}
+        thresholds_(batch, pacer_, score_dtype) {}
 
   void Run() {
     std::vector<Loaded> loaded = Load();
@@ -72,13 +64,14 @@ class Plan {
     for (Group& group : groups) scans.push_back(ScanOf(group));
     // These have waited, so that the searches could go up in one copy with the inputs.
     LaunchBitmaps();
-    std::vector<Scan> unanswered;
+    std::vector<Scan> unranked;
     for (size_t i = 0; i < scans.size(); ++i) {
-      if (!SkipRows(*groups[i].first, scans[i], scans.size() == 1)) unanswered.push_back(scans[i]);
+      const bool ranked = SkipRows(*groups[i].first, scans[i]);
+      if (!ranked && !scans[i].collects) unranked.push_back(scans[i]);
     }
-    Answer(unanswered);
+    RankFastest(batch_, pacer_, std::move(unranked));
     inputs_.Judge();
-    FinishThresholds(scans);
+    thresholds_.Answer(scans);
   }
 
  private:
@@ -159,36 +152,19 @@ class Plan {
     LaunchEach(workspace_, std::exchange(shared_candidates_, {}));
   }
 
-  // A job with a threshold gets scratch for its first scan, and the others their replies.
+  // A job with a threshold gets a list for its matches, and the others their replies.
   void PlaceResults(std::vector<Loaded>& loaded) {
-    int64_t counts = 0;
-    for (const Loaded& one : loaded) counts += one.job->threshold ? one.job->query_count() + 1 : 0;
-    if (counts > 0)
-      matches_ = {workspace_.ZeroedScratch<int64_t>(counts), static_cast<size_t>(counts)};
-    int64_t* matches = matches_.data();
+    std::vector<std::pair<SimilarityJob*, Search*>> with_thresholds;
     for (Loaded& one : loaded) {
-      SimilarityJob& job = *one.job;
-      Search& search = one.search;
-      search.k = job.FirstScanK(workspace_.on_gpu());
-      if (!job.threshold) {
-        Emit(job, job.ResultShape(), search);
-        continue;
+      one.search.k = one.job->ResultLimit();
+      if (one.job->threshold) {
+        with_thresholds.emplace_back(one.job, &one.search);
+      } else {
+        EmitResults(batch_, *one.job, one.job->ResultShape(), one.search);
       }
-      const auto kept =
-          kernels::Ranking::In(workspace_, dtype_, job.query_count(), search.k, search.k);
-      search.threshold = *job.threshold;
-      search.scores = kept.scores;
-      search.indices = kept.indices;
-      search.matches = std::exchange(matches, matches + job.query_count() + 1) + 1;
-      search.max_matches = job.MatchLimit();
     }
+    thresholds_.Prepare(with_thresholds);
     std::erase_if(loaded, [](const Loaded& one) { return !one.job->ok(); });
-  }
-
-  // The wider field comes first, so that most replies past the limit get no memory at all.
-  void Emit(Job& job, const Shape& shape, Search& search) {
-    search.indices = reinterpret_cast<int64_t*>(batch_.Emit(job, "indices", DType::kInt64, shape));
-    if (job.ok()) search.scores = {batch_.Emit(job, "scores", dtype_, shape), dtype_};
   }
 
   // The bitmaps whose searches are better off reading their few rows than sharing a scan of all. A
@@ -222,23 +198,26 @@ class Plan {
 
   std::vector<Group> Gather(std::span<const Loaded> loaded) {
     const absl::flat_hash_set<const uint32_t*> sparse = Sparse(loaded);
-    // Beyond this k, a search would slow the others of its scan by more than it saves.
-    constexpr int64_t kSmallK = 256;
-    using Key = std::tuple<const void*, DType, int64_t, int64_t, kernels::Metric, DType, bool,
+    using Key = std::tuple<const void*, DType, int64_t, int64_t, kernels::Metric, DType, bool, bool,
                            int64_t, const void*, const uint32_t*>;
     absl::flat_hash_map<Key, size_t> places;
     std::vector<Group> groups;
     for (const Loaded& one : loaded) {
       const SimilarityJob& job = *one.job;
+      const bool collects = Collects(job);
+      // One that collects up to a limit may have to rank instead, by itself.
+      const bool shares =
+          collects ? job.SharesScan() && job.top_k == 0 : job.Listed() || job.SharesScan();
       const Key key = {one.corpus.data,
                        one.corpus.dtype,
                        one.corpus.count,
                        one.corpus.width,
                        job.metric,
                        one.search.queries.dtype,
-                       one.search.k > kSmallK,
+                       collects,
+                       !collects && one.search.k > kSmallK,
                        job.Listed() ? job.columns() : -1,
-                       job.Listed() || job.SharesScan() ? nullptr : &job,
+                       shares ? nullptr : &job,
                        sparse.contains(one.allowed.words) ? one.allowed.words : nullptr};
       const auto [entry, added] = places.try_emplace(key, groups.size());
       if (added) groups.push_back({&one});
@@ -257,7 +236,8 @@ class Plan {
                  .listed = job->Listed(),
                  .on_gpu = workspace_.on_gpu(),
                  .searches = group.searches,
-                 .jobs = group.jobs};
+                 .jobs = group.jobs,
+                 .collects = Collects(*job)};
     for (Search& each : group.searches) {
       each.first =
           std::exchange(scan.queries.numbers.count, scan.queries.count() + each.queries.count);
@@ -270,14 +250,14 @@ class Plan {
 
   // If all the scan's searches allow the same rows, this may wait for the device and make those its
   // only columns. True if they were so few that it has answered the queries too.
-  bool SkipRows(const Loaded& first, Scan& scan, bool alone) {
+  bool SkipRows(const Loaded& first, Scan& scan) {
     const Bitmap& allowed = first.allowed;
     const auto same_rows = [&](const Search& each) { return each.allowed == allowed.allowed(); };
     // Compaction keeps the dead rows of a table few.
     const bool selective = first.job->filter == nullptr || !first.job->filter->steps.empty();
     if (allowed.words == nullptr || !selective || scan.listed ||
         !std::ranges::all_of(scan.searches, same_rows) ||
-        !ShouldListRows(scan.pairs(), scan.on_gpu, alone)) {
+        !ShouldListRows(scan.pairs(), scan.collects ? 1 : scan.k, SettingOf(scan, workspace_))) {
       return false;
     }
     kernels::ListRows list = {allowed.allowed(), Bitmap::WordsFor(allowed.rows) / 2,
@@ -301,105 +281,13 @@ class Plan {
     return kept <= few;
   }
 
-  void Answer(std::span<const Scan> scans) {
-    std::vector<Scan> rest(scans.begin(), scans.end());
-    for (Scan& scan : rest) ScanPruned(batch_, pacer_, scan);
-    ScanExactly(workspace_, pacer_, rest);
-  }
-
-  // Lays out the replies of the searches with a threshold, and fills in what their first scan kept.
-  void FinishThresholds(std::span<const Scan> scans) {
-    if (matches_.empty()) return;
-    workspace_.Launch(kernels::RunningSums{matches_.data(), std::ssize(matches_)});
-    std::vector<Counted> counted = EmitOffsets(scans);
-    std::vector<kernels::DeliverTask> deliveries;
-    for (auto& [scan, search, job, tally] : counted) {
-      const kernels::Ranking kept = {search.scores, search.indices, search.k, search.k};
-      Emit(*job, {tally.total}, search);
-      if (!job->ok()) continue;
-      search.first = 0;
-      search.matches = nullptr;
-      scan.searches = {&search, 1};
-      scan.jobs = {&job, 1};
-      scan.queries = {workspace_.Upload(scan.searches), 1, {.count = search.queries.count}};
-      if (tally.with_more < search.queries.count)
-        deliveries.push_back({scan.queries, std::min(kept.k, tally.most), kept});
-    }
-    LaunchEach(workspace_, deliveries);
-    for (const Counted& each : counted) {
-      if (each.tally.with_more > 0) Rescan(each);
-    }
-  }
-
-  // Waits for the device, to learn how many matches each search has.
-  std::vector<Counted> EmitOffsets(std::span<const Scan> scans) {
-    using Task = kernels::OffsetsTask;
-    std::vector<Counted> counted;
-    std::vector<Task> tasks;
-    for (const Scan& scan : scans) {
-      for (size_t i = 0; i < scan.searches.size(); ++i) {
-        Search search = scan.searches[i];
-        SimilarityJob& job = *scan.jobs[i];
-        if (search.matches == nullptr || !job.ok()) continue;
-        const int64_t queries = job.query_count();
-        auto* offsets =
-            reinterpret_cast<int64_t*>(batch_.Emit(job, "offsets", DType::kInt64, {queries + 1}));
-        if (!job.ok()) continue;
-        search.offsets = offsets;
-        tasks.push_back({search.matches - 1, queries, search.k, offsets});
-        counted.push_back({scan, search, &job});
-      }
-    }
-    if (tasks.empty()) return {};
-    auto* on_device = workspace_.StageFilled<Task::Tally>(0, std::ssize(tasks));
-    for (size_t i = 0; i < tasks.size(); ++i) tasks[i].tally = on_device + i;
-    LaunchEach(workspace_, tasks);
-    const std::span<const Task::Tally> tallies = workspace_.Read(on_device, std::ssize(tasks));
-    workspace_.Wait();
-    for (size_t i = 0; i < tasks.size(); ++i) counted[i].tally = tallies[i];
-    return counted;
-  }
-
-  // Answers the queries with more matches than were kept. If a few have far more than the others,
-  // each goes with those of about as many.
-  void Rescan(const Counted& counted) {
-    constexpr int64_t kFewResults = 1 << 20;
-    SimilarityJob& job = *counted.job;
-    const auto [total, with_more, most] = counted.tally;
-    const bool together = with_more <= (4 * total + kFewResults) / most;
-    const kernels::Queries all = counted.scan.queries;
-    Scan scan = counted.scan;
-    int64_t charged = job.demand.scratch_bytes;
-    for (int64_t fewest = counted.search.k; fewest < most && job.ok(); fewest = scan.k) {
-      const device::Workspace::ScratchScope scope(workspace_);
-      scan.k = together ? most : std::min(4 * fewest, most);
-      scan.queries.numbers = all.numbers;
-      if (!together || with_more < all.count()) {
-        const kernels::ChooseQueriesTask choose = {all, fewest, scan.k,
-                                                   workspace_.Scratch<int64_t>(all.count()),
-                                                   workspace_.ZeroedScratch<int64_t>(1)};
-        LaunchOne(workspace_, choose);
-        const int64_t chosen =
-            together ? with_more : workspace_.ReadWithSmallResults(choose.count, 1).front();
-        scan.queries.numbers = {.count = chosen, .list = choose.chosen};
-      }
-      if (scan.queries.count() == 0) continue;
-      const int64_t more = ExactPlan(scan.pairs(), scan.k).scratch_bytes - charged;
-      if (more > 0 && !batch_.Charge(job, more)) return;
-      charged += std::max<int64_t>(more, 0);
-      Answer({&scan, 1});
-    }
-  }
-
   Batch& batch_;
   device::Workspace& workspace_;
   Inputs inputs_;
   std::vector<kernels::MaskBitsTask> masks_;
   std::vector<kernels::CandidateBitsTask> shared_candidates_;
   Pacer pacer_;
-  const DType dtype_;
-  std::span<int64_t>
-      matches_;  // on the device: for each job with a threshold, a zero and its counts
+  Thresholds thresholds_;
 };
 
 }  // namespace

@@ -64,22 +64,26 @@ Weight WeightOf(const SimilarityJob& job) {
   const double count = pairs.count();
   if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost, 0};
 
-  const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.FirstScanK(/*on_gpu=*/true);
-  // For the bitmap, its list of rows, and each query's place in the lists of later scans.
-  int64_t scratch_bytes =
-      (job.mask || job.candidates ? job.row_count() / 8 + 8 * FirstListRoom(job.row_count()) : 0) +
-      CappedProduct(queries, 32);
-  if (job.threshold) scratch_bytes += CappedProduct(queries, 16 * k);
+  const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.ResultLimit();
+  const bool matches = job.threshold && job.group_by == nullptr;
+  const bool collects = matches && !job.RanksBeforeMatching() && !job.Listed();
+  // For each query's place in the lists of later scans, and for a bitmap and its list of rows.
+  int64_t scratch_bytes = CappedProduct(queries, 32);
+  if (job.mask || (job.candidates && !job.Listed()))
+    scratch_bytes += job.row_count() / 8 + 8 * FirstListRoom(job.row_count());
+  if (matches) scratch_bytes += CappedProduct(job.MatchRoom(), collects ? 16 : 32);
   if (job.group_by) scratch_bytes += CappedProduct(queries, 128 + 24 * k);  // on the host
   if (job.SharesScan()) pairs.queries = batch::kMaxScanQueries;
-  const PrunePlan::Setting setting = {
-      .on_gpu = true, .sketched = job.StoredCorpus() != nullptr, .results = k};
-  if (const auto plan = PrunePlan::IfFaster(pairs, k, setting)) {
-    const double scan = job.SharesScan() ? 0 : plan->ScanCost(queries, pairs.columns);
-    return {scan + plan->query_cost * static_cast<double>(queries),
-            scratch_bytes + plan->bytes_per_query * std::min(queries, plan->height)};
+  const SketchPlan::Setting setting = {.on_gpu = true, .sketched = job.StoredCorpus() != nullptr};
+  std::optional<SketchPlan> sketching;
+  if (collects) sketching = MarkPlan::IfFaster(pairs, 1, setting);
+  if (!collects) sketching = PrunePlan::IfFaster(pairs, k, setting);
+  if (sketching) {
+    const double scan = job.SharesScan() ? 0 : sketching->ScanCost(queries, pairs.columns);
+    return {scan + sketching->query_cost * static_cast<double>(queries),
+            scratch_bytes + sketching->bytes_per_query * std::min(queries, sketching->height)};
   }
-  const ExactPlan plan(pairs, k);
+  const ExactPlan plan = collects ? ExactPlan::Collecting(pairs) : ExactPlan(pairs, k);
   return {count * plan.pair_cost,
           scratch_bytes + plan.scratch_bytes / plan.height * std::min(queries, plan.height)};
 }
@@ -111,7 +115,9 @@ void RunScores(Batch& batch, DType score_dtype) {
     kernels::PairwiseTask& task = wholes[i];
     if (job.ok()) task.scores = batch.Emit(job, "scores", score_dtype, job.ResultShape());
     if (!job.ok() || task.columns == 0) continue;
-    const ExactPlan plan(PairsOf(job), 0);
+    Pairs pairs = PairsOf(job);
+    if (workspace.on_gpu()) pairs.gpu_query_dtype = task.queries.dtype;
+    const ExactPlan plan(pairs, 0);
     for (int64_t query = 0; query < job.query_count() && job.ok(); query += plan.height) {
       task.query_window = {query, std::min(query + plan.height, job.query_count())};
       const int64_t first = task.pairing == Pairing::kCondensed ? query : 0;
@@ -145,18 +151,21 @@ Shape SimilarityJob::ResultShape() const {
   return queries.rank() == 1 ? Shape{each} : Shape{m, each};
 }
 
-int64_t SimilarityJob::MatchLimit() const {
-  return top_k > 0 ? std::min(top_k, columns()) : columns();
+int64_t SimilarityJob::ResultLimit() const {
+  if (!threshold) return top_k;
+  return std::max<int64_t>(top_k > 0 ? std::min(top_k, columns()) : columns(), 1);
 }
 
-int64_t SimilarityJob::FirstScanK(bool on_gpu) const {
-  if (!threshold) return top_k;
-  // A GPU hardly pays for room that stays empty. More in a shared scan would slow the others.
-  const int64_t all = on_gpu ? 1 << 23 : 1 << 21;
-  const bool shares = SharesScan() && (!on_gpu || query_count() <= 8);
-  const int64_t room =
-      std::clamp<int64_t>(all / std::max<int64_t>(query_count(), 1), 16, shares ? 256 : 2048);
-  return std::clamp<int64_t>(MatchLimit(), 1, room);
+// Such a search shares the scans and the launches of those without a threshold.
+bool SimilarityJob::RanksBeforeMatching() const {
+  return (Listed() || (top_k > 0 && top_k <= kSmallK)) &&
+         CappedProduct(query_count(), ResultLimit()) <= 1 << 20;
+}
+
+int64_t SimilarityJob::MatchRoom() const {
+  const int64_t queries = query_count();
+  if (RanksBeforeMatching()) return queries * ResultLimit();
+  return std::min(CappedProduct(queries, std::min<int64_t>(columns(), 1024)), int64_t{1} << 21);
 }
 
 const store::Pin* SimilarityJob::StoredCorpus() const {

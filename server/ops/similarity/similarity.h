@@ -33,9 +33,12 @@ class SimilarityJob final : public Job {
   DType score_dtype() const;
   // Of `scores` and `indices`, unless there is a threshold.
   Shape ResultShape() const;
-  // The most matches that a query may return, and how many the first scan has room for.
-  int64_t MatchLimit() const;
-  int64_t FirstScanK(bool on_gpu) const;
+  // The most results that a query of a search may have, but at least 1.
+  int64_t ResultLimit() const;
+  // With a threshold: whether it ranks that many for each query and finds its matches among those,
+  // and how many matches in all it is sure to have room for.
+  bool RanksBeforeMatching() const;
+  int64_t MatchRoom() const;
 
   // Whether a search scores each query's candidates one by one. Those that many queries share
   // become a mask instead.

@@ -195,6 +195,52 @@ TEST_F(PairwiseTest, ManyPairsOfLongVectors) {
   }
 }
 
+// A GPU scores these on tensor cores, unless the windows are small.
+TEST_F(PairwiseTest, BytesWithBytes) {
+  constexpr int64_t kCount = 601;
+  int turn = 0;
+  for (const DType dtype : {DType::kUint8, DType::kInt8}) {
+    for (const Metric metric :
+         {Metric::kCosine, Metric::kDot, Metric::kEuclidean, Metric::kSquaredEuclidean}) {
+      constexpr int64_t kWidths[] = {128, 1, 67, 1101, 46};
+      const int64_t width = kWidths[turn++ % 5];
+      SCOPED_TRACE(turn);
+      const Matrix queries = Random(dtype, kCount, width);
+      const Matrix corpus = Random(dtype, kCount, width);
+      PairwiseTask task = AllOf(metric, queries, corpus);
+      const auto scores = RunBothWays(task);
+      for (const int64_t query : Some(kCount)) {
+        for (const int64_t row : Some(kCount)) {
+          ExpectScore(scores, query * kCount + row, metric, queries, query, corpus, row);
+        }
+      }
+      task.pairing = Pairing::kCondensed;
+      RunBothWays(task);
+      std::vector<int64_t> rows(kCount);
+      for (int64_t& row : rows) row = static_cast<int64_t>(random_() % kCount) - 9;
+      task.pairing = Pairing::kListed;
+      task.lists = {.entries = workspace_.Upload(rows)};
+      RunBothWays(task);
+      workspace_.Reset();
+    }
+  }
+}
+
+// Their sums come nearest to overflowing.
+TEST_F(PairwiseTest, TheLongestVectorsOfExtremeBytes) {
+  constexpr int64_t kWidth = 32'768;
+  const int64_t count = workspace_.on_gpu() ? 512 : 4;
+  std::vector<uint8_t> bytes(count * kWidth);
+  for (int64_t row = 0; row < count; row += 2) std::fill_n(&bytes[row * kWidth], kWidth, 255);
+  const Matrix matrix = {.rows = {reinterpret_cast<const std::byte*>(workspace_.Upload(bytes)),
+                                  DType::kUint8, count, kWidth}};
+  for (const Metric metric : {Metric::kDot, Metric::kSquaredEuclidean}) {
+    const auto* scores = reinterpret_cast<const float*>(Run(AllOf(metric, matrix, matrix)).data());
+    EXPECT_FLOAT_EQ(scores[metric == Metric::kDot ? 0 : 1], 255.0F * 255 * kWidth);
+    EXPECT_EQ(scores[metric == Metric::kDot ? 1 : 0], 0);
+  }
+}
+
 TEST_F(PairwiseTest, CondensedScoresLieAsSciPysDo) {
   for (const int64_t n : {131, 1101}) {
     const Matrix rows = Random(DType::kFloat32, n, 19);

@@ -23,6 +23,8 @@ constexpr Metric kMetrics[] = {Metric::kCosine, Metric::kDot, Metric::kEuclidean
 
 using Elements = std::function<double(int64_t row, int64_t column, double noise)>;
 
+constexpr int64_t kThresholdRow = 13;
+
 double Plain(int64_t /*row*/, int64_t /*column*/, double noise) { return noise; }
 
 struct Setting {
@@ -52,8 +54,6 @@ class SketchTest : public testing::Test {
     const DType score_dtype = ScoreDTypeFor(setting.dtype);
     const Rows corpus = Upload(setting.dtype, setting.rows, row_element);
     const Rows queries = Upload(score_dtype, setting.queries, query_element);
-    Scan(corpus, queries);
-
     const int64_t pairs = setting.queries * setting.rows;
     std::byte* scores = workspace_.ScratchBytes(pairs * SizeOf(score_dtype));
     const PairwiseTask task = {.metric = setting.metric,
@@ -64,6 +64,7 @@ class SketchTest : public testing::Test {
                                .column_window = {0, setting.rows},
                                .scores = scores};
     workspace_.Launch(Pairwise{score_dtype, {&task, 1}});
+    Scan(corpus, queries, {scores, score_dtype});
     scores_ = {const_cast<std::byte*>(workspace_.ReadBytes(scores, pairs * SizeOf(score_dtype))),
                score_dtype};
     workspace_.Wait();
@@ -111,10 +112,13 @@ class SketchTest : public testing::Test {
                              count, setting_.width, setting_.digits);
   }
 
-  void Scan(const Rows& corpus, const Rows& queries) {
+  // Writes both cells and marks. A query's threshold is its score with kThresholdRow.
+  void Scan(const Rows& corpus, const Rows& queries, Scores scores) {
     const int64_t tiles = CeilDiv(corpus.count, kTileRows);
     const std::vector<uint64_t> bits(tiles * kTileRows / 64, 0x1248'1248'1248'1248);
     const Search search = {.queries = queries,
+                           .thresholds = scores.From(kThresholdRow),
+                           .threshold_stride = corpus.count,
                            .allowed = setting_.masked ? workspace_.Upload(bits) : nullptr};
     const Frame frame = {TraitsOf(setting_.metric).dot_form,
                          workspace_.Scratch<float>(SketchPitch(corpus.width))};
@@ -128,10 +132,17 @@ class SketchTest : public testing::Test {
     scan.cells.data = workspace_.Scratch<Cell>(cells);
     workspace_.Launch(FindCentre{frame, corpus});
     workspace_.Launch(SketchRows{frame, corpus, scan.columns, scan.sketch});
+    const Queries all = {workspace_.Upload(std::span(&search, 1)), 1, {.count = queries.count}};
+    ScanSketch marking = scan;
+    marking.marks = {workspace_.Scratch<uint64_t>(queries.count * tiles * Marks::kTileWords),
+                     tiles};
     workspace_.Launch(
-        SketchQueries{frame,
-                      {workspace_.Upload(std::span(&search, 1)), 1, {.count = queries.count}},
-                      scan.queries});
+        SketchQueries{frame, all, queries.dtype, scan.queries, false, /*for_marks=*/true});
+    workspace_.Launch(marking);
+    marks_ = marking.marks;
+    marks_.data = const_cast<uint64_t*>(
+        workspace_.Read(marks_.data, queries.count * marks_.per_query()).data());
+    workspace_.Launch(SketchQueries{frame, all, queries.dtype, scan.queries});
     workspace_.Launch(scan);
     rows_ = OnHost(scan.sketch, corpus.count);
     queries_ = OnHost(scan.queries, queries.count);
@@ -154,10 +165,27 @@ class SketchTest : public testing::Test {
     }
     product = std::inner_product(a, a + length, b, product);
     const QueryTerms& terms = queries_.terms[query];
-    return Marked(Bound(product, rows_.terms[row], terms.slack, terms.weight), row % kTileRows);
+    return WithPlace(Bound(product, rows_.terms[row], terms.slack, terms.weight), row % kTileRows);
+  }
+
+  void CheckMarks(int64_t query) {
+    const MetricTraits traits = TraitsOf(setting_.metric);
+    const double threshold = scores_[query * setting_.rows + kThresholdRow];
+    const float bar = Bar(traits.dot_form, queries_.terms[query], threshold);
+    for (int64_t row = 0; row < 64 * marks_.per_query(); ++row) {
+      const bool marked = (marks_.Of(query)[row / 64] >> row % 64 & 1) != 0;
+      const bool exists = row < setting_.rows;
+      if (exists &&
+          Reaches(traits.less_is_closer, scores_[query * setting_.rows + row], threshold)) {
+        ASSERT_TRUE(marked) << "query " << query << " loses row " << row;
+      } else if (!exists || BoundOf(query, row) < bar - std::abs(bar) / 1024 - 1) {
+        ASSERT_FALSE(marked) << "query " << query << " keeps row " << row;
+      }
+    }
   }
 
   void CheckQuery(int64_t query) {
+    CheckMarks(query);
     const QueryTerms& terms = queries_.terms[query];
     if (terms.scale == 0) return;
     std::vector<bool> covered(setting_.rows);
@@ -197,6 +225,7 @@ class SketchTest : public testing::Test {
   Sketch<RowTerms> rows_;
   Sketch<QueryTerms> queries_;
   Cells cells_;
+  Marks marks_;
   Scores scores_;
   int64_t pairs_checked_ = 0;
 };

@@ -6,12 +6,11 @@
 
 #include <cstdint>
 
-#include "kernels/search/sketch.h"
-
 namespace vecreduce::kernels::cuda {
 
 inline constexpr int kPacketBytes = 16;
-inline constexpr int kLaneProducts = kTileRows / 2;
+inline constexpr int kProductRows = 256;
+inline constexpr int kLaneProducts = kProductRows / 2;
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -43,15 +42,17 @@ __device__ int PlaceOf(int line, int packet) {
 struct WarpProducts {
   static constexpr int kPackets = 4;
 
+  // Fewer products are those of fewer rows.
+  template <int kCount>
   __device__ __forceinline__ static void Add(const uint4* queries, const uint4* rows,
-                                             int (&products)[kLaneProducts]) {
+                                             int (&products)[kCount]) {
     const int lane = static_cast<int>(threadIdx.x % 32);
 #pragma unroll
     for (int packet = 0; packet < kPackets; packet += 2) {
       const int query = static_cast<int>(threadIdx.x / 32 * 16) + lane % 16;
       const uint4 a = LoadMatrices(queries + PlaceOf<kPackets>(query, packet + lane / 16));
 #pragma unroll
-      for (int first = 0; first < kTileRows; first += 16) {
+      for (int first = 0; first < 2 * kCount; first += 16) {
         const int line = first + lane / 16 * 8 + lane % 8;
         const uint4 b = LoadMatrices(rows + PlaceOf<kPackets>(line, packet + lane / 8 % 2));
         MultiplyBytes(&products[first / 2], a, b.x, b.y);
@@ -75,21 +76,20 @@ struct WarpProducts {
 struct WarpgroupProducts {
   static constexpr int kPackets = 8;
 
-  // Adds the products of a warpgroup's 64 queries, or with kFresh, starts from them.
+  // Adds the products of a warpgroup's 64 queries, or with kFresh, starts from them. It leaves out
+  // what lies beyond the first `bytes` of a line, which are a multiple of 32.
   template <bool kFresh>
-  __device__ __forceinline__ static void Start(const uint4* queries, const uint4* rows,
+  __device__ __forceinline__ static void Start(const uint4* queries, const uint4* rows, int bytes,
                                                int (&products)[kLaneProducts]) {
     const uint64_t a = Describe(queries);
     const uint64_t b = Describe(rows);
     // Lets the tensor cores see what was copied.
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    Pin(products);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-    for (int packet = 0; packet < kPackets; packet += 2) {
-      Multiply(products, a + packet, b + packet, packet > 0 || !kFresh);
-    }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    // A branch between two instructions of a group would make the second wait for the first.
+    if (bytes > 96) return StartGroup<kFresh, 8>(a, b, products);
+    if (bytes > 64) return StartGroup<kFresh, 6>(a, b, products);
+    if (bytes > 32) return StartGroup<kFresh, 4>(a, b, products);
+    StartGroup<kFresh, 2>(a, b, products);
   }
 
   // Returns when no more than the last kLeft calls of Start are unfinished.
@@ -100,6 +100,18 @@ struct WarpgroupProducts {
   }
 
  private:
+  template <bool kFresh, int kUsedPackets>
+  __device__ __forceinline__ static void StartGroup(uint64_t a, uint64_t b,
+                                                    int (&products)[kLaneProducts]) {
+    Pin(products);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int packet = 0; packet < kUsedPackets; packet += 2) {
+      Multiply(products, a + packet, b + packet, packet > 0 || !kFresh);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
   // Lines of 128 bytes, from a multiple of 1,024 bytes on. Adding 1 moves a packet along them.
   __device__ static uint64_t Describe(const uint4* lines) {
     constexpr uint64_t kUnusedLeadingOffset = uint64_t{1} << 16;
