@@ -68,7 +68,13 @@ TEST(ManyQueriesTest, MasksThresholdsAndThemselvesLarge) {
   request.clear_mask();
   request.clear_corpus();
   request.clear_threshold();
-  EXPECT_TRUE(RanksRight(request));
+  // A query is its own best seed, which sets no bar.
+  for (const int k : {1, 4}) {
+    request.set_top_k(k);
+    const Paths paths;
+    EXPECT_TRUE(RanksRight(request)) << k;
+    EXPECT_LE(paths.survivors(), 40 * paths.pruned()) << k;
+  }
 }
 
 // Ties fill a team's words again and again, and make some teams of a warp give up.

@@ -29,10 +29,10 @@ struct TeamPlan {
   int lanes_log2;  // of a team
   int cells;       // of a query, or 0 if there was no scan
   int groups;      // of its cells
-  int seeds;
-  int capacity;  // of a team's words. Room for k more follows them
-  int pitch;     // from one team's words to the next one's
-  int budget;    // a query with more survivors is declined
+  int seeds;       // places in the list. The last is for a query that is among the rows itself
+  int capacity;    // of a team's words. Room for k more follows them
+  int pitch;       // from one team's words to the next one's
+  int budget;      // a query with more survivors is declined
   int teams_at;
   int words_at;
   int list_at;
@@ -144,15 +144,17 @@ class TeamResolver {
     ForEachInTeam(plan_.groups, [&](int group) {
       seeds[group] = WordOfSeed(Resolve::SeedOf(cells, plan_.cells, group, plan_.groups));
     });
+    const int wanted = static_cast<int>(args_.k + args_.k / 4) + (own().search->skips_self ? 1 : 0);
     int taken = 0;
     ForEachInTeam(plan_.groups, [&](int group) {
       const int rank = select::RankAmong(seeds, plan_.groups, seeds[group]);
       if (rank >= plan_.seeds) return;
       const Resolve::Seed seed = SeedOfWord(seeds[group]);
-      taken += seed.bound >= bar ? 1 : 0;
+      const bool take = rank < wanted && seed.bound >= bar;
+      taken += take ? 1 : 0;
       list().entries[team() * plan_.seeds + rank] =
-          seed.bound >= bar ? Resolve::Take(cells, args_.cells, seed) | team() << kColumnBits
-                            : SurvivorList::kNoColumn;
+          take ? Resolve::Take(cells, args_.cells, seed) | team() << kColumnBits
+               : SurvivorList::kNoColumn;
     });
     Count(taken);
     return {plan_.seeds << (5 - plan_.lanes_log2), 0};
@@ -309,7 +311,7 @@ void StartTeams(const Resolve& args, Context& context) {
   const int lanes = 1 << plan.lanes_log2;
   const int teams = 32 / lanes;
   plan.groups = std::min<int>(RoundUp(2 * k, lanes), plan.cells);
-  plan.seeds = std::min(k + k / 4, plan.groups);
+  plan.seeds = std::min(k + k / 4 + 1, plan.groups);
   plan.capacity = std::max(plan.groups, k + std::max(k / 2, 2 * lanes));
   plan.pitch = (plan.capacity + k) | 1;
   plan.budget = args.Budget(32);

@@ -325,6 +325,7 @@ MarkPlan::Next MarkPlan::Judge(const Pairs& pairs, int64_t k, int64_t marked, Se
   // One digit may have failed to tell the rows apart, so a cheap second is tried in any case.
   if (digits == 1 && (PlanMarking(pairs, matches, setting, 2).cost * kFineMargin < least ||
                       8 * PlanMarking(pairs, 1, setting, 2).cost < least)) {
+    matches = 1;
     return Next::kRefine;
   }
   return scoring < exact ? Next::kScore : Next::kGiveUp;
