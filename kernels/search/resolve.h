@@ -38,7 +38,7 @@ struct Resolve {
   DType query_dtype;
   int64_t k;          // no query has more results
   int64_t survivors;  // how many a query is expected to have
-  bool in_blocks;     // whether a GPU gives each query to one block, which does every step
+  bool in_blocks;     // whether a GPU does every step in one launch, by blocks or teams
 
   // A finished scan, and the row behind each of its columns.
   const QueryTerms* terms;

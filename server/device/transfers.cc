@@ -16,6 +16,11 @@ void CopyInSlices(Stream& stream, void* to, const void* from, size_t bytes, size
   }
 }
 
+void CopyBetweenLaunches(Stream& stream, void* to, const void* from, size_t bytes) {
+  if (bytes <= kSmallBytes) return stream.CopyAmidKernels(to, from, bytes);
+  CopyInSlices(stream, to, from, bytes);
+}
+
 Workspace::Mirror Uploads::TakeBlocks(size_t bytes) {
   std::byte* host = blocks_.emplace_back(device_.pinned_pool().Take(bytes)).data();
   std::byte* device = blocks_.emplace_back(device_.device_pool().Take(bytes)).data();
@@ -45,11 +50,7 @@ bool Uploads::Touches(const void* device, size_t bytes) const {
 
 void Uploads::Send(Stream& stream) {
   for (const Range& range : unsent_) {
-    if (range.bytes <= kSmallBytes) {
-      stream.CopyAmidKernels(range.start.device, range.start.host, range.bytes);
-    } else {
-      CopyInSlices(stream, range.start.device, range.start.host, range.bytes);
-    }
+    CopyBetweenLaunches(stream, range.start.device, range.start.host, range.bytes);
   }
   unsent_.clear();
   extendable_ = false;

@@ -16,6 +16,8 @@ inline constexpr size_t kSmallBytes = size_t{128} << 10;
 // Other streams' copies can pass between the slices.
 void CopyInSlices(Stream& stream, void* to, const void* from, size_t bytes,
                   size_t slice_bytes = size_t{4} << 20);
+// The same where kernels come next.
+void CopyBetweenLaunches(Stream& stream, void* to, const void* from, size_t bytes);
 
 // Bytes on their way to the device.
 class Uploads {

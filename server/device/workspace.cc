@@ -204,6 +204,12 @@ Workspace::Mirror Workspace::Stage(size_t bytes) {
   return {both, both};
 }
 
+int64_t* Workspace::Counters(int64_t count) {
+  constexpr int64_t kMostStaged = 1 << 12;
+  return count <= kMostStaged && !state_->mapped ? StageFilled<int64_t>(0, count)
+                                                 : ZeroedScratch<int64_t>(count);
+}
+
 Workspace::ResultMemory Workspace::Result(size_t bytes) {
   return state_->downloads.Add(state_->Busy(), bytes);
 }
@@ -216,11 +222,7 @@ void Workspace::Copy(void* to, const void* from, size_t bytes) {
 const std::byte* Workspace::ReadBytes(const void* device, size_t bytes) {
   std::byte* host = state_->host.Take(bytes);
   state_->uploads.Send(state_->Busy());
-  if (bytes <= kSmallBytes) {
-    state_->stream->CopyAmidKernels(host, device, bytes);
-  } else {
-    CopyInSlices(*state_->stream, host, device, bytes);
-  }
+  CopyBetweenLaunches(*state_->stream, host, device, bytes);
   return host;
 }
 

@@ -93,6 +93,9 @@ class Workspace final : public kernels::Runner {
     return reinterpret_cast<T*>(mirror.device);
   }
 
+  // Zeros that kernels may update often, and so never the host's memory across a bus.
+  int64_t* Counters(int64_t count);
+
   // Device memory that Finish brings back, if `host` is still held. Small results share one copy.
   ResultMemory Result(size_t bytes);
 

@@ -32,7 +32,8 @@ class Batch {
   // Charges memory that Demand::scratch_bytes could not foresee. If there is no room, it fails
   // the job and returns false.
   virtual bool Charge(Job& job, int64_t bytes) = 0;
-  // The same for memory that the plan can do without, so the job does not fail.
+  // The same for memory that the plan can do without, so the job does not fail. It is granted only
+  // while memory is plentiful.
   virtual bool ChargeIfRoom(Job& /*job*/, int64_t /*bytes*/) { return false; }
 
   // The block of a kind for one of the jobs' pinned tensors, or none if there is no room or the

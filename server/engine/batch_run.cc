@@ -155,7 +155,13 @@ bool BatchRun::Charge(ops::Job& job, int64_t bytes) {
 }
 
 bool BatchRun::ChargeIfRoom(ops::Job& job, int64_t bytes) {
-  return job.submission.ticket->Grow(bytes).ok();
+  // Several times as much must be left, for what this call and others cannot do without.
+  constexpr int64_t kHeadroom = 5;
+  batch::Ticket& ticket = *job.submission.ticket;
+  const int64_t wanted = ticket.bytes() + bytes;
+  if (!ticket.Grow(kHeadroom * bytes).ok()) return false;
+  ticket.ShrinkTo(wanted);
+  return true;
 }
 
 store::Derived BatchRun::Derive(const store::Pin& tensor, const store::DerivedKind& kind) {

@@ -128,6 +128,22 @@ TEST(ManyMatchesTest, ACallThatOverflowsLeavesTheOthersOfItsScanAloneLarge) {
   EXPECT_EQ(ElementsOf(ShapeOf(replies[1]->indices())), 800'000);
 }
 
+// A longer list would fit each of these, but then leave no room for the reply.
+TEST(ManyMatchesTest, MoreMemoryNeverFailsACallLarge) {
+  Request request = Within(0.75, Random(DType::kFloat16, {40'000, 8}, 1), v1::METRIC_COSINE, 64);
+  const v1::SimilarityResponse expected = TestServer::Shared().Call(request).value();
+  bool answered = false;
+  for (int64_t bytes = 30 << 20; bytes < 70 << 20; bytes += 1 << 20) {
+    ServerOptions options = TestServer::DefaultOptions();
+    options.limits.max_queue_bytes = bytes;
+    const auto reply = TestServer(options).Call(request);
+    EXPECT_TRUE(reply.ok() ? SameReply(*reply, expected) : testing::AssertionResult(!answered))
+        << bytes;
+    answered |= reply.ok();
+  }
+  EXPECT_TRUE(answered);
+}
+
 // More results than a search ranks at a time.
 TEST(ManyMatchesTest, AThresholdAndASmallKForVeryManyQueriesLarge) {
   Request request = Within(1.5, Random(DType::kFloat32, {210, 4}, 1), v1::METRIC_EUCLIDEAN, 23'000);

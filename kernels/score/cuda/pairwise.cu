@@ -168,7 +168,8 @@ void LaunchEachWay(std::span<const PairwiseTask> tasks, Context& context,
       by_teams.push_back(task);
       continue;
     }
-    if (task.SharesRows() && sizeof(ByteTile) <= context.max_shared_bytes &&
+    if (sizeof(T) == sizeof(float) && task.SharesRows() &&
+        sizeof(ByteTile) <= context.max_shared_bytes &&
         SuitsTensorCores(task.metric, task.queries.dtype, task.corpus.dtype, task.corpus.width,
                          task.query_window.size(), task.column_window.size())) {
       by_bytes.push_back(task);

@@ -239,20 +239,22 @@ class Launcher {
   bool SuitsBlock(const CutTask& task) const {
     const bool large = task.kept * sizeof(Word) > 64 << 10 && task.longest > 16 * task.kept;
     if (large && task.vectors <= context_.multiprocessors / 8) return false;
-    return LeastWords(task.kept, task.longest) <= WordsBeside(Spare::Least(kMostThreads));
+    return LeastWords(task) <= WordsBeside(Spare::Least(kMostThreads));
   }
-  static int64_t LeastWords(int64_t kept, int64_t longest) {
-    return RoundUp(std::min(longest, kept + kept / 4), kPerThread);
+  static int64_t LeastWords(const CutTask& task) {
+    return RoundUp(std::min(task.longest, task.kept + task.kept / 4), kPerThread);
   }
 
   Blocks BlocksFor(std::span<const CutTask> tasks) const {
     int64_t kept = 0;
     int64_t longest = 0;
     int64_t vectors = 0;
+    int64_t least = 0;
     for (const CutTask& task : tasks) {
       kept = std::max(kept, task.kept);
       longest = std::max(longest, task.longest);
       vectors += task.vectors;
+      least = std::max(least, LeastWords(task));
     }
     // Small blocks wait less at their barriers, if there are enough of them to fill the card.
     const bool many = vectors >= 4 * context_.multiprocessors;
@@ -263,8 +265,7 @@ class Launcher {
     const int spare_bytes = Spare::Wanted(static_cast<int>(kept), threads);
     const int64_t wanted = std::min(longest, std::max<int64_t>(3 * kept, 12 * threads));
     const auto capacity = static_cast<int>(
-        std::max(std::min<int64_t>(RoundUp(wanted, kPerThread), WordsBeside(spare_bytes)),
-                 LeastWords(kept, longest)));
+        std::max(std::min<int64_t>(RoundUp(wanted, kPerThread), WordsBeside(spare_bytes)), least));
     return {threads, capacity, std::min<int>(spare_bytes, MostBytes() - capacity * sizeof(Word))};
   }
 

@@ -22,6 +22,8 @@ inline constexpr int64_t kPassBytes = int64_t{256} << 20;
 inline constexpr int64_t kSmallK = 256;
 // The room in a list of matches, unless one query needs more.
 constexpr int64_t MostMatches(bool on_gpu) { return on_gpu ? 1 << 24 : 1 << 21; }
+// The results that a search with a threshold ranks at a time, unless one query has more.
+inline constexpr int64_t kMostRankedMatches = 1 << 21;
 
 // Cuts long work into slices. Between two, other calls get the device and cancelled ones are
 // dropped.

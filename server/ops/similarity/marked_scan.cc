@@ -23,7 +23,7 @@ std::optional<kernels::ScoreMarked> Mark(device::Workspace& workspace, Pacer& pa
       scan.queries.Part(0, std::min(plan.height, scan.queries.count()));
   kernels::ScanSketch args = {.marks = {.tiles = sketches.tiles()}};
   args.marks.data = workspace.Scratch<uint64_t>(queries.count() * args.marks.per_query());
-  auto* count = workspace.StageFilled<int64_t>(0);
+  int64_t* count = workspace.Counters(1);
   if (!sketches.ScanFor(queries, plan, pacer, args)) return std::nullopt;
   const bool unmasked = std::ranges::none_of(scan.searches, &kernels::Search::allowed);
   LaunchOne(workspace,

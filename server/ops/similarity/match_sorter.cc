@@ -44,13 +44,10 @@ void Select(device::Workspace& workspace, DType dtype, std::span<const kernels::
 MatchSorter::MatchSorter(device::Workspace& workspace, DType score_dtype,
                          std::vector<Entry> entries)
     : workspace_(workspace), dtype_(score_dtype), entries_(std::move(entries)) {
-  constexpr int64_t kMostStagedWords = 1 << 12;
   for (const Entry& entry : entries_) lines_ += entry.lines;
   // The first of the sums is the zero after the counts.
   const int64_t tally_words = std::ssize(entries_) * int64_t{sizeof(MatchTally) / sizeof(int64_t)};
-  const int64_t words = tally_words + 2 * lines_ + 1;
-  auto* zeros = words <= kMostStagedWords ? workspace.StageFilled<int64_t>(0, words)
-                                          : workspace.ZeroedScratch<int64_t>(words);
+  int64_t* zeros = workspace.Counters(tally_words + 2 * lines_ + 1);
   tallies_ = reinterpret_cast<MatchTally*>(zeros);
   counts_ = zeros + tally_words;
   sums_ = counts_ + lines_;

@@ -25,7 +25,10 @@ namespace {
 using kernels::Bitmap;
 using kernels::Search;
 
-bool Collects(const SimilarityJob& job) { return job.threshold && !job.RanksBeforeMatching(); }
+// Whether its scan is left to Thresholds.
+bool Collects(const SimilarityJob& job) {
+  return job.way() == SimilarityJob::Way::kRankInParts || job.way() == SimilarityJob::Way::kCollect;
+}
 
 // A job with its inputs on the device.
 struct Loaded {

@@ -12,6 +12,7 @@ namespace vecreduce::ops {
 namespace {
 
 using kernels::Pairing;
+using Way = SimilarityJob::Way;
 
 // Kernels read operands as they are, but FLOAT64 queries are rounded to the scores' dtype.
 DType DeviceDType(const Operand& operand, DType score_dtype) {
@@ -55,23 +56,27 @@ int64_t InputScratchBytes(const SimilarityJob& job) {
 // scratch that the batch uses for all its jobs in turn.
 struct Weight {
   double work;
-  int64_t scratch_bytes;
+  int64_t scratch_bytes = 0;
+  int64_t pass_bytes = 0;  // more scratch
 };
 
 Weight WeightOf(const SimilarityJob& job) {
   Pairs pairs = PairsOf(job);
   const int64_t queries = pairs.queries;
   const double count = pairs.count();
-  if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost, 0};
+  if (!job.searches()) return {count * ExactPlan(pairs, 0).pair_cost};
 
   const int64_t k = job.group_by ? kRowsPerGroup * job.top_k : job.ResultLimit();
-  const bool matches = job.threshold && job.group_by == nullptr;
-  const bool collects = matches && !job.RanksBeforeMatching() && !job.Listed();
+  const bool collects = job.way() == Way::kCollect;
   // For each query's place in the lists of later scans, and for a bitmap and its list of rows.
   int64_t scratch_bytes = CappedProduct(queries, 32);
   if (job.mask || (job.candidates && !job.Listed()))
     scratch_bytes += job.row_count() / 8 + 8 * FirstListRoom(job.row_count());
-  if (matches) scratch_bytes += CappedProduct(job.MatchRoom(), collects ? 16 : 32);
+  if (job.way() != Way::kRank) {
+    // For the list of matches, and for the ranking that a search with a limit may take them from.
+    const int64_t ranked = collects && job.top_k == 0 ? 0 : CappedProduct(queries, k);
+    scratch_bytes += 16 * (job.MatchRoom() + std::min(ranked, std::max(k, kMostRankedMatches)));
+  }
   if (job.group_by) scratch_bytes += CappedProduct(queries, 128 + 24 * k);  // on the host
   if (job.SharesScan()) pairs.queries = batch::kMaxScanQueries;
   const SketchPlan::Setting setting = {.on_gpu = true, .sketched = job.StoredCorpus() != nullptr};
@@ -80,12 +85,12 @@ Weight WeightOf(const SimilarityJob& job) {
   if (!collects) sketching = PrunePlan::IfFaster(pairs, k, setting);
   if (sketching) {
     const double scan = job.SharesScan() ? 0 : sketching->ScanCost(queries, pairs.columns);
-    return {scan + sketching->query_cost * static_cast<double>(queries),
-            scratch_bytes + sketching->bytes_per_query * std::min(queries, sketching->height)};
+    return {scan + sketching->query_cost * static_cast<double>(queries), scratch_bytes,
+            sketching->bytes_per_query * std::min(queries, sketching->height)};
   }
   const ExactPlan plan = collects ? ExactPlan::Collecting(pairs) : ExactPlan(pairs, k);
-  return {count * plan.pair_cost,
-          scratch_bytes + plan.scratch_bytes / plan.height * std::min(queries, plan.height)};
+  return {count * plan.pair_cost, scratch_bytes,
+          plan.scratch_bytes / plan.height * std::min(queries, plan.height)};
 }
 
 void RunScores(Batch& batch, DType score_dtype) {
@@ -156,17 +161,20 @@ int64_t SimilarityJob::ResultLimit() const {
   return std::max<int64_t>(top_k > 0 ? std::min(top_k, columns()) : columns(), 1);
 }
 
-// Such a search shares the scans and the launches of those without a threshold.
-bool SimilarityJob::RanksBeforeMatching() const {
-  return (Listed() || (top_k > 0 && top_k <= kSmallK)) &&
-         CappedProduct(query_count(), ResultLimit()) <= 1 << 20;
+SimilarityJob::Way SimilarityJob::way() const {
+  if (!threshold || group_by != nullptr) return Way::kRank;
+  if (!Listed() && (top_k == 0 || top_k > kSmallK)) return Way::kCollect;
+  const bool fits = CappedProduct(query_count(), ResultLimit()) <= 1 << 20;
+  return fits ? Way::kRankAndMatch : Way::kRankInParts;
 }
 
 int64_t SimilarityJob::MatchRoom() const {
   const int64_t queries = query_count();
-  if (RanksBeforeMatching()) return queries * ResultLimit();
+  if (way() == Way::kRankAndMatch) return queries * ResultLimit();
   return std::min(CappedProduct(queries, std::min<int64_t>(columns(), 1024)), int64_t{1} << 21);
 }
+
+int64_t SimilarityJob::PassBytes() const { return WeightOf(*this).pass_bytes; }
 
 const store::Pin* SimilarityJob::StoredCorpus() const {
   return IsStoredMatrix(scanned()) ? &scanned().resident : nullptr;
@@ -191,7 +199,7 @@ batch::Demand SimilarityJob::Describe() const {
   if (filter != nullptr) shared = corpus->resident->storage.get();
   return {
       .key = {static_cast<uint32_t>(score_dtype()) | plan << 8, SharesScan() ? shared : nullptr},
-      .scratch_bytes = InputScratchBytes(*this) + weight.scratch_bytes,
+      .scratch_bytes = InputScratchBytes(*this) + weight.scratch_bytes + weight.pass_bytes,
       .work_bytes = static_cast<int64_t>(std::min<double>(weight.work, kMaxElements)),
       .scan_queries = SharesScan() ? query_count() : 0};
 }

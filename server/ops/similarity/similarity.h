@@ -35,10 +35,18 @@ class SimilarityJob final : public Job {
   Shape ResultShape() const;
   // The most results that a query of a search may have, but at least 1.
   int64_t ResultLimit() const;
-  // With a threshold: whether it ranks that many for each query and finds its matches among those,
-  // and how many matches in all it is sure to have room for.
-  bool RanksBeforeMatching() const;
+  // How a search comes by its results.
+  enum class Way : uint8_t {
+    kRank,
+    kRankAndMatch,  // ranks beside those without a threshold, and keeps the results that reach it
+    kRankInParts,   // the same by itself, as it has too many results to hold at once
+    kCollect,       // every match
+  };
+  Way way() const;
+  // With a threshold: how many matches in all it is sure to have room for.
   int64_t MatchRoom() const;
+  // The part of its scratch that is free again once it has scanned.
+  int64_t PassBytes() const;
 
   // Whether a search scores each query's candidates one by one. Those that many queries share
   // become a mask instead.

@@ -11,6 +11,7 @@ namespace {
 
 using Entry = MatchSorter::Entry;
 using kernels::Search;
+using Way = SimilarityJob::Way;
 
 constexpr int64_t kMatchBytes = sizeof(kernels::Match);
 
@@ -24,7 +25,7 @@ int64_t RoomFor(Batch& batch, SimilarityJob& job, int64_t jobs) {
   const int64_t ample =
       std::min({std::max(CappedProduct(queries, kForEachQuery), kLeastForAll / jobs),
                 std::max(most, 2 * queries), CappedProduct(queries, job.columns())});
-  const int64_t more = job.RanksBeforeMatching() ? 0 : ample - job.MatchRoom();
+  const int64_t more = job.way() == Way::kRankAndMatch ? 0 : ample - job.MatchRoom();
   return job.MatchRoom() + (more > 0 && batch.ChargeIfRoom(job, more * kMatchBytes) ? more : 0);
 }
 
@@ -48,7 +49,7 @@ void Thresholds::Prepare(std::span<const std::pair<SimilarityJob*, Search*>> sea
   for (const auto& [job, search] : searches) {
     const int64_t lines = job->query_count();
     search->threshold = *job->threshold;
-    if (job->RanksBeforeMatching()) GiveScratch(workspace_, dtype_, lines, *search);
+    if (job->way() == Way::kRankAndMatch) GiveScratch(workspace_, dtype_, lines, *search);
     const int64_t room = RoomFor(batch_, *job, std::ssize(searches));
     entries.push_back({.list = {workspace_.Scratch<kernels::Match>(room), room},
                        .lines = lines,
@@ -95,9 +96,7 @@ std::vector<Thresholds::Place> Thresholds::PlacesIn(std::span<const Scan> scans)
     for (size_t i = 0; i < scan.searches.size(); ++i) {
       const auto entry = entries.find(scan.searches[i].matches.found);
       if (entry == entries.end()) continue;
-      const SimilarityJob& job = *scan.jobs[i];
-      const int64_t for_passes = job.demand.scratch_bytes - job.MatchRoom() * kMatchBytes;
-      places.push_back({&scan, i, entry->second, for_passes});
+      places.push_back({&scan, i, entry->second, scan.jobs[i]->PassBytes()});
     }
   }
   return places;
@@ -105,8 +104,8 @@ std::vector<Thresholds::Place> Thresholds::PlacesIn(std::span<const Scan> scans)
 
 bool Thresholds::Collect(Scan& scan, int64_t likely_matches) {
   // A second search must find no more than its results.
-  const bool limited = scan.jobs.front()->top_k > 0;
-  const bool ranks = scan.listed || (limited && (scan.repeats || scan.k <= kSmallK));
+  const SimilarityJob& job = *scan.jobs.front();
+  const bool ranks = job.way() == Way::kRankInParts || (job.top_k > 0 && scan.repeats);
   if (!ranks && ScanMarked(batch_, pacer_, scan, likely_matches)) return true;
   RankAndCollect(scan);
   return false;
@@ -114,7 +113,7 @@ bool Thresholds::Collect(Scan& scan, int64_t likely_matches) {
 
 // For a scan of one search.
 void Thresholds::RankAndCollect(const Scan& scan) {
-  const int64_t height = std::max<int64_t>(MostMatches(scan.on_gpu) / 4 / scan.k, 1);
+  const int64_t height = std::max<int64_t>(kMostRankedMatches / scan.k, 1);
   const kernels::Numbers all = scan.queries.numbers;
   for (int64_t first = 0; first < all.count && scan.Wanted(); first += height) {
     const device::Workspace::ScratchScope scope(workspace_);
@@ -169,7 +168,7 @@ void Thresholds::SearchAgain(Place& place) {
     if (part.list.room > std::numeric_limits<uint32_t>::max())
       return place.job().Fail(absl::ResourceExhaustedError("a query has 2^32 matches or more"));
     const int64_t list_bytes = part.list.room > whole.list.room ? part.list.room * kMatchBytes : 0;
-    if (list_bytes > 0 && !Charge(place, list_bytes + place.job().demand.scratch_bytes)) return;
+    if (list_bytes > 0 && !Charge(place, list_bytes + place.job().PassBytes())) return;
     if (list_bytes > 0) part.list.data = workspace_.Scratch<kernels::Match>(part.list.room);
 
     MatchSorter sorter(workspace_, dtype_, {part});

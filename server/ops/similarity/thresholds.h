@@ -32,7 +32,7 @@ class Thresholds {
     const Scan* scan;
     size_t number;  // within the scan
     MatchSorter::Entry* entry;
-    int64_t charged;  // of scratch, besides its list
+    int64_t charged;  // of scratch that is free after the scan
 
     SimilarityJob& job() const { return *scan->jobs[number]; }
     const kernels::Search& search() const { return scan->searches[number]; }

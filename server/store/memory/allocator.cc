@@ -18,7 +18,8 @@ constexpr int64_t kModestFactor = 4;
 // again and again. So dropped regions linger for this long, up to this part of the device's memory.
 constexpr auto kLinger = std::chrono::seconds(1);
 constexpr int64_t kLingeringPart = 64;
-constexpr int64_t kPageBytes = 2 << 20;
+// A region that is used again may have up to this much more memory than its tensor needs.
+constexpr int64_t kSlackBytes = kMaxPooledBytes / 4;
 
 // A quarter of the longest range that this process can reserve, which `ulimit -v` and some kernels
 // keep short. A GPU's addresses are the process's too.
@@ -93,7 +94,7 @@ std::unique_ptr<device::Region> Allocator::Reuse(int64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find_if(retired_, [&](const Retired& each) {
     const auto backed = static_cast<int64_t>(each.region->backed());
-    return backed >= bytes && backed < bytes + kPageBytes &&
+    return backed >= bytes && backed < bytes + kSlackBytes &&
            std::cmp_greater_equal(each.region->capacity(), whole_range_);
   });
   if (found == retired_.end()) return nullptr;

@@ -121,6 +121,33 @@ TEST(SelectTest, AKThatFillsSharedMemoryOrMore) {
   }
 }
 
+// A block has room for the first only because it is no longer than its k.
+TEST(SelectTest, AHugeKBesideALongerVector) {
+  const auto device = test::OpenTestDevice();
+  device::Workspace workspace(*device);
+  std::vector<float> scores(100'000);
+  std::iota(scores.begin(), scores.end(), 0.0F);
+  for (const int64_t huge : {6000, 25'000}) {
+    std::vector<SelectTask> tasks;
+    for (const auto& [length, k] : {std::pair<int64_t, int64_t>{huge, huge}, {100'000, 100}}) {
+      tasks.push_back({.input = workspace.Upload(scores),
+                       .elements = length,
+                       .vectors = 1,
+                       .length = length,
+                       .k = k,
+                       .values = workspace.Scratch<float>(k),
+                       .indices = workspace.Scratch<int64_t>(k)});
+    }
+    workspace.Launch(Select{DType::kFloat32, tasks});
+    for (const SelectTask& task : tasks) {
+      const auto indices = workspace.Read(task.indices, task.k);
+      workspace.Wait();
+      for (int64_t rank = 0; rank < task.k; ++rank)
+        ASSERT_EQ(indices[rank], task.length - 1 - rank);
+    }
+  }
+}
+
 TEST(SelectTest, AMiddlingKOfVeryLongVectors) {
   const auto device = test::OpenTestDevice();
   device::Workspace workspace(*device);
