@@ -216,7 +216,11 @@ VR_HOST_DEVICE void SketchQuery(const Team& team, const SketchQueries& args, int
   if (team.lane != 0) return;
   QueryTerms terms =
       TermsOfQuery(args.frame.form, found, args.all_allowed ? nullptr : query.search.allowed);
-  if (args.for_marks) terms.bar = Bar(args.frame.form, terms, query.threshold());
+  // A query with a NaN matches nothing.
+  if (args.for_marks) {
+    terms.bar = found.kind == Measures::Kind::kNan ? INFINITY
+                                                   : Bar(args.frame.form, terms, query.threshold());
+  }
   args.sketch.terms[i] = terms;
 }
 

@@ -29,8 +29,11 @@ TEST(ManyMatchesTest, HundredsOfMatchesArePrunedLarge) {
   int turn = 0;
   for (const DType dtype : kFloatDTypes) {
     const int64_t width = turn++ % 2 == 0 ? 256 : 201;
-    const Request request = Within(2.4 / std::sqrt(static_cast<double>(width)),
-                                   Random(dtype, {30'001, width}, 1), v1::METRIC_COSINE);
+    Request request = Within(2.4 / std::sqrt(static_cast<double>(width)),
+                             Random(dtype, {30'001, width}, 1), v1::METRIC_COSINE);
+    std::vector<double> queries = ToDoubles(request.queries());
+    for (size_t i = 1; i < queries.size(); i += 4 * width) queries[i] = NAN;  // which mark nothing
+    *request.mutable_queries() = Raw(DType::kFloat32, {Queries(), width}, queries);
     const Paths paths;
     EXPECT_TRUE(RanksRight(request));
     EXPECT_EQ(paths.pruned(), Queries());
@@ -108,8 +111,10 @@ TEST(ManyMatchesTest, MoreMatchesThanAListHasRoomForLarge) {
     Request request =
         Within(-0.999, Random(DType::kFloat16, {rows, 3}, 1), v1::METRIC_COSINE, queries);
     EXPECT_TRUE(RanksRight(request)) << rows;
-    request.set_top_k(1000);
-    EXPECT_TRUE(RanksRight(request)) << rows;
+    for (const int k : {1000, 65'000}) {
+      request.set_top_k(k);
+      EXPECT_TRUE(RanksRight(request)) << rows << " " << k;
+    }
   }
 }
 
@@ -178,7 +183,9 @@ TEST(ManyMatchesTest, ALargeKOfRowsThatMisleadTheSampleLarge) {
         Within(0, Raw(DType::kFloat16, {kRows, kWidth}, rows), v1::METRIC_DOT, OnGpu() ? 100 : 14);
     request.clear_threshold();
     request.set_top_k(LargeK());
+    const Paths paths;
     EXPECT_TRUE(RanksRight(request)) << ties;
+    EXPECT_EQ(paths.pruned() + paths.fell_back(), ShapeOf(request.queries())[0]) << ties;
   }
 }
 

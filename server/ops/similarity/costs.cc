@@ -18,7 +18,6 @@ constexpr double kFloat64TermCost = 0.46;
 constexpr double kByteTermCost = 0.025;  // on tensor cores
 constexpr double kRankingCost = 28;      // writing a score and selecting among such
 constexpr double kCollectingCost = 14;   // or holding it against a threshold
-constexpr double kMatchCost = 200;       // adding a match to a list, and sorting that
 constexpr double kSurvivorCost = 700;    // listing and ranking it
 constexpr double kCellCost = 36;
 constexpr double kQueryCost = 7500;

@@ -20,6 +20,8 @@ inline constexpr int64_t kPassBytes = int64_t{256} << 20;
 
 // Beyond this k, a search would slow the others of a scan by more than sharing it saves.
 inline constexpr int64_t kSmallK = 256;
+// Adding a match to a list, and sorting that.
+inline constexpr double kMatchCost = 200;
 // The room in a list of matches, unless one query needs more.
 constexpr int64_t MostMatches(bool on_gpu) { return on_gpu ? 1 << 24 : 1 << 21; }
 // The results that a search with a threshold ranks at a time, unless one query has more.

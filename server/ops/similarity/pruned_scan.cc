@@ -81,7 +81,7 @@ void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
   }
   if (scan.repeats) return;
   counters.pruned.Add(asked - scan.queries.count());
-  (growth > 1 ? counters.fell_back : counters.exact).Add(scan.queries.count());
+  (growth > 1 || scan.gave_up ? counters.fell_back : counters.exact).Add(scan.queries.count());
 }
 
 }  // namespace vecreduce::ops

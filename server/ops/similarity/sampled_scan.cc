@@ -57,7 +57,9 @@ std::optional<int64_t> RankBySample(Batch& batch, Pacer& pacer, const Scan& scan
   const int64_t unpruned = collecting.queries.count();
   ScanExactly(workspace, pacer, {&collecting, 1});
   sorter.Count();
-  if (!entry.complete() || !scan.Wanted()) return std::nullopt;
+  if (!entry.complete()) return std::nullopt;
+  if (!pacer.Spend(kMatchCost * static_cast<double>(entry.tally.found)) || !scan.Wanted())
+    return std::nullopt;
   sorter.Sort();
 
   const int64_t answered = count - entry.tally.short_lines;
@@ -77,6 +79,7 @@ void ScanBySample(Batch& batch, Pacer& pacer, Scan& scan) {
   // The list takes 16 bytes a match, and sorting it at most four times as many, and some more.
   if (!plan || !batch.ChargeIfRoom(*scan.jobs.front(), 80 * plan->room() + kPassBytes / 2)) return;
 
+  scan.gave_up = true;  // on any that it leaves
   const kernels::Numbers all = scan.queries.numbers;
   auto* left = workspace.Scratch<int64_t>(all.count);
   int64_t left_count = 0;

@@ -30,6 +30,7 @@ struct Scan {
   int64_t k;                                  // none of them has more results
   bool all_allowed = false;  // whether `columns` leaves out all that their bitmaps do
   bool collects = false;     // whether the searches want all their matches, instead of a ranking
+  bool gave_up = false;      // whether pruning has been tried in vain
   bool repeats = false;      // whether the metrics have its queries already
 
   Pairs pairs() const {

@@ -103,10 +103,10 @@ std::vector<Thresholds::Place> Thresholds::PlacesIn(std::span<const Scan> scans)
 }
 
 bool Thresholds::Collect(Scan& scan, int64_t likely_matches) {
-  // A second search must find no more than its results.
-  const SimilarityJob& job = *scan.jobs.front();
-  const bool ranks = job.way() == Way::kRankInParts || (job.top_k > 0 && scan.repeats);
-  if (!ranks && ScanMarked(batch_, pacer_, scan, likely_matches)) return true;
+  if (scan.jobs.front()->way() == Way::kCollect) {
+    if (ScanMarked(batch_, pacer_, scan, likely_matches)) return true;
+    scan.gave_up = true;
+  }
   RankAndCollect(scan);
   return false;
 }
@@ -153,36 +153,54 @@ bool Thresholds::Charge(Place& place, int64_t bytes) {
 void Thresholds::SearchAgain(Place& place) {
   const Entry& whole = *place.entry;
   const std::span<const int64_t> offsets = workspace_.Read(whole.offsets, whole.lines + 1);
+  const std::span<const int64_t> counts = workspace_.Read(whole.list.counts, whole.lines);
   workspace_.Wait();
+  // Where a limit cuts off most matches, ranking finds only those that it leaves.
+  const bool ranks = whole.tally.found > 4 * whole.tally.results;
+  const auto size_of = [&](int64_t i) { return ranks ? offsets[i + 1] - offsets[i] : counts[i]; };
   for (int64_t first = 0, end = 0; first < whole.lines && place.job().ok(); first = end) {
-    const device::Workspace::ScratchScope scope(workspace_);
-    end = std::ranges::upper_bound(offsets, offsets[first] + whole.list.room) - offsets.begin() - 1;
-    end = std::max(end, first + 1);
-    Entry part = {.list = {whole.list.data, offsets[end] - offsets[first]},
-                  .lines = end - first,
-                  .rows = whole.rows,
-                  .limit = whole.limit,
-                  .less_is_closer = whole.less_is_closer,
-                  .scores = whole.scores.From(offsets[first]),
-                  .indices = whole.indices + offsets[first]};
-    if (part.list.room > std::numeric_limits<uint32_t>::max())
-      return place.job().Fail(absl::ResourceExhaustedError("a query has 2^32 matches or more"));
-    const int64_t list_bytes = part.list.room > whole.list.room ? part.list.room * kMatchBytes : 0;
-    if (list_bytes > 0 && !Charge(place, list_bytes + place.job().PassBytes())) return;
-    if (list_bytes > 0) part.list.data = workspace_.Scratch<kernels::Match>(part.list.room);
-
-    MatchSorter sorter(workspace_, dtype_, {part});
-    Search search = place.search();
-    search.first_line = first;
-    search.matches = sorter.entries().front().list;
-    Scan scan = place.scan->Only(workspace_, place.number, search, part.lines);
-    scan.repeats = true;
-    if (Collect(scan, part.list.room / part.lines + 1)) ScanExactly(workspace_, pacer_, {&scan, 1});
-    sorter.Count();
-    if (place.job().ok() &&
-        Charge(place, list_bytes + sorter.ScratchBytes(sorter.entries().front())))
-      sorter.Sort();
+    int64_t room = size_of(end++);
+    while (end < whole.lines && room + size_of(end) <= whole.list.room) room += size_of(end++);
+    const Entry part = {.list = {whole.list.data, room},
+                        .lines = end - first,
+                        .rows = whole.rows,
+                        .limit = whole.limit,
+                        .less_is_closer = whole.less_is_closer,
+                        .first_line = first,
+                        .scores = whole.scores.From(offsets[first]),
+                        .indices = whole.indices + offsets[first]};
+    // Queries that were ranked the first time may have more matches than were counted.
+    if (!SearchPart(place, part, ranks)) SearchPart(place, part, /*ranks=*/true);
   }
+}
+
+bool Thresholds::SearchPart(Place& place, Entry part, bool ranks) {
+  const device::Workspace::ScratchScope scope(workspace_);
+  SimilarityJob& job = place.job();
+  const int64_t room = part.list.room;
+  if (room > std::numeric_limits<uint32_t>::max())
+    job.Fail(absl::ResourceExhaustedError("a query has 2^32 matches or more"));
+  const int64_t list_bytes = room > place.entry->list.room ? room * kMatchBytes : 0;
+  if (!job.ok() || !Charge(place, list_bytes + job.PassBytes())) return true;
+  if (list_bytes > 0) part.list.data = workspace_.Scratch<kernels::Match>(room);
+
+  MatchSorter sorter(workspace_, dtype_, {part});
+  const Entry& entry = sorter.entries().front();
+  Search search = place.search();
+  search.first_line = part.first_line;
+  search.matches = entry.list;
+  Scan scan = place.scan->Only(workspace_, place.number, search, part.lines);
+  scan.repeats = true;
+  if (ranks) {
+    RankAndCollect(scan);
+  } else if (Collect(scan, room / part.lines + 1)) {
+    ScanExactly(workspace_, pacer_, {&scan, 1});
+  }
+  sorter.Count();
+  if (!entry.complete()) return false;
+  pacer_.Spend(kMatchCost * static_cast<double>(room));
+  if (job.ok() && Charge(place, list_bytes + sorter.ScratchBytes(entry))) sorter.Sort();
+  return true;
 }
 
 }  // namespace vecreduce::ops

@@ -45,6 +45,8 @@ class Thresholds {
   void Emit(Place& place);
   bool Charge(Place& place, int64_t bytes);
   void SearchAgain(Place& place);
+  // False if its list was too short.
+  bool SearchPart(Place& place, MatchSorter::Entry part, bool ranks);
 
   Batch& batch_;
   device::Workspace& workspace_;
