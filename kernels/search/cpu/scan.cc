@@ -199,8 +199,8 @@ class Writer {
 
   const QueryTerms* const terms_;
   const int count_;
-  float slacks_[kLanes] = {};
-  float weights_[kLanes] = {};
+  alignas(64) float slacks_[kLanes] = {};
+  alignas(64) float weights_[kLanes] = {};
 };
 
 template <int kLanes>
@@ -245,9 +245,9 @@ class CellWriter : Writer<kLanes> {
 
   const Cells cells_;
   Cell* const to_;
-  uint32_t allowed_[kLanes] = {};
-  float first_[kLanes];
-  float second_[kLanes];
+  alignas(64) uint32_t allowed_[kLanes] = {};
+  alignas(64) float first_[kLanes];
+  alignas(64) float second_[kLanes];
 };
 
 template <int kLanes>
@@ -278,8 +278,8 @@ class MarkWriter : Writer<kLanes> {
  private:
   const Marks marks_;
   uint64_t* const to_;
-  float bars_[kLanes] = {};
-  uint32_t bits_[kLanes] = {};
+  alignas(64) float bars_[kLanes] = {};
+  alignas(64) uint32_t bits_[kLanes] = {};
 };
 
 // Scans `tiles` for up to Block::kLanes queries.
