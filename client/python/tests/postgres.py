@@ -41,6 +41,8 @@ class Postgres:
 
     def __init__(self, *settings):
         self.programs = find_programs()
+        if not self.programs:
+            need("initdb")
         self.port = free_port()
         self.password = secrets.token_hex(8) + "@/:"
         self._settings = settings
@@ -114,8 +116,6 @@ class Postgres:
 @functools.cache
 def shared():
     """The one that tests share, each in a database of its own. It ends with the process."""
-    if not find_programs():
-        need("initdb")
     postgres = Postgres("fsync=off", "shared_buffers=32MB", "autovacuum=off")
     atexit.register(postgres.__exit__)
     return postgres
