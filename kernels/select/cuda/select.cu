@@ -235,10 +235,12 @@ class Launcher {
     return (MostBytes() - spare_bytes) / static_cast<int>(sizeof(Word)) / kPerThread * kPerThread;
   }
 
-  // A few large selections from long vectors are better shared by the whole card.
+  // A few large selections from long vectors are better shared by the whole card. That reads them
+  // several times, so it stops paying once their parts are enough to keep many blocks busy.
   bool SuitsBlock(const CutTask& task) const {
     const bool large = task.kept * sizeof(Word) > 64 << 10 && task.longest > 16 * task.kept;
-    if (large && task.vectors <= context_.multiprocessors / 8) return false;
+    if (large && task.vectors <= context_.multiprocessors / 8 && task.elements < 2048 * task.kept)
+      return false;
     return LeastWords(task) <= WordsBeside(Spare::Least(kMostThreads));
   }
   static int64_t LeastWords(const CutTask& task) {
