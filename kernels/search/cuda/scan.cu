@@ -79,10 +79,11 @@ namespace specialized {
 constexpr int kGroupThreads = 128;
 constexpr int kThreads = 3 * kGroupThreads;
 constexpr int kPackets = WarpgroupProducts::kPackets;
-constexpr int kStageBytes = kPackets * kPacketBytes;
 constexpr int kStages = 4;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kStageBytes = kPackets * kPacketBytes;
+
 class Barrier {
  public:
   __device__ void Expect(int arrivals) {
