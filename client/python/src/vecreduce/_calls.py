@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 
 from vecreduce import _columns
 from vecreduce import _results as results
+from vecreduce._arguments import enum_number, filled
 from vecreduce._computing import Store, computing_call
 from vecreduce._conditions import Where
 from vecreduce._connection import Connection, Metadata
-from vecreduce._enums import enum_number
 from vecreduce._errors import not_found
 from vecreduce._inputs import Labels, Local, is_pandas
 from vecreduce._keys import as_key_columns, read_keys
@@ -97,7 +97,7 @@ def normalize(
     it replaces, or else ten minutes. Storing onto an input raises AbortedError, and changes
     nothing, if someone else wrote that tensor meanwhile.
     """
-    request = pb.NormalizeRequest(norm=enum_number("norm", norm), norms_only=norms_only)
+    request = filled(pb.NormalizeRequest(norm=enum_number("norm", norm)), norms_only=norms_only)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
     call = computing_call(
@@ -130,7 +130,7 @@ def reduce(
     act on weight times value. Variance and std divide by the count less `ddof`. `quantiles`, from
     0 to 1, go with "quantile"; a list of them adds a last axis.
     """
-    request = pb.ReduceRequest(skip_nan=skip_nan, ddof=ddof)
+    request = filled(pb.ReduceRequest(), skip_nan=skip_nan, ddof=ddof)
     layout = set_operators(request, op, quantiles)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
@@ -172,8 +172,12 @@ def reduce_by_key(
     """
     if sum(given is not None for given in (keys, run_keys, offsets, group_size)) != 1:
         raise ValueError("give exactly one of keys, run_keys, offsets and group_size")
-    request = pb.ReduceByKeyRequest(
-        group_size=group_size, num_groups=num_groups, skip_nan=skip_nan, ddof=ddof
+    request = filled(
+        pb.ReduceByKeyRequest(),
+        group_size=group_size,
+        num_groups=num_groups,
+        skip_nan=skip_nan,
+        ddof=ddof,
     )
     field, given = ("run_keys", run_keys) if keys is None else ("keys", keys)
     numbered = bool(num_groups) or "keys" in (store or {})
@@ -231,7 +235,7 @@ def argmax(
     """
     if k == 0:  # the message could not tell it from None
         raise ValueError("k is 0; it must be at least 1")
-    request = pb.ArgMaxRequest(k=k, smallest=smallest, skip_nan=skip_nan)
+    request = filled(pb.ArgMaxRequest(), k=k, smallest=smallest, skip_nan=skip_nan)
     tensors = _operands({"input": input, "weights": weights, "along.offsets": offsets})
     matches = _set_along(request, tensors, axis)
     call = computing_call(
@@ -270,11 +274,10 @@ def similarity(
     request = pb.SimilarityRequest(
         metric=enum_number("metric", metric),
         pairs=enum_number("pairs", pairs),
-        top_k=top_k,
-        threshold=threshold,
         columns=() if columns is None else column_list(columns),
         group_by=None if group_by is None else column_name(group_by, "group_by"),
     )
+    filled(request, top_k=top_k, threshold=threshold)
     given = {"queries": queries, "corpus": corpus, "mask": mask, "candidates": candidates}
     tensors = _operands(given)
     if (request.columns or group_by) and not isinstance(
@@ -317,9 +320,8 @@ def cluster(
     request = pb.ClusterRequest(
         linkage=enum_number("linkage", linkage),
         metric=None if metric is None else enum_number("metric", metric),
-        num_clusters=num_clusters,
-        max_distance=max_distance,
     )
+    filled(request, num_clusters=num_clusters, max_distance=max_distance)
     tensors = _operands({"input": input})
     return computing_call(
         results.ClusterResult, request, tensors, (), where, store, ttl, timeout, metadata
@@ -452,5 +454,5 @@ def _set_along(request: Any, tensors: Mapping[str, Operand], axis: int | None) -
     elif axis is None:
         request.along.all = True
     elif axis != -1:
-        request.along.axis = axis
+        filled(request.along, axis=axis)
     return _weighing(tensors, "input", axis)

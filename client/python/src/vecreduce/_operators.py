@@ -6,8 +6,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from vecreduce._arguments import enum_number
 from vecreduce._arrays import Array
-from vecreduce._enums import enum_number
 from vecreduce._layout import Layout
 from vecreduce._results import ArgMaxResult, ReduceByKeyResult, ReduceResult
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vecreduce import _columns, _wire
+from vecreduce._arguments import filled
 from vecreduce._arrays import DTYPES, convert, dtype_name, parse_dtype
 from vecreduce._conditions import Where, set_where
 from vecreduce._connection import Connection, Metadata
@@ -123,7 +124,7 @@ def upsert(
         only_new: Raise AlreadyExistsError if the table has one of the ids.
         persist: Whether a new table outlives a restart. By default it does, if the server can.
     """
-    first = pb.UpsertRequest(table=table, write_id=new_write_id(), only_new=only_new)
+    first = filled(pb.UpsertRequest(table=table, write_id=new_write_id()), only_new=only_new)
     if persist is not None:
         first.persist = persist
     return _Write(first, rows, dtype, timeout, metadata)
@@ -188,7 +189,7 @@ def get(
     they were last written. Where `limit` leaves rows out, pass the result's `next_page_token` as
     `page_token` for the next of them.
     """
-    request = pb.GetRowsRequest(table=table, limit=limit, page_token=page_token, raw=True)
+    request = filled(pb.GetRowsRequest(table=table, raw=True), limit=limit, page_token=page_token)
     if columns is not None:
         request.columns.extend(column_list(columns) or ["id"])
     _select(request, ids, where)

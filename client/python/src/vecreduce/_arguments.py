@@ -1,0 +1,44 @@
+"""Plain arguments as the fields of a request. Enums are lower-case strings."""
+
+from typing import Any, TypeVar
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from vecreduce.v1 import reduction_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+
+_WANTED = {
+    FieldDescriptor.CPPTYPE_BOOL: "True or False",
+    FieldDescriptor.CPPTYPE_DOUBLE: "a number",
+    FieldDescriptor.CPPTYPE_INT32: "an integer that fits in 32 bits",
+    FieldDescriptor.CPPTYPE_INT64: "an integer that fits in 64 bits",
+    FieldDescriptor.CPPTYPE_STRING: "a string",
+}
+
+_ENUMS = {
+    field: {name.split("_", 1)[1].lower(): number for name, number in enum.items() if number}
+    for field, enum in dict[str, Any](
+        norm=pb.Norm, op=pb.Op, metric=pb.Metric, pairs=pb.Pairs, linkage=pb.Linkage
+    ).items()
+}
+
+
+def enum_number(field: str, name: str) -> Any:
+    if (number := _ENUMS[field].get(str(name).lower())) is None:
+        raise ValueError(f"{field} is {name!r:.60}; choose one of {', '.join(_ENUMS[field])}")
+    return number
+
+
+def filled(message: M, **arguments: object) -> M:
+    """Sets the fields whose arguments are not None. Protobuf's own errors would not name them."""
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        try:
+            setattr(message, name, value)
+        except (TypeError, ValueError) as error:
+            wanted = _WANTED[message.DESCRIPTOR.fields_by_name[name].cpp_type]
+            raise type(error)(f"{name} is {value!r:.60}; it must be {wanted}") from None
+    return message
