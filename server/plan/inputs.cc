@@ -14,8 +14,11 @@
 namespace vecreduce::ops {
 namespace {
 
-absl::Status IndexError(absl::string_view field, IndexRule rule, int64_t position, int64_t count,
-                        int64_t value) {
+absl::Status IndexError(absl::string_view field, const Shape& shape, IndexRule rule,
+                        int64_t position, int64_t value) {
+  const int64_t width = shape.size() == 2 ? shape[1] : 1;
+  const std::string place =
+      width > 1 ? absl::StrCat(position / width, ", ", position % width) : absl::StrCat(position);
   std::string remedy;
   if (rule.kind == IndexRule::Kind::kRange) {
     remedy = rule.low < rule.high
@@ -23,13 +26,13 @@ absl::Status IndexError(absl::string_view field, IndexRule rule, int64_t positio
                  : "there is nothing for it to refer to";
   } else if (position == 0 && value != 0) {
     remedy = "offsets must start at 0";
-  } else if (position == count - 1 || value > rule.high) {
+  } else if (position == ElementsOf(shape) - 1 || value > rule.high) {
     remedy = absl::StrCat("offsets must end at ", rule.high, ", the length of what they divide");
   } else {
     remedy = "offsets must never fall, and the one before it is greater";
   }
   return absl::InvalidArgumentError(
-      absl::StrFormat("%s[%d] is %d; %s", field, position, value, remedy));
+      absl::StrFormat("%s[%s] is %d; %s", field, place, value, remedy));
 }
 
 // `value` is the element at `position`.
@@ -54,7 +57,7 @@ absl::Status CopyIndices(const Operand& operand, IndexRule rule, int64_t* out) {
   if (rule.kind == IndexRule::Kind::kAny) return absl::OkStatus();
   const kernels::IndexCheckTask check = rule.CheckOf(out, operand.elements());
   for (int64_t i = 0; i < check.count; ++i) {
-    if (!check.Obeys(i)) return IndexError(operand.field, rule, i, check.count, out[i]);
+    if (!check.Obeys(i)) return IndexError(operand.field, operand.shape, rule, i, out[i]);
   }
   return absl::OkStatus();
 }
@@ -152,7 +155,7 @@ Inputs::Placed Inputs::PlaceIndices(Job& job, const Operand& operand, IndexRule 
   const int64_t count = operand.elements();
   if (operand.resident) {
     const Placed placed = PlaceResident(job, operand, DType::kInt64);
-    checks_.push_back({&job, operand.field, rule,
+    checks_.push_back({&job, operand.field, operand.shape, rule,
                        rule.CheckOf(reinterpret_cast<const int64_t*>(placed.data), count)});
     return placed;
   }
@@ -223,10 +226,10 @@ void Inputs::Judge() {
       job->Fail(ConversionError(field, at, fetch(task.from, at, SizeOf(task.from_dtype)), task));
     }
   }
-  for (const auto& [job, field, rule, task] : checks) {
+  for (const auto& [job, field, shape, rule, task] : checks) {
     if (const uint64_t at = *found++; at != kernels::kNoFault) {
       const auto* value = reinterpret_cast<const int64_t*>(fetch(task.values, at, sizeof(int64_t)));
-      job->Fail(IndexError(field, rule, at, task.count, *value));
+      job->Fail(IndexError(field, shape, rule, at, *value));
     }
   }
 }

@@ -86,6 +86,7 @@ class Inputs {
   struct Check {
     Job* job;
     std::string field;
+    Shape shape;
     IndexRule rule;
     kernels::IndexCheckTask task;
   };

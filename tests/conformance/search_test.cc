@@ -152,7 +152,9 @@ TEST(SearchTest, ResidentCandidatesThatAreNoRowsAreRefusedAndStoreNothing) {
       for (const Request& search : {Top(2, request), AtLeast(0.1, request)}) {
         const absl::Status status = TestServer::Shared().Call(search).status();
         EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
-        EXPECT_TRUE(absl::StrContains(status.message(), "candidates[7]")) << status;
+        EXPECT_TRUE(absl::StrContains(status.message(),
+                                      shape.size() == 1 ? "candidates[7]" : "candidates[2, 1]"))
+            << status;
         EXPECT_FALSE(Listed(TestServer::Shared(), "refused-indices").has_value());
       }
     }
