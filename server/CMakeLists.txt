@@ -33,7 +33,8 @@ target_include_directories(vecreduce_server SYSTEM PRIVATE ${MICROHTTPD_INCLUDE_
 
 add_library(vecreduce_program STATIC
   program/flags.cc program/logging.cc program/probe.cc program/program.cc)
-target_link_libraries(vecreduce_program PUBLIC vecreduce_server absl::flags absl::flags_parse)
+target_link_libraries(vecreduce_program PUBLIC vecreduce_server absl::flags absl::flags_parse
+  PRIVATE hwy::hwy)
 if(gRPC_VERSION VERSION_GREATER_EQUAL 1.65)  # from there on, gRPC logs through Abseil
   target_compile_definitions(vecreduce_program PRIVATE VECREDUCE_ABSL_LOG)
   target_link_libraries(vecreduce_program PRIVATE

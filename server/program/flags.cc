@@ -108,6 +108,8 @@ ABSL_FLAG(Interval, max_batch_delay, {Defaults().max_batch_delay},
           "How long a call may wait for company, such as 2ms.");
 ABSL_FLAG(int, rpc_threads, 0, "Threads that serve gRPC. 0: half the cores, up to 16.");
 ABSL_FLAG(int, cpu_threads, 0, "Threads for the CPU backend's kernels. 0: all cores.");
+ABSL_FLAG(bool, cpu_avx512, true,
+          "false keeps the CPU backend to AVX2, for the bits of such processors.");
 
 ABSL_FLAG(ByteCount, max_message_bytes, {Defaults().limits.max_message_bytes},
           "The largest request, and the largest reply.");
@@ -178,7 +180,8 @@ or the CPU. It stops cleanly on SIGTERM or Ctrl-C.
 void PrintHelp() {
   constexpr std::array<std::pair<const char*, const char*>, 8> kSections = {{
       {"Addresses", "listen http_listen metrics_listen health_listen"},
-      {"Computing", "backend max_batch_requests max_batch_delay rpc_threads cpu_threads"},
+      {"Computing",
+       "backend max_batch_requests max_batch_delay rpc_threads cpu_threads cpu_avx512"},
       {"Limits", "max_message_bytes max_queue_bytes max_resident_bytes max_k max_cluster_rows"},
       {"Tensors", "data_dir in_memory preload_dir database max_staleness copy_from"},
       {"Shards", "shard peers peer_ca peer_name"},
@@ -382,7 +385,8 @@ CommandLine ParseCommandLine(int argc, char** argv) {
           OneOf(FLAGS_log_level, {"debug", "info", "warning", "error"}),
           probe,
           absl::GetFlag(FLAGS_stop_with_stdin),
-          PathOf(FLAGS_copy_from)};
+          PathOf(FLAGS_copy_from),
+          absl::GetFlag(FLAGS_cpu_avx512)};
 }
 
 }  // namespace vecreduce

@@ -13,6 +13,7 @@ struct CommandLine {
   std::string probe;
   bool stop_with_stdin;
   std::string copy_from;
+  bool cpu_avx512;  // holds for the whole process
 };
 
 // Ends the process after --help or --version, and with one line of error on what it cannot parse.

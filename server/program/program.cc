@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
+#include "hwy/targets.h"
 #include "server/grpc/grpc_settings.h"
 #include "server/program/flags.h"
 #include "server/program/logging.h"
@@ -159,6 +160,7 @@ int RunProgram(int argc, char** argv, Server::Hooks hooks) {
   rpc::TuneProcess();
   const CommandLine command = ParseCommandLine(argc, argv);
   SetUpLogging(command.json_logs, command.log_level);
+  if (!command.cpu_avx512) hwy::DisableTargets(HWY_AVX3);
   if (!command.copy_from.empty()) return Copy(command.copy_from, command.options.database);
   if (command.probe.empty()) return Serve(command, std::move(hooks));
 

@@ -8,12 +8,15 @@
 #include <optional>
 #include <sstream>
 
+#include "hwy/targets.h"
 #include "nlohmann/json.hpp"
 #include "server/program/server.h"
 #include "tests/support/certificates.h"
 #include "tests/support/grpc_calls.h"
 #include "tests/support/server_process.h"
 #include "tests/support/tensors.h"
+#include "tests/support/test_server.h"
+#include "vecreduce/v1/reduction.grpc.pb.h"
 
 namespace vecreduce::test::startup_test {
 namespace {
@@ -192,6 +195,27 @@ TEST(Startup, WarnsWhenOpenBeyondLoopback) {
                   .output(),
               Not(HasSubstr("warning")));
   EXPECT_THAT(ServerProcess({"--listen=localhost:0"}).output(), Not(HasSubstr("warning")));
+}
+
+TEST(Startup, WithoutAvx512TheBitsAreThoseOfAvx2) {
+  if ((hwy::SupportedTargets() & HWY_AVX3) == 0) GTEST_SKIP() << "needs a CPU with AVX-512";
+  v1::SimilarityRequest request;
+  *request.mutable_queries() = Random(DType::kFloat32, {20, 300}, 1);
+  const auto scores_with = [&](const std::string& flag) {
+    const ServerProcess server({"--backend=cpu", flag});
+    Context context;
+    v1::SimilarityResponse reply;
+    const auto stub = v1::ReductionService::NewStub(Connect(server.address()));
+    EXPECT_TRUE(stub->Similarity(&context, request, &reply).ok());
+    return reply.scores();
+  };
+  ServerOptions options = TestServer::DefaultOptions();
+  options.backend = "cpu";
+  hwy::SetSupportedTargetsForTest(HWY_AVX2);
+  const v1::Tensor expected = TestServer(options).Call(request).value().scores();
+  hwy::SetSupportedTargetsForTest(0);
+  EXPECT_TRUE(SameBits(scores_with("--cpu_avx512=false"), expected));
+  EXPECT_FALSE(SameBits(scores_with("--cpu_avx512=true"), expected));
 }
 
 TEST(Startup, TheProbeExitsZeroOnlyWhileServing) {
