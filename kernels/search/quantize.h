@@ -83,6 +83,12 @@ struct Largest {
   }
 };
 
+// Chooses a vector's step once it has seen every chunk: the least for which its digits are bytes.
+struct LeastStep {
+  VR_HOST_DEVICE void Add(const Chunk<float>& /*chunk*/) {}
+  VR_HOST_DEVICE float For(float largest) const { return largest / 127; }
+};
+
 // Takes the nearest multiples of `step` off `rest`, but no more than 127 of them.
 VR_HOST_DEVICE Chunk<int8_t> TakeDigits(Chunk<float>& rest, float step, float inverse_step) {
   // Adding this rounds to an integer, which then fills the last bits.
@@ -99,7 +105,7 @@ VR_HOST_DEVICE Chunk<int8_t> TakeDigits(Chunk<float>& rest, float step, float in
 
 // Writes the sketch's vector at `place`, in three passes: one sizes up the vector, which a
 // distance does not need, one its difference from the centre, and one rounds that.
-template <typename Element, typename Team, typename Terms>
+template <typename Element, typename Step = LeastStep, typename Team, typename Terms>
 VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Element* vector,
                                  int width, const Sketch<Terms>& sketch, int64_t place) {
   constexpr bool kQuery = std::is_same_v<Terms, QueryTerms>;
@@ -157,10 +163,12 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
   };
 
   Largest largest;
+  Step step;
   for (int c = team.lane; c < chunks; c += team.size) {
     const Chunk<float> middle = centre[c];
     const Chunk<float> chunk = centred(c, middle);
     largest.Add(chunk);
+    step.Add(chunk);
     found.squares += Product(chunk, chunk);
     if (!kQuery && !distance) found.toward += Product(chunk, middle);
   }
@@ -170,7 +178,7 @@ VR_HOST_DEVICE Measures Quantize(const Team& team, const Frame& frame, const Ele
       kQuery ? bounds::LeastQueryStep(frame.form, found.norm, sketch.digits) : 0x1p-66F;
   const float size = team.Max(largest.value());
   if (distance) found.kind = kind_of(found.squares, size);
-  found.step = std::fmax(size / 127, least);
+  found.step = std::fmax(step.For(size), least);
 
   const float steps = 1 / found.step;
   const bool fine = sketch.digits == 2;
@@ -207,12 +215,12 @@ VR_HOST_DEVICE void SketchRow(const Team& team, const SketchRows& args, int64_t 
   if (team.lane == 0) args.sketch.terms[place] = TermsOfRow(args.frame.form, found);
 }
 
-template <typename Element, typename Team>
+template <typename Element, typename Step = quantize::LeastStep, typename Team>
 VR_HOST_DEVICE void SketchQuery(const Team& team, const SketchQueries& args, int64_t i) {
   const Query query = args.queries[i];
-  const Measures found =
-      quantize::Quantize(team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
-                         static_cast<int>(query.search.queries.width), args.sketch, i);
+  const Measures found = quantize::Quantize<Element, Step>(
+      team, args.frame, reinterpret_cast<const Element*>(query.vector().data),
+      static_cast<int>(query.search.queries.width), args.sketch, i);
   if (team.lane != 0) return;
   QueryTerms terms =
       TermsOfQuery(args.frame.form, found, args.all_allowed ? nullptr : query.search.allowed);

@@ -57,6 +57,8 @@ struct Sketch {
   Terms* terms = nullptr;
   int64_t pitch = 0;  // from one vector to the next
   int digits = 1;
+  // For queries of one digit on a CPU: whether they take larger steps, as cpu/coarse.h describes.
+  bool coarse = false;
 
   static constexpr int64_t BytesPerVector(int64_t width, int digits) {
     return digits * SketchPitch(width) + int64_t{sizeof(Terms)};

@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 
+#include "hwy/targets.h"
 #include "tests/support/search_paths.h"
 #include "tests/support/similarity_check.h"
 #include "tests/support/tensor_service.h"
@@ -84,6 +85,60 @@ TEST(PrunedSearchTest, ASecondDigitTellsApartWhatOneCannot) {
     ExpectPruned(request, 400);
     EXPECT_GT(paths.retried(), 0);
   }
+}
+
+// A CPU without VNNI begins a search of many queries with coarse ones.
+class CoarseSearchTest : public testing::Test {
+ protected:
+  static constexpr int64_t kQueries = 50;
+
+  void SetUp() override {
+    if (OnGpu() || (hwy::SupportedTargets() & HWY_AVX2) == 0) GTEST_SKIP() << "needs an AVX2 CPU";
+    hwy::SetSupportedTargetsForTest(HWY_AVX2);
+  }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_F(CoarseSearchTest, PrunesAtTheFirstTry) {
+  for (const v1::Metric metric : kMetrics) {
+    Request request = Top(3, Random(DType::kFloat16, {4 * kRows, 90}, 1), metric);
+    *request.mutable_queries() = Random(DType::kFloat32, {kQueries, 90}, 2);
+    const Paths paths;
+    ExpectPruned(request, 100);
+    EXPECT_LE(paths.retried(), 2);
+    if (metric != v1::METRIC_COSINE) continue;
+    request.clear_top_k();
+    request.set_threshold(0.38);
+    ExpectPruned(request, 100);
+    EXPECT_LE(paths.retried(), 2);
+  }
+}
+
+TEST_F(CoarseSearchTest, RanksCrowdsAtTheSecondTry) {
+  constexpr int64_t kClusters = 400;
+  const std::vector<double> centres = ToDoubles(Random(DType::kFloat32, {kClusters, 128}, 3));
+  const auto crowded = [&](int64_t row, int64_t column, double noise) {
+    return centres[row % kClusters * 128 + column] + noise / 20;
+  };
+  Request request =
+      Top(3, Matrix(DType::kFloat32, 6 * kRows, 128, 1, crowded), v1::METRIC_EUCLIDEAN);
+  *request.mutable_queries() = Matrix(DType::kFloat32, kQueries, 128, 2, crowded);
+  const Paths paths;
+  ExpectPruned(request, 400);
+  EXPECT_EQ(paths.retried(), kQueries);
+}
+
+TEST_F(CoarseSearchTest, MarksAgainIfTooManyRowsAreMarked) {
+  const auto far_apart = [](int64_t row, int64_t column, double noise) {
+    return noise + ((row + column) % 2 == 0 ? 12 : -12);
+  };
+  Request request =
+      SimilarityOf(Matrix(DType::kFloat32, kQueries, 128, 2, far_apart),
+                   Matrix(DType::kFloat32, 4 * kRows, 128, 1, far_apart), v1::METRIC_EUCLIDEAN);
+  request.set_threshold(13);
+  const Paths paths;
+  EXPECT_TRUE(RanksRight(request));
+  EXPECT_EQ(paths.retried(), kQueries);
 }
 
 // The wider a query is, the greater is its bound with a row that has none of its own.

@@ -4,6 +4,7 @@
 
 #include "kernels/core/cpu/context.h"
 #include "kernels/core/cpu/simd_targets.h"
+#include "kernels/search/cpu/coarse.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/search/cpu/quantize.cc"
@@ -33,7 +34,10 @@ HWY_FLATTEN void SketchSomeRows(const SketchRows& args, int64_t begin, int64_t e
 
 HWY_FLATTEN void SketchSomeQueries(const SketchQueries& args, int64_t begin, int64_t end) {
   VisitDType(args.dtype, [&]<typename Element>(Element) HWY_ATTR {
-    for (int64_t i = begin; i < end; ++i) SketchQuery<Element>(OneThread(), args, i);
+    for (int64_t i = begin; i < end; ++i) {
+      args.sketch.coarse ? SketchQuery<Element, cpu::CoarseStep>(OneThread(), args, i)
+                         : SketchQuery<Element>(OneThread(), args, i);
+    }
   });
 }
 

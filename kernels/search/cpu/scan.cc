@@ -2,187 +2,21 @@
 // after another, so a cell's two greatest bounds are kept without a sum or a comparison across
 // lanes.
 #include <algorithm>
-#include <cstring>
-#include <numeric>
-#include <vector>
 
 #include "kernels/core/cpu/context.h"
 #include "kernels/core/cpu/simd_targets.h"
 #include "kernels/search/bounds.h"
+#include "kernels/search/cpu/coarse.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/search/cpu/scan.cc"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
+#include "kernels/search/cpu/multiply_inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace vecreduce::kernels::HWY_NAMESPACE {
 namespace {
-
-constexpr int kRowsAtOnce = 4;
-using RowBytes = const int8_t* [kRowsAtOnce];
-using RowSums = int32_t[kRowsAtOnce];
-
-// The bytes from `begin` on of some of a sketch's queries.
-struct QueryBytes {
-  const int8_t* first;
-  int count;
-  int pitch;
-  int begin;
-
-  int length() const { return pitch - begin; }
-  const int8_t* operator[](int query) const { return first + query * pitch + begin; }
-};
-
-// Multiplies each query with each row in turn, in loops that the compiler vectorizes.
-template <int kCount>
-class PlainQueries {
- public:
-  static constexpr int kLanes = kCount;
-
-  explicit PlainQueries(const QueryBytes& queries)
-      : length_(queries.length()), count_(queries.count) {
-    for (int q = 0; q < count_; ++q)
-      elements_.insert(elements_.end(), queries[q], queries[q] + length_);
-  }
-
-  HWY_INLINE void Multiply(const RowBytes& rows, const RowSums& /*row_sums*/,
-                           int32_t (&products)[kRowsAtOnce][kLanes]) const {
-    for (int q = 0; q < count_; ++q) {
-      const int16_t* query = &elements_[q * length_];
-      int32_t sums[kRowsAtOnce] = {};
-      for (int i = 0; i < length_; ++i) {
-        for (int r = 0; r < kRowsAtOnce; ++r)
-          sums[r] += query[i] * static_cast<int16_t>(rows[r][i]);
-      }
-      for (int r = 0; r < kRowsAtOnce; ++r) products[r][q] = sums[r];
-    }
-  }
-
- private:
-  const int length_;
-  const int count_;
-  std::vector<int16_t> elements_;
-};
-
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Words = hn::ScalableTag<int32_t>;
-using Register = hn::Vec<Words>;
-constexpr int kRegisterLanes = hn::MaxLanes(Words());
-
-// Adds to each lane of `sums` the four products of its bytes in `query` and `row`.
-#if HWY_TARGET == HWY_AVX3
-constexpr int kQueryBias = 128;  // the instruction takes one side unsigned
-constexpr int kMostRegisters = 4;
-
-// Highway 1.0 has no target with this instruction, so Launch looks for it.
-HWY_INLINE Register AddProducts(Register sums, Register query, Register row) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(query.raw), "v"(row.raw));
-  return sums;
-}
-#else
-constexpr int kQueryBias = 0;
-constexpr int kMostRegisters = 2;
-
-// Sums of two products are saturated to 16 bits, which bytes within 127 of zero never reach.
-HWY_INLINE Register AddProducts(Register sums, Register query, Register row) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(query.raw), _mm256_sign_epi8(row.raw, query.raw));
-  return {_mm256_add_epi32(sums.raw, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))};
-}
-#endif
-
-// Holds four bytes of every query side by side, then the next four.
-template <int kRegisters>
-class InterleavedQueries {
- public:
-  static constexpr int kLanes = kRegisters * kRegisterLanes;
-
-  explicit InterleavedQueries(const QueryBytes& queries) : words_(queries.length() / 4) {
-    for (int q = 0; q < queries.count; ++q) {
-      for (size_t w = 0; w < words_.size(); ++w) {
-        uint32_t word = 0;
-        std::memcpy(&word, queries[q] + 4 * w, 4);
-        words_[w].lanes[q] = static_cast<int32_t>(word ^ (kQueryBias * 0x0101'0101U));
-      }
-    }
-  }
-
-  HWY_INLINE void Multiply(const RowBytes& rows, const RowSums& row_sums,
-                           int32_t (&products)[kRowsAtOnce][kLanes]) const {
-    const Words d;
-    Register sums[kRowsAtOnce * kRegisters];
-    HWY_UNROLL(16)
-    for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
-      sums[i] = hn::Set(d, -kQueryBias * row_sums[i / kRegisters]);
-    }
-    for (size_t w = 0; w < words_.size(); ++w) {
-      HWY_UNROLL(16)
-      for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
-        int32_t word = 0;
-        std::memcpy(&word, rows[i / kRegisters] + 4 * w, 4);
-        const Register query = hn::Load(d, words_[w].lanes + i % kRegisters * kRegisterLanes);
-        sums[i] = AddProducts(sums[i], query, hn::Set(d, word));
-      }
-    }
-    HWY_UNROLL(16)
-    for (int i = 0; i < kRowsAtOnce * kRegisters; ++i) {
-      hn::StoreU(sums[i], d, products[i / kRegisters] + i % kRegisters * kRegisterLanes);
-    }
-  }
-
- private:
-  struct alignas(64) Word {
-    int32_t lanes[kLanes];
-  };
-  std::vector<Word> words_;
-};
-
-using SomeQueries = InterleavedQueries<1>;
-using ManyQueries = InterleavedQueries<kMostRegisters>;
-#else
-using SomeQueries = PlainQueries<4>;
-using ManyQueries = PlainQueries<16>;
-#endif
-
-// Multiplies rows of one digit or two.
-template <typename Block>
-class Multiplier {
- public:
-  using Products = int32_t[kRowsAtOnce][Block::kLanes];
-
-  Multiplier(const Sketch<QueryTerms>& sketch, Interval queries)
-      : low_bytes_((sketch.digits - 1) * sketch.digit_pitch()),
-        high_(Bytes(sketch, queries, low_bytes_)),
-        whole_(Bytes(sketch, queries, low_bytes_ > 0 ? 0 : sketch.digit_pitch())) {}
-
-  HWY_INLINE void Multiply(const RowBytes& rows, const RowTerms* terms, Products& products) {
-    RowSums sums;
-    for (int r = 0; r < kRowsAtOnce; ++r) sums[r] = terms[r].sum;
-    high_.Multiply(rows, sums, products);
-    if (low_bytes_ == 0) return;
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      sums[r] = std::accumulate(rows[r] + low_bytes_, rows[r] + 2 * low_bytes_, sums[r]);
-    }
-    whole_.Multiply(rows, sums, crossed_);
-    for (int r = 0; r < kRowsAtOnce; ++r) {
-      for (int q = 0; q < Block::kLanes; ++q) products[r][q] += Carried(crossed_[r][q]);
-    }
-  }
-
- private:
-  static QueryBytes Bytes(const Sketch<QueryTerms>& sketch, Interval queries, int begin) {
-    return {sketch.bytes + queries.begin * sketch.pitch, static_cast<int>(queries.size()),
-            static_cast<int>(sketch.pitch), begin};
-  }
-
-  const int low_bytes_;
-  const Block high_;
-  const Block whole_;  // empty with one digit
-  Products crossed_ = {};
-};
 
 // Takes the products of up to kLanes queries with the columns of whole tiles, in order. Begin comes
 // before every 32 columns, Add for each that exists, and End after every two.
@@ -318,6 +152,14 @@ void ScanTiles(const ScanSketch& args, Interval queries, Interval tiles) {
 
 }  // namespace
 
+bool MultipliesWithAvx2() {
+#if HWY_TARGET == HWY_AVX3
+  return !__builtin_cpu_supports("avx512vnni");
+#else
+  return HWY_TARGET == HWY_AVX2;
+#endif
+}
+
 void ScanPart(const ScanSketch& args, Interval queries, Interval tiles) {
   while (queries.size() > 0) {
     const auto scan = [&]<typename Block>() HWY_ATTR {
@@ -329,6 +171,8 @@ void ScanPart(const ScanSketch& args, Interval queries, Interval tiles) {
     };
     if (queries.size() == 1) {
       scan.operator()<PlainQueries<1>>();
+    } else if (args.queries.coarse && 2 * queries.size() > ManyCoarseQueries::kLanes) {
+      scan.operator()<ManyCoarseQueries>();
     } else if (2 * queries.size() <= ManyQueries::kLanes) {
       scan.operator()<SomeQueries>();
     } else {
@@ -344,6 +188,9 @@ HWY_AFTER_NAMESPACE();
 namespace vecreduce::kernels {
 
 HWY_EXPORT(ScanPart);
+HWY_EXPORT(MultipliesWithAvx2);
+
+bool cpu::FavoursCoarseQueries() { return HWY_DYNAMIC_DISPATCH(MultipliesWithAvx2)(); }
 
 void Launch(const ScanSketch& args, cpu::Context& context) {
   // A turn's rows stay in the second cache while its queries take their turns.
@@ -353,10 +200,8 @@ void Launch(const ScanSketch& args, cpu::Context& context) {
   const int64_t turn_tiles = CeilDiv(kTurnBytes, args.sketch.pitch * kTileRows);
   const int64_t across = CeilDiv(args.query_count, kTurnQueries);
   auto* scan = HWY_DYNAMIC_DISPATCH(ScanPart);
-#if HWY_TARGETS & HWY_AVX3
-  if (__builtin_cpu_supports("avx512bw") && !__builtin_cpu_supports("avx512vnni")) {
-    scan = N_AVX2::ScanPart;
-  }
+#if HWY_TARGETS & HWY_AVX2
+  if (cpu::FavoursCoarseQueries()) scan = N_AVX2::ScanPart;
 #endif
   context.Start(CeilDiv(tiles, turn_tiles) * across, [&](int64_t turn, int /*worker*/) {
     const int64_t query = turn % across * kTurnQueries;

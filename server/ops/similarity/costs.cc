@@ -25,8 +25,8 @@ constexpr double kTeamQueryCost = 1000;
 constexpr double kListedCost = 80;   // for a row that a block scores, besides reading it
 constexpr double kLaunchCost = 4e7;  // the few launches of a small search
 
-// A second digit must be worth its memory too.
-constexpr double kFineMargin = 1.15;
+// A second digit must be worth its memory too, and coarse queries the risk of another try.
+constexpr double kMargin = 1.15;
 
 // It takes about this many blocks to keep a GPU busy.
 constexpr double kBlocks = 132;
@@ -83,11 +83,13 @@ double ExactScoreCost(const Pairs& pairs) {
 }
 
 // How many rows survive for the best k of rows in random directions, which is more than usual.
-double LikelySurvivors(const Pairs& pairs, int64_t k, int digits) {
+double LikelySurvivors(const Pairs& pairs, int64_t k, Precision precision) {
   // Bounds are as wide as this many deviations of the scores, and the k-th best lies `far` out.
-  const double wide = (digits == 1 ? 0.0145 : 0.0003) * std::sqrt(Real(pairs.width));
+  const double wide =
+      (precision == Precision::kFine ? 0.0003 : 0.0145) * std::sqrt(Real(pairs.width));
   const double far = std::sqrt(2 * std::log(std::max(Real(pairs.columns) / Real(k), 1.0)));
-  return 1.15 * Real(k) * std::exp(std::min(wide * std::max(far - wide / 2, 1.0), 3.0)) + 2;
+  const double excess = std::min(wide * std::max(far - wide / 2, 1.0), 3.0);
+  return 1.15 * Real(k) * std::exp(precision == Precision::kCoarse ? 2 * excess : excess) + 2;
 }
 
 // The cost of a query, unless all of them cost `allowance` more than the exact kernels would.
@@ -120,18 +122,19 @@ double CostOf(const ExactPlan& plan, const Pairs& pairs, bool on_gpu) {
   return pairs.count() * plan.pair_cost + kStartingPairs * Real(pairs.width) * kFloat32TermCost;
 }
 
-// Completes a plan that has its digits, and what each query takes after the scan.
+// Completes a plan that has its precision, and what each query takes after the scan.
 void PlanPasses(const Pairs& pairs, const SketchPlan::Setting& setting, double pass_cost,
                 SketchPlan& plan) {
   const int64_t pitch = kernels::SketchPitch(pairs.width);
   const double products =
-      Real((2 * plan.digits - 1) * (setting.on_gpu ? kernels::RoundUp(pitch, 128) : pitch));
+      Real((2 * plan.digits() - 1) * (setting.on_gpu ? kernels::RoundUp(pitch, 128) : pitch));
   plan.row_cost =
-      Real(kernels::Sketch<kernels::RowTerms>::BytesPerVector(pairs.width, plan.digits));
-  plan.pair_cost = setting.on_gpu ? 1.7 + 0.005 * products : 2 + 0.05 * products;
+      Real(kernels::Sketch<kernels::RowTerms>::BytesPerVector(pairs.width, plan.digits()));
+  const double cpu_product = plan.precision == Precision::kCoarse ? 0.029 : 0.05;
+  plan.pair_cost = setting.on_gpu ? 1.7 + 0.005 * products : 2 + cpu_product * products;
   plan.query_cost += (setting.on_gpu ? 10 : 20) * Real(pitch);
   plan.bytes_per_query +=
-      kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, plan.digits);
+      kernels::Sketch<kernels::QueryTerms>::BytesPerVector(pairs.width, plan.digits());
   plan.height = std::max<int64_t>(
       std::min(kPassBytes / plan.bytes_per_query,
                std::max(static_cast<int64_t>(kSliceBytes / plan.query_cost), 2 * kScanQueries)),
@@ -149,16 +152,17 @@ void PlanPasses(const Pairs& pairs, const SketchPlan::Setting& setting, double p
   if (setting.sketched) return;
   plan.cost += 8 * LaunchCost(setting.on_gpu) +
                Real(pairs.columns) *
-                   (pairs.row_bytes() + Real(plan.digits * pitch) * (setting.on_gpu ? 3 : 20));
+                   (pairs.row_bytes() + Real(plan.digits() * pitch) * (setting.on_gpu ? 3 : 20));
 }
 
-// Of the plans for each number of digits, if it costs less than `limit`.
+// Of the plans for each precision, if it costs less than `limit`.
 template <typename Planner>
 auto Cheapest(const SketchPlan::Setting& setting, double limit, const Planner& plan_for) {
-  decltype(plan_for(1)) best;
-  for (int digits = setting.least_digits; digits <= setting.most_digits; ++digits) {
-    const auto plan = plan_for(digits);
-    if (!plan || plan->cost * (best ? kFineMargin : 1) >= limit) continue;
+  decltype(plan_for(Precision::kPlain)) best;
+  for (const Precision precision : {Precision::kPlain, Precision::kCoarse, Precision::kFine}) {
+    if (precision < setting.least || precision > setting.most) continue;
+    const auto plan = plan_for(precision);
+    if (!plan || plan->cost * (best ? kMargin : 1) >= limit) continue;
     limit = plan->cost;
     best = plan;
   }
@@ -167,13 +171,13 @@ auto Cheapest(const SketchPlan::Setting& setting, double limit, const Planner& p
 
 std::optional<PrunePlan> PlanPruning(const Pairs& pairs, int64_t k,
                                      const SketchPlan::Setting& setting, int64_t growth,
-                                     int digits) {
+                                     Precision precision) {
   const double columns = Real(pairs.columns);
-  const double survivors = LikelySurvivors(pairs, k, digits) * Real(growth);
+  const double survivors = LikelySurvivors(pairs, k, precision) * Real(growth);
   if (survivors > columns / 2) return std::nullopt;
 
   // Without blocks, the steps take a dozen launches. A block that barely fits has few threads.
-  PrunePlan plan = {{.digits = digits}};
+  PrunePlan plan = {{.precision = precision}};
   const double spread_cost = LoneRowCost(pairs) + kSurvivorCost;
   const double listed_cost = ListedRowCost(pairs);
   const double spread_launches = 8 * kLaunchCost;
@@ -206,8 +210,8 @@ std::optional<PrunePlan> PlanPruning(const Pairs& pairs, int64_t k,
 }
 
 MarkPlan PlanMarking(const Pairs& pairs, int64_t matches, const SketchPlan::Setting& setting,
-                     int digits) {
-  MarkPlan plan = {{.digits = digits}};
+                     Precision precision) {
+  MarkPlan plan = {{.precision = precision}};
   // A GPU takes the rows a band at a time, which its cache holds for the other queries.
   const double sharing = Real(pairs.queries * matches) / Real(pairs.columns);
   const double reading = pairs.row_bytes() * (sharing > 3 ? 0.65 : 1.15);
@@ -217,7 +221,8 @@ MarkPlan PlanMarking(const Pairs& pairs, int64_t matches, const SketchPlan::Sett
   plan.marked_cost =
       setting.on_gpu ? kListedCost + std::max(reading, adding) * query_share : LoneRowCost(pairs);
   plan.bytes_per_query = kernels::RoundUp(pairs.columns, kernels::kTileRows) / 8;
-  const double marked = std::min(LikelySurvivors(pairs, matches, digits) - 2, Real(pairs.columns));
+  const double marked =
+      std::min(LikelySurvivors(pairs, matches, precision) - 2, Real(pairs.columns));
   plan.query_cost = 200 + 3 * Real(plan.bytes_per_query);
   PlanPasses(pairs, setting, 6 * LaunchCost(setting.on_gpu), plan);
   plan.cost += Real(pairs.queries) * marked * plan.marked_cost;
@@ -297,16 +302,18 @@ int64_t MostColumnsToRisk(Pairs pairs, int64_t k) {
 std::optional<PrunePlan> PrunePlan::IfFaster(const Pairs& pairs, int64_t k, const Setting& setting,
                                              int64_t growth) {
   if (!CanSketch(pairs)) return std::nullopt;
-  return Cheapest(setting, ExactRankingCost(pairs, k, setting.on_gpu),
-                  [&](int digits) { return PlanPruning(pairs, k, setting, growth, digits); });
+  return Cheapest(setting, ExactRankingCost(pairs, k, setting.on_gpu), [&](Precision precision) {
+    return PlanPruning(pairs, k, setting, growth, precision);
+  });
 }
 
 std::optional<MarkPlan> MarkPlan::IfFaster(const Pairs& pairs, int64_t matches,
                                            const Setting& setting) {
   if (!CanSketch(pairs)) return std::nullopt;
-  return Cheapest(
-      setting, CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu),
-      [&](int digits) { return std::optional(PlanMarking(pairs, matches, setting, digits)); });
+  return Cheapest(setting, CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu),
+                  [&](Precision precision) {
+                    return std::optional(PlanMarking(pairs, matches, setting, precision));
+                  });
 }
 
 MarkPlan::Next MarkPlan::Judge(const Pairs& pairs, int64_t k, int64_t marked, Setting setting,
@@ -314,16 +321,18 @@ MarkPlan::Next MarkPlan::Judge(const Pairs& pairs, int64_t k, int64_t marked, Se
   const double each = Real(marked) / Real(pairs.queries);
   // Works LikelySurvivors backwards.
   for (int turn = 0; turn < 3; ++turn) {
-    const double share = Real(matches) / (LikelySurvivors(pairs, matches, digits) - 2);
+    const double share = Real(matches) / (LikelySurvivors(pairs, matches, precision) - 2);
     matches = static_cast<int64_t>(std::max(each * share, 1.0));
   }
   if (k < pairs.columns && matches > 4 * k) return Next::kRank;
   const double scoring = Real(marked) * marked_cost;
   const double exact = CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu);
   const double least = std::min(scoring, exact);
-  // One digit may have failed to tell the rows apart, so a cheap second is tried in any case.
-  if (digits == 1 && (PlanMarking(pairs, matches, setting, 2).cost * kFineMargin < least ||
-                      8 * PlanMarking(pairs, 1, setting, 2).cost < least)) {
+  // The digits may have failed to tell the rows apart, so a cheap finer scan is tried in any case.
+  const Precision finer = Finer(precision);
+  const double odds = precision == Precision::kCoarse ? 2 : 8;
+  if (finer != precision && (PlanMarking(pairs, matches, setting, finer).cost * kMargin < least ||
+                             odds * PlanMarking(pairs, 1, setting, finer).cost < least)) {
     matches = 1;
     return Next::kRefine;
   }

@@ -91,17 +91,28 @@ constexpr int64_t FirstListRoom(int64_t rows) { return std::min(rows, rows / 32 
 // number. 0 if that is hardly worth a launch.
 int64_t MostColumnsToRisk(Pairs pairs, int64_t k);
 
+// How well a scan tells rows apart. Each is slower than the one before.
+enum class Precision : uint8_t {
+  kCoarse,  // one digit, with the queries of kernels/search/cpu/coarse.h
+  kPlain,   // one digit
+  kFine,    // two digits
+};
+
+constexpr Precision Finer(Precision precision) {
+  return precision == Precision::kCoarse ? Precision::kPlain : Precision::kFine;
+}
+
 // What the plans that scan a sketch have in common.
 struct SketchPlan {
   struct Setting {
     bool on_gpu;
     int64_t block_bytes = 227 << 10;  // of shared memory; an H100's, where the card is not known
     bool sketched;                    // whether the sketch is kept from one search to the next
-    int least_digits = 1;
-    int most_digits = 2;
+    Precision least = Precision::kPlain;
+    Precision most = Precision::kFine;
   };
 
-  int digits;      // of the sketch
+  Precision precision;
   int64_t height;  // the queries of a pass
   int64_t bytes_per_query;
 
@@ -111,6 +122,7 @@ struct SketchPlan {
   double query_cost;
   double cost;  // of all the passes
 
+  int digits() const { return precision == Precision::kFine ? 2 : 1; }
   double ScanCost(int64_t queries, int64_t columns) const;
 };
 
@@ -134,7 +146,7 @@ struct PrunePlan : SketchPlan {
 struct MarkPlan : SketchPlan {
   enum class Next : uint8_t {
     kScore,   // the marked columns
-    kRefine,  // mark again, by a fine sketch
+    kRefine,  // mark again, more precisely
     kGiveUp,  // score every column
     kRank,    // so many match that it is better to look for the best k alone
   };

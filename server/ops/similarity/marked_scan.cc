@@ -70,7 +70,7 @@ bool ScanMarked(Batch& batch, Pacer& pacer, Scan& scan, int64_t matches) {
     next = plan->Judge(pairs, scan.k, score->marked, setting, matches);
     if (next == Next::kRefine) {
       counters.retried.Add(pairs.queries);
-      setting.least_digits = setting.most_digits = 2;
+      setting.least = setting.most = Finer(plan->precision);
     }
     if (next != Next::kScore) continue;
     counters.survivors.Add(score->marked);

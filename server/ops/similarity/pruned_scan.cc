@@ -73,10 +73,11 @@ void ScanPruned(Batch& batch, Pacer& pacer, Scan& scan) {
     if (growth > 1) counters.retried.Add(tried);
     const int64_t crowded = Attempt(batch, pacer, scan, *plan, *sketches);
     // If most were declined, the estimate was far off for these rows. Only that is worth the
-    // memory of a finer sketch.
+    // memory of a fine sketch. Coarse queries get one try.
     const bool most = 2 * crowded > tried;
-    growth *= most && plan->digits == 2 ? kGrowth * kGrowth : kGrowth;
-    setting.least_digits = setting.most_digits = most ? 2 : plan->digits;
+    growth *= most && plan->precision == Precision::kFine ? kGrowth * kGrowth : kGrowth;
+    setting.least = setting.most =
+        most ? Finer(plan->precision) : std::max(plan->precision, Precision::kPlain);
     if (crowded == 0) break;
   }
   if (scan.repeats) return;

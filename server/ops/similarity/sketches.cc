@@ -3,30 +3,37 @@
 #include <algorithm>
 
 #include "kernels/search/bounds.h"
+#include "kernels/search/cpu/coarse.h"
 
 namespace vecreduce::ops {
 
 using kernels::kTileRows;
 
 SketchPlan::Setting SettingOf(const Scan& scan, const device::Workspace& workspace) {
+  const bool coarse = !scan.on_gpu && kernels::cpu::FavoursCoarseQueries();
   return {.on_gpu = scan.on_gpu,
           .block_bytes = workspace.block_bytes(),
-          .sketched = scan.stored != nullptr};
+          .sketched = scan.stored != nullptr,
+          .least = coarse ? Precision::kCoarse : Precision::kPlain};
 }
 
 bool Sketches::Suit(Batch& batch, const Scan& scan, const SketchPlan& plan,
                     SketchPlan::Setting& setting, std::optional<Sketches>& sketches) {
-  if (sketches && sketches->digits_ == plan.digits) {
+  if (sketches && sketches->digits_ == plan.digits()) {
     sketches->Prepare();
     return true;
   }
-  // The plan may have counted on a sketch for which there is no room. A coarser one may fit.
+  // The plan may have counted on a sketch for which there is no room. A plain one may fit.
   setting.sketched =
-      2 * sketches.emplace(batch, scan, plan.digits).kept_columns_ >= scan.columns.count;
-  const bool coarser =
-      scan.stored != nullptr && !setting.sketched && setting.least_digits < plan.digits;
-  setting.least_digits = setting.most_digits = coarser ? 1 : plan.digits;
-  setting.sketched |= coarser;
+      2 * sketches.emplace(batch, scan, plan.digits()).kept_columns_ >= scan.columns.count;
+  const bool retreats = scan.stored != nullptr && !setting.sketched && plan.digits() == 2 &&
+                        setting.least != Precision::kFine;
+  if (plan.digits() == 2 && !retreats) {
+    setting.least = Precision::kFine;
+  } else {
+    setting.most = Precision::kPlain;
+  }
+  setting.sketched |= retreats;
   return false;
 }
 
@@ -46,6 +53,7 @@ bool Sketches::ScanFor(const kernels::Queries& queries, const SketchPlan& plan, 
   args.queries =
       QuerySketch::In(workspace_.ScratchBytes(count * QuerySketch::BytesPerVector(width, digits_)),
                       count, width, digits_);
+  args.queries.coarse = plan.precision == Precision::kCoarse;
   workspace_.Launch(kernels::SketchQueries{frame_, queries, scan_.query_dtype(), args.queries,
                                            scan_.all_allowed,
                                            /*for_marks=*/args.marks.data != nullptr});

@@ -34,6 +34,7 @@ struct Setting {
   DType dtype = DType::kFloat32;
   Metric metric = Metric::kCosine;
   int digits = 1;
+  bool coarse = false;
   int cell_columns = Cells::kMinColumns;
   bool masked = false;  // allows one row in four
   bool portable = false;
@@ -49,6 +50,7 @@ class SketchTest : public testing::Test {
     SCOPED_TRACE(absl::StrCat(setting.queries, " x ", setting.rows, " x ", setting.width, " ",
                               NameOf(setting.dtype), ", metric ", static_cast<int>(setting.metric),
                               ", ", setting.digits, " digits, cells of ", setting.cell_columns,
+                              setting.coarse ? ", coarse" : "",
                               setting.portable ? ", portable" : ""));
     setting_ = setting;
     const DType score_dtype = ScoreDTypeFor(setting.dtype);
@@ -80,6 +82,11 @@ class SketchTest : public testing::Test {
         setting.digits = digits;
         Check(setting, rows, queries);
       }
+      if (on_gpu()) continue;
+      Setting coarse = setting;
+      coarse.digits = 1;
+      coarse.coarse = true;
+      Check(coarse, rows, queries);
     }
   }
 
@@ -128,6 +135,7 @@ class SketchTest : public testing::Test {
                        .columns = {.count = corpus.count},
                        .cells = {.tiles = tiles, .columns = setting_.cell_columns},
                        .portable = setting_.portable};
+    scan.queries.coarse = setting_.coarse;
     const int64_t cells = queries.count * scan.cells.per_query();
     scan.cells.data = workspace_.Scratch<Cell>(cells);
     workspace_.Launch(FindCentre{frame, corpus});
@@ -249,6 +257,30 @@ TEST_F(SketchTest, EveryScanAgreesWithAPlainLoop) {
               Plain, Plain);
         ++turn;
       }
+    }
+  }
+  EXPECT_GT(pairs_checked(), 100'000);
+}
+
+// Rows of all 127 or all -127, and queries whose chunks have one sign, would fill a sum first.
+TEST_F(SketchTest, CoarseQueriesNeverOverflowASum) {
+  if (on_gpu()) GTEST_SKIP() << "only a CPU has coarse queries";
+  const Elements extreme = [](int64_t row, int64_t, double) { return row % 2 == 0 ? 1 : -1; };
+  const Elements full = [](int64_t row, int64_t column, double noise) {
+    const int64_t shared_by = row % 3 == 0 ? 1 + row / 3 % 8 : 8;
+    return column % 8 >= shared_by ? 0 : noise + (row % 2 == 0 ? 9 : -9);
+  };
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const int width : {1, 33, 136}) {
+      const Setting setting = {.queries = 17 + width / 2,
+                               .rows = 288,
+                               .width = width,
+                               .metric = Metric::kEuclidean,
+                               .coarse = true};
+      Check(setting, extreme, full);
+      Check(setting, extreme, Plain);
+      Check(setting, Plain, Plain);
     }
   }
   EXPECT_GT(pairs_checked(), 100'000);
