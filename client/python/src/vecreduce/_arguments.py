@@ -1,5 +1,6 @@
 """Plain arguments as the fields of a request. Enums are lower-case strings."""
 
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -38,7 +39,15 @@ def filled(message: M, **arguments: object) -> M:
             continue
         try:
             setattr(message, name, value)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             wanted = _WANTED[message.DESCRIPTOR.fields_by_name[name].cpp_type]
-            raise type(error)(f"{name} is {value!r:.60}; it must be {wanted}") from None
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name} is {value!r:.60}; it must be {wanted}") from None
     return message
+
+
+def seconds_in(field: str, span: float | timedelta) -> float:
+    try:
+        return span.total_seconds() if isinstance(span, timedelta) else float(span)
+    except (TypeError, ValueError):
+        raise TypeError(f"{field} is {span!r:.60}; it must be a number of seconds") from None

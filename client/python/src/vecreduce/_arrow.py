@@ -103,12 +103,17 @@ def _is_list(kind: Any) -> bool:
     return isinstance(kind, lists) and not pa.types.is_map(kind)
 
 
+_FOR_RAGGED = dict.fromkeys(["input", "values"], "join them into one, and pass offsets") | {
+    "candidates": "pad the short ones with -1"
+}
+
+
 def _to_rows(column: Any, field: str) -> Array:
     lengths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
     if len(lengths) > 1:
         raise ValueError(
             f"{field} has rows of different lengths, {lengths[0]} and {lengths[1]}; "
-            "join them into one, and pass offsets"
+            + _FOR_RAGGED.get(field, "give them all one length")
         )
     flat = to_numbers(pc.list_flatten(column), field)  # without the missing rows
     shape = (lengths[0] if lengths else getattr(column.type, "list_size", 0), *flat.shape[1:])

@@ -411,10 +411,11 @@ def delete(
 
 
 def _operands(given: Mapping[str, TensorLike | None]) -> dict[str, Operand]:
+    """The first is required, and the others may be None."""
     return {
         field: _CONVERSIONS.get(field, as_operand)(value, field)
-        for field, value in given.items()
-        if value is not None
+        for place, (field, value) in enumerate(given.items())
+        if value is not None or place == 0
     }
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import grpc
 
+from vecreduce._arguments import seconds_in
 from vecreduce._channel import Tls, methods_of, open_channel
 from vecreduce._errors import Error, UnauthenticatedError, make_error
 from vecreduce._plan import Progress, Steps, Writes
@@ -263,7 +264,7 @@ class Connection:
 
     def _deadline(self, timeout: float | None) -> float:
         timeout = self._timeout if timeout is None else timeout
-        return math.inf if timeout is None else time.monotonic() + timeout
+        return math.inf if timeout is None else time.monotonic() + seconds_in("timeout", timeout)
 
     def _arguments(self, deadline: float) -> dict[str, Any]:
         timeout = None if deadline == math.inf else deadline - time.monotonic()

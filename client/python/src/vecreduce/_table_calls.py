@@ -124,9 +124,8 @@ def upsert(
         only_new: Raise AlreadyExistsError if the table has one of the ids.
         persist: Whether a new table outlives a restart. By default it does, if the server can.
     """
-    first = filled(pb.UpsertRequest(table=table, write_id=new_write_id()), only_new=only_new)
-    if persist is not None:
-        first.persist = persist
+    first = pb.UpsertRequest(table=table, write_id=new_write_id())
+    filled(first, only_new=only_new, persist=persist)
     return _Write(first, rows, dtype, timeout, metadata)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from google.protobuf.duration_pb2 import Duration
 from numpy.typing import ArrayLike
 
+from vecreduce._arguments import seconds_in
 from vecreduce._arrays import DTYPE_NUMBERS, DTYPES, Array, dtype_name, widen
 from vecreduce._errors import not_found
 from vecreduce._inputs import Local, as_local
@@ -279,5 +280,4 @@ def new_write_id() -> str:
 
 
 def encode_duration(seconds: Seconds, duration: Duration) -> None:
-    span = seconds if isinstance(seconds, timedelta) else timedelta(seconds=float(seconds))
-    duration.FromTimedelta(span)
+    duration.FromTimedelta(timedelta(seconds=seconds_in("ttl", seconds)))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from vecreduce import _columns, _wire
+from vecreduce._arguments import filled
 from vecreduce._arrays import Array, convert, parse_dtype, rounded_integers, widen
 from vecreduce._connection import Connection, Metadata
 from vecreduce._errors import Error, not_found
@@ -372,17 +373,11 @@ def put(
         raise TypeError(f"put writes a tensor, not {target!r:.60}; a table has upsert and update")
     if target._rows is not None or target._reshaped:
         raise ValueError("put cannot write through a view; pass the tensor, with at_rows")
-    first = pb.PutRequest(
-        name=target.name,
-        append=append,
-        if_rows=if_rows,
-        write_id=new_write_id(),
-    )
+    first = pb.PutRequest(name=target.name, write_id=new_write_id())
     if isinstance(name, Resident) and (append or at_rows is not None):
         first.if_exists = True
         first.if_not_replaced_since = name.version or 0
-    if persist is not None:
-        first.persist = persist
+    filled(first, append=append, if_rows=if_rows, persist=persist)
     if ttl is not None:
         encode_duration(ttl, first.ttl)
     operand = as_operand(rows, "rows")
