@@ -109,7 +109,7 @@ ABSL_FLAG(Interval, max_batch_delay, {Defaults().max_batch_delay},
 ABSL_FLAG(int, rpc_threads, 0, "Threads that serve gRPC. 0: half the cores, up to 16.");
 ABSL_FLAG(int, cpu_threads, 0, "Threads for the CPU backend's kernels. 0: all cores.");
 ABSL_FLAG(bool, cpu_avx512, true,
-          "false keeps the CPU backend to AVX2, for the bits of such processors.");
+          "false keeps the CPU backend to AVX2, to match processors without AVX-512.");
 
 ABSL_FLAG(ByteCount, max_message_bytes, {Defaults().limits.max_message_bytes},
           "The largest request, and the largest reply.");

@@ -161,6 +161,8 @@ int RunProgram(int argc, char** argv, Server::Hooks hooks) {
   const CommandLine command = ParseCommandLine(argc, argv);
   SetUpLogging(command.json_logs, command.log_level);
   if (!command.cpu_avx512) hwy::DisableTargets(HWY_AVX3);
+  // Left to the first kernel, the choice would show other threads the disabled loops for a moment.
+  hwy::GetChosenTarget().Update(hwy::SupportedTargets());
   if (!command.copy_from.empty()) return Copy(command.copy_from, command.options.database);
   if (command.probe.empty()) return Serve(command, std::move(hooks));
 

@@ -202,6 +202,8 @@ void Launch(const ScanSketch& args, cpu::Context& context) {
   auto* scan = HWY_DYNAMIC_DISPATCH(ScanPart);
 #if HWY_TARGETS & HWY_AVX2
   if (cpu::FavoursCoarseQueries()) scan = N_AVX2::ScanPart;
+#elif HWY_TARGETS & HWY_AVX3
+#error "Processors without VNNI need the AVX2 loops. Build without -march for AVX-512."
 #endif
   context.Start(CeilDiv(tiles, turn_tiles) * across, [&](int64_t turn, int /*worker*/) {
     const int64_t query = turn % across * kTurnQueries;
