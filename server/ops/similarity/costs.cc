@@ -25,7 +25,8 @@ constexpr double kTeamQueryCost = 1000;
 constexpr double kListedCost = 80;   // for a row that a block scores, besides reading it
 constexpr double kLaunchCost = 4e7;  // the few launches of a small search
 
-// A second digit must be worth its memory too, and coarse queries the risk of another try.
+// To replace a plain plan, a fine one must be worth its memory too, and a coarse one the risk of
+// another try.
 constexpr double kMargin = 1.15;
 
 // It takes about this many blocks to keep a GPU busy.
