@@ -152,7 +152,7 @@ def test_errors_carry_the_servers_message(client):
     [
         (lambda c: c.reduce([1], "avg"), "op is 'avg'; choose one of sum, mean"),
         (lambda c: c.argmax([1], 0), "k is 0"),
-        (lambda c: c.argmax([1], 2**31), "k is 2147483648; it must be an integer that fits in 32"),
+        (lambda c: c.argmax([1], 2**31), "k is 2147483648, which is out of range"),
         (lambda c: c.similarity([1], top_k=2.5), "top_k is 2.5; it must be an integer"),
         (lambda c: c.similarity([1], threshold="0.9"), "threshold is '0.9'; it must be a number"),
         (lambda c: c.normalize([1], axis="rows"), "axis is 'rows'; it must be an integer"),

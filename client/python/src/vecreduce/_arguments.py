@@ -13,8 +13,8 @@ M = TypeVar("M", bound=Message)
 _WANTED = {
     FieldDescriptor.CPPTYPE_BOOL: "True or False",
     FieldDescriptor.CPPTYPE_DOUBLE: "a number",
-    FieldDescriptor.CPPTYPE_INT32: "an integer that fits in 32 bits",
-    FieldDescriptor.CPPTYPE_INT64: "an integer that fits in 64 bits",
+    FieldDescriptor.CPPTYPE_INT32: "an integer",
+    FieldDescriptor.CPPTYPE_INT64: "an integer",
     FieldDescriptor.CPPTYPE_STRING: "a string",
 }
 
@@ -39,10 +39,11 @@ def filled(message: M, **arguments: object) -> M:
             continue
         try:
             setattr(message, name, value)
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, UnicodeError):
             wanted = _WANTED[message.DESCRIPTOR.fields_by_name[name].cpp_type]
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{name} is {value!r:.60}; it must be {wanted}") from None
+            raise TypeError(f"{name} is {value!r:.60}; it must be {wanted}") from None
+        except (ValueError, OverflowError):
+            raise ValueError(f"{name} is {value!r:.60}, which is out of range") from None
     return message
 
 
