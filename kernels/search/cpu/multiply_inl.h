@@ -223,8 +223,6 @@ class ManyCoarseQueries {
   std::vector<int32_t> rows_;  // those being multiplied, as arranged
   Word starts_ = {};           // take off what the rows' bias adds
 };
-#else
-using ManyCoarseQueries = ManyQueries;
 #endif
 
 // Multiplies rows of one digit or two.

@@ -171,8 +171,10 @@ void ScanPart(const ScanSketch& args, Interval queries, Interval tiles) {
     };
     if (queries.size() == 1) {
       scan.operator()<PlainQueries<1>>();
+#if HWY_TARGET == HWY_AVX2
     } else if (args.queries.coarse && 2 * queries.size() > ManyCoarseQueries::kLanes) {
       scan.operator()<ManyCoarseQueries>();
+#endif
     } else if (2 * queries.size() <= ManyQueries::kLanes) {
       scan.operator()<SomeQueries>();
     } else {
