@@ -410,7 +410,7 @@ def delete(
     )
 
 
-def _operands(given: Mapping[str, TensorLike | None]) -> dict[str, Operand]:
+def _operands(given: Mapping[str, Any]) -> dict[str, Operand]:
     """The first is required, and the others may be None."""
     return {
         field: _CONVERSIONS.get(field, as_operand)(value, field)
