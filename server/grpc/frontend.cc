@@ -12,6 +12,7 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/security/tls_credentials_options.h"
+#include "server/grpc/listeners.h"
 
 namespace vecreduce::rpc {
 namespace {
@@ -70,7 +71,10 @@ Frontend::Frontend(service::Service& service, int threads, bool spare_core,
 }
 
 Frontend::~Frontend() {
-  if (server_) Close(*server_);
+  if (server_) {
+    StopListening(address_, port_);  // or callers would be back at once
+    Close(*server_);
+  }
   if (health_server_) Close(*health_server_);
   while (shared_.call_objects > 0 || shared_.lent_results > 0) std::this_thread::sleep_for(1ms);
 }
@@ -90,8 +94,8 @@ absl::StatusOr<int> Frontend::Listen(const std::string& address, const TlsFiles&
   grpc::ServerBuilder builder;
   const Limits& limits = shared_.service.limits();
   ApplyGrpcSettings(builder, limits.max_message_bytes, limits.max_queue_bytes);
-  int port = 0;
-  builder.AddListeningPort(address, Credentials(tls), &port);
+  address_ = address;
+  builder.AddListeningPort(address, Credentials(tls), &port_);
   for (const service::Method& method : shared_.service.methods()) {
     const std::string name(method.descriptor->service()->full_name());
     RawService& raw = services_[name];
@@ -109,7 +113,7 @@ absl::StatusOr<int> Frontend::Listen(const std::string& address, const TlsFiles&
     const int waiting = route.method.decode != nullptr ? kWaitingPerLoop * threads_ : 1;
     for (int i = 0; i < waiting; ++i) Call::Listen(route, loops_[i % threads_]);
   }
-  return port;
+  return port_;
 }
 
 absl::StatusOr<int> Frontend::ListenForHealth(const std::string& address) {

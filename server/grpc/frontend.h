@@ -45,6 +45,8 @@ class Frontend {
 
   const int threads_;
   Shared shared_;
+  std::string address_;
+  int port_ = 0;
   std::map<std::string, RawService> services_;  // by full name
   std::deque<Call::Route> routes_;
   std::deque<CallLoop> loops_;
