@@ -7,12 +7,15 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <string_view>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 namespace vecreduce::rpc {
 namespace {
+
+constexpr std::string_view kUnix = "unix:";
 
 bool ListensAt(int descriptor, const std::string& address, int port) {
   int listens = 0;
@@ -24,7 +27,8 @@ bool ListensAt(int descriptor, const std::string& address, int port) {
   size = sizeof name;
   if (getsockname(descriptor, reinterpret_cast<sockaddr*>(&name), &size) != 0) return false;
   if (name.ss_family == AF_UNIX) {
-    return address == absl::StrCat("unix:", reinterpret_cast<sockaddr_un&>(name).sun_path);
+    return address ==
+           absl::StrCat(std::string(kUnix), reinterpret_cast<sockaddr_un&>(name).sun_path);
   }
   return port == ntohs(name.ss_family == AF_INET ? reinterpret_cast<sockaddr_in&>(name).sin_port
                                                  : reinterpret_cast<sockaddr_in6&>(name).sin6_port);
@@ -44,6 +48,8 @@ void StopListening(const std::string& address, int port) {
     }
   }
   close(idle);
+  // Newer releases of gRPC would ask the idle socket which file to remove.
+  if (address.starts_with(kUnix)) unlink(address.substr(kUnix.size()).c_str());
 }
 
 }  // namespace vecreduce::rpc

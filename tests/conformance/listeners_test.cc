@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <filesystem>
+
 #include "tests/support/grpc_calls.h"
 #include "tests/support/temp_folder.h"
 #include "tests/support/tensors.h"
@@ -24,6 +26,7 @@ TEST(StopListening, RefusesNewConnectionsToThatServerAlone) {
     EXPECT_EQ(CallThreeFour(Connect(address)).code(), absl::StatusCode::kUnavailable) << address;
     EXPECT_TRUE(IsOk(CallThreeFour(server.channel())));
     EXPECT_TRUE(IsOk(CallThreeFour(Connect(other))));
+    EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
   }
 }
 
