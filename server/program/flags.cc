@@ -21,6 +21,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "server/grpc/listeners.h"
 #include "server/service/byte_count.h"
 #include "server/service/service.h"
 
@@ -315,7 +316,7 @@ std::string DataFolder() {
   if (absl::GetFlag(FLAGS_in_memory) || !PathOf(FLAGS_database).empty()) return "";
   const std::string listen = absl::GetFlag(FLAGS_listen);
   int port = 0;
-  if (!given.empty() || listen.starts_with("unix:") ||
+  if (!given.empty() || rpc::UnixPathOf(listen) ||
       !absl::SimpleAtoi(listen.substr(listen.rfind(':') + 1), &port) || port == 0) {
     return given;
   }

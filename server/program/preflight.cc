@@ -11,7 +11,6 @@
 #include <cerrno>
 #include <filesystem>
 #include <memory>
-#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -21,13 +20,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
+#include "server/grpc/listeners.h"
 #include "server/store/file.h"
 #include "spdlog/spdlog.h"
 
 namespace vecreduce {
 namespace {
-
-constexpr std::string_view kUnixScheme = "unix:";
 
 absl::Status Bad(absl::string_view flag, absl::string_view value, absl::string_view why) {
   return absl::InvalidArgumentError(absl::StrCat("--", flag, "=", value, ": ", why));
@@ -80,11 +78,8 @@ absl::Status CheckAddress(absl::string_view flag, const std::string& address) {
   return bound ? absl::OkStatus() : failure;
 }
 
-bool IsUnixSocket(const std::string& address) { return address.starts_with(kUnixScheme); }
-
 // gRPC replaces a socket that is in its way, even one that another server listens on.
-absl::Status CheckUnixSocket(const std::string& address) {
-  const std::string path = address.substr(kUnixScheme.size());
+absl::Status CheckUnixSocket(const std::string& address, const std::string& path) {
   sockaddr_un name{.sun_family = AF_UNIX};
   // gRPC reads the address as a URI, and so would listen somewhere else.
   if (path.empty() || path.size() >= sizeof name.sun_path ||
@@ -163,7 +158,8 @@ absl::Status Preflight(const ServerOptions& options) {
                                       {"http_listen", options.http_listen}}) {
     if (!address.empty()) VR_RETURN_IF_ERROR(CheckAddress(flag, address));
   }
-  if (IsUnixSocket(options.listen)) return CheckUnixSocket(options.listen);
+  if (const auto path = rpc::UnixPathOf(options.listen))
+    return CheckUnixSocket(options.listen, *path);
   return CheckAddress("listen", options.listen);
 }
 
@@ -195,7 +191,7 @@ absl::StatusOr<ListeningSocket> ListenAt(absl::string_view flag, const std::stri
 void WarnIfExposed(const ServerOptions& options) {
   for (const auto& [flag, address] :
        {std::pair{"listen", options.listen}, {"http_listen", options.http_listen}}) {
-    if (IsUnixSocket(address)) continue;
+    if (rpc::UnixPathOf(address)) continue;
     const absl::StatusOr<Resolved> resolved = Resolve(address);
     const addrinfo* exposed = resolved.ok() ? resolved->get() : nullptr;
     while (exposed != nullptr && IsLoopback(*exposed)) exposed = exposed->ai_next;
@@ -215,7 +211,7 @@ void WarnIfExposed(const ServerOptions& options) {
 }
 
 std::string WithPort(const std::string& address, int port) {
-  if (IsUnixSocket(address)) return address;
+  if (rpc::UnixPathOf(address)) return address;
   return absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 
