@@ -330,6 +330,7 @@ MarkPlan::Next MarkPlan::Judge(const Pairs& pairs, int64_t k, int64_t marked, Se
   const double exact = CostOf(ExactPlan::Collecting(pairs), pairs, setting.on_gpu);
   const double least = std::min(scoring, exact);
   // The digits may have failed to tell the rows apart, so a cheap finer scan is tried in any case.
+  // After coarse queries it need not be as cheap, since it takes no new sketch.
   const Precision finer = Finer(precision);
   const double odds = precision == Precision::kCoarse ? 2 : 8;
   if (finer != precision && (PlanMarking(pairs, matches, setting, finer).cost * kMargin < least ||
