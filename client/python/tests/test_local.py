@@ -119,11 +119,13 @@ def test_any_temporary_folder_will_do(tmp_path, monkeypatch, name):
 
 
 NOTEBOOK = f"""
-import os, sys, vecreduce
+import os, sys, time, vecreduce
 client = vecreduce.local(backend={BACKEND!r})
 try:
     print(client.address)
-    sys.stdin.read()
+    for _ in range(6000):  # one long wait would miss a signal that comes just before it
+        time.sleep(0.01)
+    sys.exit("no interrupt came")
 except KeyboardInterrupt:
     print(client.normalize([3.0, 4.0]).norms)
 if os.fork() != 0:  # a worker, which outlives its parent
