@@ -48,15 +48,18 @@ class Postgres:
         self._settings = settings
         self._numbers = itertools.count()
         self._folder = Path(tempfile.mkdtemp(prefix="vecreduce-postgres-"))
-        self._owner = {"cwd": self._folder}
+        self._as_owner = []
         (self._folder / "password").write_text(self.password)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
-            self._owner |= {"user": "nobody", "group": 65534, "extra_groups": []}
+            # Popen's own `user` takes a full fork, which is unsafe while threads are in gRPC.
+            self._as_owner = ["setpriv", "--reuid=nobody", "--regid=65534", "--clear-groups"]
             for path in self._folder, self._folder / "password":
                 shutil.chown(path, "nobody")
         options = ["-U", "admin", "--pwfile=password", "-A", "password", "-E", "UTF8"]
         initdb = [self.programs / "initdb", "-D", "data", "--no-sync", "--locale=C", *options]
-        subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **self._owner)
+        subprocess.run(
+            [*self._as_owner, *initdb], check=True, stdout=subprocess.DEVNULL, cwd=self._folder
+        )
         self.start()
         self.sql("postgres", f"CREATE ROLE vecreduce LOGIN PASSWORD '{self.password}'", "admin")
 
@@ -69,7 +72,9 @@ class Postgres:
         ]
         command = [self.programs / "postgres", "-D", "data", *(f"--{each}" for each in settings)]
         with (self._folder / "log").open("a") as log:
-            self._process = subprocess.Popen(command, stderr=log, **self._owner)
+            self._process = subprocess.Popen(
+                [*self._as_owner, *command], stderr=log, cwd=self._folder
+            )
         ready = [self.programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
         while subprocess.run(ready, check=False).returncode != 0:
             assert self._process.poll() is None, self.log()
